@@ -46,6 +46,8 @@ class Pool(Stored):
     gpu: str | None = None
     gpus_per_node: int | None = 0
     """None is all that each host has."""
+    devices: list[str] = []
+    """The only cards to use on each host, as CUDA_VISIBLE_DEVICES names them. Empty is all."""
     machine_type: str | None = None
     reservation: str | None = None
     project: str | None = None

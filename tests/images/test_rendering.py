@@ -1,23 +1,20 @@
 """Dockerfiles and cloud-init: valid, selective, and safe for any text."""
 
-import gzip
 import json
 import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ruamel.yaml import YAML
 
 import gpupool as gp
 from gpupool.images.compatibility import torch_backend
-from gpupool.images.render import Watch, render_cloud_init, render_dockerfile, render_setup
-from gpupool.keys import ssh_key
-from gpupool.placement import place
+from gpupool.images.dockerfile import render_dockerfile
 from tests.provision import REPOSITORY
 from tests.provision.wheels import WHEELS
 from tests.support.commands import gpupool, run
 from tests.support.containers import BASE, inside, serving, use_podman
+from tests.support.user_data import files_in, user_data
 
 PIECES = [
     "'",
@@ -37,53 +34,6 @@ PIECES = [
     "a",
 ]
 NASTY = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join)
-OLD_STACK = {"cuda": {"version": "12.2", "cudnn": 8, "libraries": ["cudnn", "nccl"]}, "driver": "535"}
-
-
-def user_data(image=None, **pool):
-    spec = gp.PoolSpec(image=image, **{"cloud": "aws", "gpu": "t4", **pool})
-    machine = place(gp.ClusterSpec(pools={"a": spec})).pools[0].machines[0]
-    setup = render_setup(spec.image, machine, bool(spec.machine_image))
-    return render_cloud_init(setup, Watch(spec.cloud), ssh_key("s", "client")[1], ssh_key("s", "host"))
-
-
-def files_in(text):
-    return {each["path"]: each["content"] for each in YAML(typ="safe").load(text)["write_files"]}
-
-
-@pytest.mark.parametrize(
-    ("image", "pool", "has", "lacks"),
-    [
-        ({"pip": ["torch"]}, {}, ["apt-daily.timer", "-ge 1"], ["cuda-keyring", "nvidia-open"]),
-        (OLD_STACK, {"gpu": "v100"}, ["ubuntu2204", "libcudnn8", "cuda-drivers-535"], ["fabricmanager", "pinning"]),
-        (
-            {"driver": "550.54.15"},
-            {"gpu": "h100:8"},
-            ["version 550.54.15*", "drivers-550 nvidia-fabricmanager-550"],
-            [],
-        ),
-        ({"driver": "570"}, {}, ["nvidia-open-570"], ["pinning"]),
-        ({"driver": "580"}, {"gpu": "b200:8"}, ["pinning-580", "nvidia-open nvidia-fabricmanager nvlsm"], []),
-        ({"driver": "580"}, {"gpu": "h100:8", "cloud": "gcp"}, ["nvidia-open", "mkfs"], ["fabricmanager"]),
-        (None, {"gpu": "v100", "machine_image": "ami-1"}, [], ["cuda-drivers"]),
-        (
-            REPOSITORY / "images/cuda-extension.yaml",
-            {},
-            ["libcublas-12-8", "cuda-nvcc-12-8"],
-            ["libcufft", "nvidia-open"],
-        ),
-        (REPOSITORY / "images/rapids.yaml", {"cloud": "gcp"}, ["nvidia-container-toolkit"], ["mkfs"]),
-        (None, {"gpu": None}, [], ["nvidia-smi"]),
-    ],
-)
-def test_cloud_init_is_valid_small_and_installs_what_was_asked(tmp_path, image, pool, has, lacks):
-    (tmp_path / "user-data").write_text(text := user_data(image, **pool))
-    assert "Valid" in run("cloud-init", "schema", "--config-file", tmp_path / "user-data").stdout
-    files = files_in(text)
-    run("shellcheck", "--exclude=SC2317", "-", input=(setup := files["/opt/gpupool/setup.sh"]))
-    assert [word for word in has + lacks if word in setup] == has
-    assert files["/opt/gpupool/watchdog.py"] == (REPOSITORY / "src/gpupool/node/watchdog.py").read_text()
-    assert len(gzip.compress(text.encode())) < 8192
 
 
 @pytest.mark.parametrize(

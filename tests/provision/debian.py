@@ -11,6 +11,7 @@ ROOTFS = TOOLS / "rootfs.tar"
 PACKAGES = [
     *("openssh-server", "openssh-client", "iproute2", "util-linux", "git", "gcc", "libc6-dev"),
     *("podman", "buildah", "runc", "dpkg-dev", "shellcheck", "cloud-init", "mmdebstrap"),
+    *("tcsh", "systemd-container"),
 ]
 
 

@@ -34,19 +34,18 @@ def render(
     cloud_init: Annotated[str | None, typer.Option(metavar="MACHINE_TYPE", help="A VM's user-data instead.")] = None,
 ) -> None:
     """Print the Dockerfile."""
-    from gpupool.images import render as templates
+    from gpupool.images.dockerfile import render_dockerfile
+    from gpupool.images.user_data import Watch, render_cloud_init, render_setup
 
     if not cloud_init:
-        return print(templates.render_dockerfile(_load(image), base), end="")
+        return print(render_dockerfile(_load(image), base), end="")
     from gpupool.compute import choose_cloud
     from gpupool.placement import place
     from gpupool.spec import ClusterSpec, PoolSpec
 
     pool = PoolSpec(cloud=choose_cloud(None, cloud_init), machine_type=cloud_init, image=_load(image))
-    setup = templates.render_setup(pool.image, place(ClusterSpec(pools={"main": pool})).pools[0].machines[0])
-    print(
-        templates.render_cloud_init(setup, templates.Watch(pool.cloud), "CLIENT KEY", ("HOST KEY", "HOST KEY")), end=""
-    )
+    setup = render_setup(pool.image, place(ClusterSpec(pools={"main": pool})).pools[0].machines[0])
+    print(render_cloud_init(setup, Watch(pool.cloud), "CLIENT KEY", ("HOST KEY", "HOST KEY")), end="")
 
 
 @app.command()
@@ -57,7 +56,7 @@ def build(
     engine: Annotated[str | None, typer.Option(help="docker or podman. Default: the first on PATH.")] = None,
 ) -> None:
     """Build the container with docker or podman."""
-    from gpupool.images.render import render_dockerfile
+    from gpupool.images.dockerfile import render_dockerfile
     from gpupool.names import label
 
     dockerfile, tag = render_dockerfile(_load(image), base), tag or f"gpupool-{label(Path(image).stem)}"

@@ -12,11 +12,12 @@ import pulumi
 from gpupool import inventory
 from gpupool.clouds import hosts
 from gpupool.clouds.context import Context, Declared, Placed
-from gpupool.clouds.contract import CLUSTER_TYPE, group_name, name_part, owner, require_extra
+from gpupool.clouds.contract import CLUSTER_TYPE, group_name, name_part, require_extra
 from gpupool.clouds.landing import land
 from gpupool.clouds.memory import Memory
+from gpupool.clouds.owner import owner
 from gpupool.clouds.registry import check_folder, register
-from gpupool.images.render import NODE_ROOT, NODE_USER
+from gpupool.images.user_data import NODE_ROOT, NODE_USER
 from gpupool.keys import new_link_key, ssh_key
 from gpupool.placement import PoolPlacement, place
 from gpupool.spec import ClusterSpec
@@ -96,7 +97,7 @@ class GpuCluster(pulumi.ComponentResource):
         if spec.cloud not in CLOUDS:
             nodes = hosts.declare(context.cluster, context.id, pool, self._local_devices, self)
             self._local_devices += spec.nodes * (pool.gpus_per_node or 0) * (spec.cloud == "local")
-            return {**stored, "nodes": nodes}
+            return {**stored, **spec.model_dump(include={"devices"}, exclude_defaults=True), "nodes": nodes}
         groups = [placed for placed in self.placed if placed.pool is pool]
         reserved = any(placed.landing.capacity == "reserved" for placed in groups)
         reservation = self._declared[spec.cloud].reservations.get(pool.name, spec.reservation)

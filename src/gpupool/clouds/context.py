@@ -14,7 +14,7 @@ from gpupool.catalog.machine import Machine
 from gpupool.clouds.contract import ID_TAG, OWNER_TAG, POOL_TAG, STACK_TAG, Landing, group_name
 from gpupool.clouds.memory import Memory
 from gpupool.images.compatibility import driver_to_install
-from gpupool.images.render import Watch, render_cloud_init, render_setup
+from gpupool.images.user_data import Watch, render_cloud_init, render_setup
 from gpupool.keys import ssh_key
 from gpupool.names import label_value
 from gpupool.placement import Group, Placement, PoolPlacement

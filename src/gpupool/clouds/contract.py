@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import getpass
-import hashlib
 import importlib
 import importlib.util
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -28,10 +25,6 @@ SETUP_TAG = "gpupool-setup"
 CLUSTER_TYPE = "gpupool:index:Cluster"
 BILLING = ("instance", "reservation", "address")
 _EXTRAS = {"aws": ["pulumi_aws", "boto3"], "gcp": ["pulumi_gcp", "googleapiclient"]}
-
-
-def owner() -> str:
-    return hashlib.sha256(f"{getpass.getuser()}@{socket.gethostname()}".encode()).hexdigest()[:12]
 
 
 def name_part(text: str) -> str:

@@ -136,6 +136,8 @@ class Door:
             "peers": len(pool.nodes) > 1,
             "key": inventory.keys.link,
             "gpus": pool.gpus_per_node,
+            "cloud": pool.cloud,
+            "devices": pool.devices,
             "first_device": node.first_device,
             "machine_gpus": local if pool.cloud == "local" else pool.gpus_per_node,
             "boots": pool.on_cloud,

@@ -1,4 +1,4 @@
-"""The caller's own code that lies outside the project: editable and local packages, and stray modules."""
+"""The caller's editable and local packages, which travel as files."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ import sys
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
-
-from gpupool.node.files import is_installed
-from gpupool.runner.program import PACKAGE
 
 
 def site_folders() -> list[str]:
@@ -43,7 +40,7 @@ def is_compiled(distribution: Distribution) -> bool:
     return any(file.suffix in (".so", ".dylib") for file in distribution.files or ())
 
 
-def _importable(folder: Path) -> list[Path]:
+def importable(folder: Path) -> list[Path]:
     """The modules and packages directly in a folder."""
     return [path for path in folder.glob("*") if path.suffix == ".py" or (path / "__init__.py").is_file()]
 
@@ -57,7 +54,7 @@ def _sources(distribution: Distribution) -> list[Path]:
     for path in tops:
         if path.suffix == ".pth":
             lines = path.read_text().splitlines()
-            found += [each for line in lines if line.startswith("/") for each in _importable(Path(line))]
+            found += [each for line in lines if line.startswith("/") for each in importable(Path(line))]
     # An editable install that works through an import hook names no folder.
     names = (distribution.read_text("top_level.txt") or distribution.name.replace("-", "_")).split()
     for spec in filter(None, (importlib.util.find_spec(name) for name in names if name.isidentifier())):
@@ -66,7 +63,7 @@ def _sources(distribution: Distribution) -> list[Path]:
 
 
 @functools.lru_cache(2)
-def _local_packages(stamps: tuple[tuple[str, float], ...], only_editable: bool) -> list[Path]:
+def local_packages(stamps: tuple[tuple[str, float], ...], only_editable: bool) -> list[Path]:
     folders = [path.parent for folder, _ in stamps for path in Path(folder).glob("*.dist-info/direct_url.json")]
     distributions = [each for each in map(Distribution.at, folders) if each.name != "gpupool" and is_local(each)]
     return [path for each in distributions if is_editable(each) or not only_editable for path in _sources(each)]
@@ -75,24 +72,3 @@ def _local_packages(stamps: tuple[tuple[str, float], ...], only_editable: bool) 
 def site_stamps() -> tuple[tuple[str, float], ...]:
     """Changes when a package is installed or removed."""
     return tuple((folder, os.stat(folder).st_mtime) for folder in site_folders() if os.path.isdir(folder))
-
-
-@functools.lru_cache(4096)
-def _stray(file: str, root: str) -> Path | None:
-    file = os.path.abspath(file)
-    if is_installed(file) or file.startswith(root + os.sep) or not file.endswith(".py"):
-        return None
-    return Path(file).parent if file.endswith("__init__.py") else Path(file)
-
-
-def outside_code(root: Path, script: Path | None, same_environment: bool) -> dict[str, Path]:
-    """Files and folders, by the name that each is imported or found under."""
-    found = list(_local_packages(site_stamps(), only_editable=same_environment))
-    for name, module in list(sys.modules.items()):
-        if "." not in name and name not in ("__main__", "__mp_main__", "sitecustomize", "usercustomize"):
-            file = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(file, str) and (stray := _stray(file, str(root))):
-                found.append(stray)
-    if script and not script.is_relative_to(root) and not is_installed(str(script)):
-        found += [script, *_importable(script.parent)]
-    return {path.name: path for path in found if path != PACKAGE}

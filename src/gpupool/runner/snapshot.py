@@ -17,7 +17,7 @@ from gpupool.home import home
 from gpupool.node.files import Signature, is_installed, send_file, signature
 from gpupool.node.store import content_digest
 from gpupool.node.wire import Link
-from gpupool.runner.packages import outside_code
+from gpupool.runner.modules import outside_code
 from gpupool.runner.project import Walk, project_root
 from gpupool.terminal import say
 from gpupool.units import parse_size, show_bytes

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpupool.clouds.contract import ID_TAG, OWNER_TAG, STACK_TAG, Found, account_for, owner
+from gpupool.clouds.contract import ID_TAG, OWNER_TAG, STACK_TAG, Found, account_for
+from gpupool.clouds.owner import owner
 from gpupool.clouds.registry import project_of, registered
 from gpupool.errors import ProvisionError
 from gpupool.stack.engine import Engine

@@ -17,7 +17,7 @@ from gpupool.clouds.aws.network import Region, efa_interfaces
 from gpupool.clouds.context import Context, Declared, Placed
 from gpupool.clouds.contract import SETUP_TAG, shared_account
 from gpupool.errors import SpecError
-from gpupool.images.render import setup_digest
+from gpupool.images.user_data import setup_digest
 
 USER_DATA_BYTES = 16384
 _UBUNTU = "/aws/service/canonical/ubuntu/server/{}/stable/current/amd64/hvm/ebs-{}/ami-id"

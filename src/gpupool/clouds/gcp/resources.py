@@ -14,7 +14,7 @@ from gpupool.clouds.context import Context, Declared, Placed
 from gpupool.clouds.contract import SETUP_TAG, shared_account
 from gpupool.clouds.gcp.account import Account
 from gpupool.clouds.gcp.project import Project
-from gpupool.images.render import setup_digest
+from gpupool.images.user_data import setup_digest
 
 _UBUNTU = {"22.04": "ubuntu-2204-lts", "24.04": "ubuntu-2404-lts-amd64"}
 _WITH_DRIVER = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-{}-amd64-with-nvidia-580"
