@@ -43,7 +43,7 @@ def _stack_checks(stack: str) -> Iterator[Check]:
     from gpupool.stack.stack import Stack
 
     def quota(pool: PoolPlacement, site: Site, nodes: int) -> str:
-        found = account_for(pool.spec.cloud, pool.spec.project).quota(site, nodes)
+        found = account_for(pool.spec.cloud, pool.spec.project).quotas(pool.spec, site, nodes)[0]
         if found.limit is not None and found.limit < found.needed:
             raise GpuPoolError(f"{found}, and allows {found.limit:g}. {_RAISE_QUOTA[pool.spec.cloud]}")
         if found.limit is None:

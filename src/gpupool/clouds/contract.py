@@ -94,6 +94,8 @@ class Quota:
     needed: float
     limit: float | None = None
     """None is unknown."""
+    used: float = 0
+    """What the account has in use already."""
 
     def __str__(self) -> str:
         return f"quota {self.name} in {self.region} must allow {self.needed:g}"
@@ -101,7 +103,8 @@ class Quota:
 
 @dataclass(frozen=True)
 class Refusal:
-    kind: Literal["stock", "quota", "other"]
+    kind: Literal["stock", "quota", "transient", "other"]
+    """`transient` passes by itself, as throttling does: the update is run again at the same site."""
     reason: str
     everywhere: bool = False
     """The quota covers all regions."""
@@ -118,7 +121,8 @@ class Account(Protocol):
     def locate(self, pool: PoolSpec, site: Site, needed: int) -> list[Landing]:
         """The zones that a site comes to, with its reservation checked for `needed` more nodes. Or Unfit."""
 
-    def quota(self, site: Site, nodes: int) -> Quota: ...
+    def quotas(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
+        """Every quota that so many nodes of a pool draw on at a site."""
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
         """Those that have not ended."""

@@ -100,14 +100,14 @@ class Account:
     def bucket_region(self, name: str) -> str:
         return self.session.call("s3", None, "get_bucket_location", Bucket=name)["LocationConstraint"] or "us-east-1"
 
-    def quota(self, site: Site, nodes: int) -> Quota:
+    def quotas(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
         quota, code = _quota(site, nodes)
         with contextlib.suppress(AwsError):
             reply = self.session.call(
                 "service-quotas", site.region, "get_service_quota", ServiceCode="ec2", QuotaCode=code
             )
-            return dataclasses.replace(quota, limit=reply["Quota"]["Value"])
-        return quota
+            return [dataclasses.replace(quota, limit=reply["Quota"]["Value"])]
+        return [quota]
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
         return [each for region in regions for each in sweeping.instances(self.session, region, stack_id)]

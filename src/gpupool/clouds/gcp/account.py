@@ -102,13 +102,13 @@ class Account:
             raise ProvisionError(f"The machine image {name} was not found. {error}. Set `machine_image`.") from None
         return {"id": image["selfLink"], "gb": int(image["diskSizeGb"])}
 
-    def quota(self, site: Site, nodes: int) -> Quota:
+    def quotas(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
         quota = _quota(site, nodes)
         region = self.session.call("compute.regions.get", project=self.session.project, region=site.region)
         limits = {each["metric"]: each["limit"] for each in region["quotas"]}
         # Spot machines draw on the ordinary quota where they have none of their own.
         limit = limits.get(quota.name) or limits.get(quota.name.removeprefix("PREEMPTIBLE_"))
-        return dataclasses.replace(quota, limit=limit)
+        return [dataclasses.replace(quota, limit=limit)]
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
         return [each for each in sweeping.listed(self.session, "instance", stack_id) if each.started]
