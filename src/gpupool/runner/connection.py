@@ -15,6 +15,7 @@ import weakref
 from pathlib import Path
 
 from gpupool.inventory import Node, Pool
+from gpupool.proxy import exempt_loopback
 from gpupool.runner import program
 from gpupool.runner.faults import Dropped, Unfit, Unreachable
 from gpupool.ssh import RUN_FROM_INPUT, explain, remote_python, ssh_command, ssh_program
@@ -22,7 +23,7 @@ from gpupool.ssh import RUN_FROM_INPUT, explain, remote_python, ssh_command, ssh
 # A local agent outlives its client and serves others, so it inherits the machine's settings and no secrets.
 _INHERITED = re.compile(
     r"(PATH|HOME|USER|LOGNAME|SHELL|LANG|TZ|TMPDIR|LD_LIBRARY_PATH|HF_HOME|TORCH_HOME|DOCKER_HOST|DO_NOT_TRACK)$"
-    r"|(LC|XDG|CUDA|SSL_CERT|CONTAINERS)_|\w+_CA_BUNDLE$|(?i:(https?|no)_proxy$)"
+    r"|(LC|XDG|CUDA|NCCL|GLOO|SSL_CERT|CONTAINERS)_|\w+_CA_BUNDLE$|(?i:(https?|no)_proxy$)"
 )
 
 
@@ -46,6 +47,7 @@ class Connection:
         else:
             command = [sys.executable, *RUN_FROM_INPUT]
             env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
+            exempt_loopback(env)
         with open(scratch / "errors", "wb") as errors:
             # In its own session, so that Ctrl-C leaves it there to cancel the job through.
             self._process = subprocess.Popen(

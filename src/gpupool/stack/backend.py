@@ -14,6 +14,7 @@ import psutil
 
 from gpupool.home import home, write_private
 from gpupool.node.files import read_json
+from gpupool.proxy import exempt_loopback
 from gpupool.stack.install import find_engine
 from gpupool.stack.project import Project, pulumi_home
 
@@ -43,6 +44,7 @@ def engine_environment(project: Project, stack: str | None) -> dict[str, str]:
     env = {"PULUMI_SKIP_UPDATE_CHECK": "true", **os.environ, "PULUMI_PYTHON_CMD": sys.executable}
     env["PATH"] = os.pathsep.join([str(find_engine().parent), env.get("PATH", "")])
     env["GPUPOOL_HOME"] = str(home())
+    exempt_loopback(env)
     # A stack made before the user had a backend stays where it is.
     kept_here = _holds(home("state"), project, stack)
     if ours := kept_here or not (_users_backend(project) or env.get("PULUMI_ACCESS_TOKEN")):
