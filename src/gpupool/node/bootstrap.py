@@ -14,20 +14,38 @@ import subprocess
 import sys
 import time
 
+# The path of a socket has at most 104 bytes.
+MAX_FOLDER_BYTES = 80
+
 
 def say(**fields: object) -> None:
     print("\ngpupool " + json.dumps(fields), flush=True)
 
 
+def short_folder() -> str:
+    """The user's private, writable folder on this machine whose path is short enough to hold sockets."""
+    parents = ["/tmp", "/var/tmp", os.environ.get("TMPDIR", ""), os.path.expanduser("~"), "/dev/shm"]
+    for parent in parents:
+        folder = os.path.join(parent, f"gpupool-{os.getuid()}")
+        if os.path.isabs(folder) and len(os.fsencode(folder)) <= MAX_FOLDER_BYTES and make_private(folder):
+            return folder
+    raise OSError("it has no folder for sockets. Make /tmp writable, or set TMPDIR there to a short path that is.")
+
+
+def make_private(folder: str) -> bool:
+    """Make the folder if it is missing. Returns whether it is the user's alone, and can be written."""
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        status = os.lstat(folder)
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077 and os.access(folder, os.W_OK)
+
+
 def socket_path(root: str) -> str:
-    """Not under the root, whose path may be too long for a socket."""
-    folder = f"/tmp/gpupool-{os.getuid()}"
-    os.makedirs(folder, mode=0o700, exist_ok=True)
-    status = os.lstat(folder)
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise OSError(f"{folder} must belong to you alone. Remove it.")
+    """Where the agent of `root` listens. Not under the root, whose path may be too long for a socket."""
     place = os.stat(root)
-    return f"{folder}/{hashlib.sha256(os.fsencode(f'{root} {place.st_dev}')).hexdigest()[:16]}"
+    return f"{short_folder()}/{hashlib.sha256(os.fsencode(f'{root} {place.st_dev}')).hexdigest()[:16]}"
 
 
 def answers(path: str) -> bool:
