@@ -11,6 +11,7 @@ import gpupool as gp
 from benchmarks.measure import Row, faster, medians, seconds, under
 from gpupool.node.hardware import free_port
 from gpupool.ssh import ssh_command
+from tests.support.isolation import signals_folder
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -60,7 +61,7 @@ def warm(folder):
 
 
 def over_ssh(folder):
-    machines = Machines(folder.parent / "machines", "ssh", gpus=1)
+    machines = Machines(folder.parent / "machines", "ssh", gpus=1, show=[folder])
     (folder / "peer.py").write_text(DDP + PEER_LEAVES)
 
     def peer():
@@ -154,6 +155,8 @@ def ray(folder):
 
 
 def stopping(folder):
+    failed = signals_folder() / "failed"
+
     @gp.distributed(gpus=4)
     def fail(killed):
         import signal
@@ -164,14 +167,14 @@ def stopping(folder):
         dist.init_process_group("gloo")
         dist.barrier()
         if dist.get_rank() == 3:
-            (folder.parent / "failed").write_text(str(time.time()))
+            failed.write_text(str(time.time()))
             os.kill(os.getpid(), 9) if killed else 1 / 0
         time.sleep(600)
 
     def once(killed):
         with contextlib.suppress(gp.JobError):
             fail.distributed(killed)
-        return time.time() - float((folder.parent / "failed").read_text())
+        return time.time() - float(failed.read_text())
 
     with Machines(folder.parent / "machines", "ssh").runner():
         slowest = max(once(killed) for killed in [True, False] * 2)

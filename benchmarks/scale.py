@@ -11,6 +11,7 @@ import gpupool as gp
 from benchmarks.measure import Row, medians, seconds, under, within
 from gpupool.runner.snapshot import Snapshot
 from tests.support import soak
+from tests.support.isolation import signals_folder
 from tests.support.pools import Machines, client
 
 MB = 1 << 20
@@ -52,7 +53,7 @@ def edit(folder):
 def gigabyte(folder):
     machines = Machines(folder.parent / "machines", "ssh", nodes=1)
     machines.runner()
-    host, source = machines.hosts[0], folder.parent / "source"
+    host, source = machines.hosts[0], machines.hosts[0].home / "source"
     source.write_bytes(bytes(range(250)) * 4_000_000)
     code = """
 import resource, time
@@ -117,7 +118,7 @@ def idle(folder):
 
 def long_soak(folder):
     machines = Machines(folder.parent / "machines", "ssh", nodes=3, gpus=1)
-    outcome = soak.run(machines, folder.parent / "soak", jobs=500, seed=7)
+    outcome = soak.run(machines, signals_folder() / "soak", jobs=500, seed=7)
     figure = "{jobs} jobs, {kills} kills, {retries} retries".format(**outcome)
     return [Row("Soak: 4 clients, 3 SSH hosts", figure, "none lost, repeated or left", outcome["jobs"] == 500)]
 

@@ -1,12 +1,13 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import gpupool as gp
-from tests.support.isolation import hear_ctrl_c, leave_network, use_scratch_settings
+from tests.support.isolation import hear_ctrl_c, leave_network, signals_folder, use_scratch_settings
 from tests.support.pools import TRANSPORTS, Machines
 from tests.support.processes import kill_under
 
@@ -49,6 +50,12 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUPOOL_HOME", str(tmp_path / "home"))
     yield folder
     kill_under(tmp_path)
+
+
+@pytest.fixture
+def signals():
+    """An empty folder that the test and all hosts see. It is for gates and marks, never for a job's code or data."""
+    return Path(tempfile.mkdtemp(dir=signals_folder()))
 
 
 @pytest.fixture(scope="session", params=TRANSPORTS)

@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -43,13 +42,13 @@ def started(job, ranks):
     return [int(pid) for pid in re.findall(r"waiting (\d+)", log)]
 
 
-def test_a_follower_reconnects_with_no_gap_or_repeat_and_the_job_runs_once(machines, project):
+def test_a_follower_reconnects_with_no_gap_or_repeat_and_the_job_runs_once(machines, project, signals):
     @gp.function
     def count():
-        with open(project / "runs", "a") as runs:
+        with open(signals / "runs", "a") as runs:
             runs.write("run\n")
         number = 0
-        while not (project / "enough").exists():
+        while not (signals / "enough").exists():
             print(number := number + 1, "x" * 500)
             time.sleep(0.001)
         return number
@@ -59,7 +58,7 @@ def test_a_follower_reconnects_with_no_gap_or_repeat_and_the_job_runs_once(machi
             size = (project.parent / "log").stat().st_size
             wait_for(lambda size=size: (project.parent / "log").stat().st_size > size + 200_000)
             cuts.append(line.cut_connections())
-        (project / "enough").touch()
+        (signals / "enough").touch()
 
     cuts = []
     machines.runner(1).close()
@@ -71,7 +70,7 @@ def test_a_follower_reconnects_with_no_gap_or_repeat_and_the_job_runs_once(machi
     assert len(cuts) == 3 and any(cuts)
     lines = (project.parent / "log").read_text().splitlines()
     assert lines == [f"{number} {'x' * 500}" for number in range(1, total + 1)]
-    assert (project / "runs").read_text() == "run\n"
+    assert (signals / "runs").read_text() == "run\n"
 
 
 def test_one_dropped_handshake_does_not_pass_the_head_over(project):
@@ -88,21 +87,21 @@ def test_one_dropped_handshake_does_not_pass_the_head_over(project):
     assert gp.Runner(machines.inventory()).groups[0].head().node.name == "main-0"
 
 
-def test_a_lost_node_is_named_and_ends_the_job_on_the_others(machines, project):
+def test_a_lost_node_is_named_and_ends_the_job_on_the_others(machines, signals):
     with machines.runner():
-        job = resumable.options(gpus=3).submit(project / "never")
+        job = resumable.options(gpus=3).submit(signals / "never")
         pids = started(job, 3)
         machines.lose(2)
         with pytest.raises(gp.NodeError, match="node main-2 was lost"):
             job.result()
         assert not any(map(alive, pids))
         with pytest.raises(gp.NodeError, match="2 GPUs on 2 working nodes.*main-2 cannot be reached"):
-            resumable.options(gpus=3).submit(project)
+            resumable.options(gpus=3).submit(signals)
 
 
-def test_a_node_that_falls_silent_is_noticed(machines, project):
+def test_a_node_that_falls_silent_is_noticed(machines, signals):
     with machines.runner(2):
-        job = resumable.submit(project / "never")
+        job = resumable.submit(signals / "never")
         pids = started(job, 2)
         machines.agent(1).suspend()
         with pytest.raises(gp.NodeError, match="node main-1 was lost: .*timed out"):
@@ -112,28 +111,28 @@ def test_a_node_that_falls_silent_is_noticed(machines, project):
 
 
 @pytest.mark.parametrize("victim", ["agent", "supervisor"])
-def test_killing_the_node_program_leaves_no_rank(machines, project, victim):
+def test_killing_the_node_program_leaves_no_rank(machines, signals, victim):
     with machines.runner(2):
-        job = resumable.submit(project / "never")
+        job = resumable.submit(signals / "never")
         pids = started(job, 2)
         (machines.agent(1) if victim == "agent" else machines.agent(1).children()[0].children()[0]).kill()
         with pytest.raises(gp.NodeError, match="node main-1"):
             job.result()
         wait_for(lambda: not any(map(alive, pids)))
-        assert resumable.options(gpus=2).distributed(project) == [None, None]
+        assert resumable.options(gpus=2).distributed(signals) == [None, None]
 
 
-def test_a_retry_runs_on_the_survivors_and_finds_its_checkpoint(machines, project):
+def test_a_retry_runs_on_the_survivors_and_finds_its_checkpoint(machines, signals):
     with machines.runner():
-        job = resumable.options(gpus=2, retries=1).submit(project / "never")
+        job = resumable.options(gpus=2, retries=1).submit(signals / "never")
         started(job, 2)
         machines.lose(1)
         assert job.result() == [("main-0", "saved at SIGTERM"), ("main-2", "saved at SIGTERM")]
 
 
-def test_a_spot_notice_reaches_the_job_as_sigterm_and_the_retry_waits_for_a_new_node(machines, project):
+def test_a_spot_notice_reaches_the_job_as_sigterm_and_the_retry_waits_for_a_new_node(machines, signals):
     with machines.runner(2):
-        job = resumable.options(gpus=2, retries=1).submit(project / "never")
+        job = resumable.options(gpus=2, retries=1).submit(signals / "never")
         started(job, 2)
         (machines.root(1) / "notice").touch()
         wait_for(lambda: job.status() == "queued")
@@ -142,25 +141,25 @@ def test_a_spot_notice_reaches_the_job_as_sigterm_and_the_retry_waits_for_a_new_
         assert grown.job(job.id).result() == [("main-0", "saved at SIGTERM"), ("main-2", "saved at SIGTERM")]
 
 
-def test_a_rebooted_head_retries_what_it_may_and_keeps_its_queue(machines, project, monkeypatch):
+def test_a_rebooted_head_retries_what_it_may_and_keeps_its_queue(machines, signals, monkeypatch):
     monkeypatch.setenv("TOKEN", "x")
     with machines.runner(1):
-        running = resumable.submit(project / "never")
+        running = resumable.submit(signals / "never")
         queued, secret = gp.function(lambda: 7).submit(), gp.function(secrets=["TOKEN"])(lambda: 8).submit()
         started(running, 1)
         machines.reboot(0)
         assert (running.wait(), queued.result(), secret.wait()) == ("lost", 7, "lost")
         assert "main-0 was restarted" in str(pytest.raises(gp.NodeError, running.result).value)
-        retried = resumable.options(retries=1).submit(project / "go")
+        retried = resumable.options(retries=1).submit(signals / "go")
         started(retried, 1)
         machines.reboot(0)
-        (project / "go").touch()
+        (signals / "go").touch()
         assert (retried.wait(), retried.record["attempt"]) == ("succeeded", 2)
 
 
-def test_a_job_whose_head_is_gone_is_lost_and_the_next_client_goes_on(machines, project, capfd):
+def test_a_job_whose_head_is_gone_is_lost_and_the_next_client_goes_on(machines, signals, capfd):
     with machines.runner():
-        job = resumable.submit(project / "never")
+        job = resumable.submit(signals / "never")
         pids = started(job, 3)
         wait_for(lambda: read_json(machines.root(1) / "copies" / job.id))
         machines.lose(0)
@@ -168,14 +167,14 @@ def test_a_job_whose_head_is_gone_is_lost_and_the_next_client_goes_on(machines, 
     wait_for(lambda: not any(map(alive, pids)))
     with gp.Runner(machines.inventory()) as runner:
         assert [(each.id, each.status()) for each in runner.jobs()] == [(job.id, "lost")]
-        assert resumable.distributed(project) == [None, None]
+        assert resumable.distributed(signals) == [None, None]
     assert "Going on without it: Node main-0" in capfd.readouterr().err
 
 
 def test_a_full_disk_is_named_and_the_node_goes_on(machines, project):
     folder = machines.root(0) / "jobs"
     folder.mkdir(parents=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder], check=True)
+    machines.run_on(0, "mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder)
     try:
         with machines.runner(1):
             with pytest.raises(gp.NodeError, match="main-0 has a full disk"):
@@ -187,7 +186,7 @@ def test_a_full_disk_is_named_and_the_node_goes_on(machines, project):
             with pytest.raises(gp.JobError, match="main-0 has a full disk"):
                 job.result()
     finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        machines.run_on(0, "umount", "--lazy", folder)
 
 
 def test_a_fault_of_the_nodes_own_is_a_failure_and_not_a_success(project):
@@ -216,14 +215,14 @@ def test_pruning_takes_old_jobs_that_were_fetched_and_no_others(machines):
         assert unfetched.result() == 2
 
 
-def test_an_idle_agent_makes_way_for_a_new_release_and_a_busy_one_does_not(machines, project, monkeypatch):
+def test_an_idle_agent_makes_way_for_a_new_release_and_a_busy_one_does_not(machines, signals, monkeypatch):
     with machines.runner(1):
-        job = resumable.submit(project / "go")
+        job = resumable.submit(signals / "go")
         started(job, 1)
     old = machines.agent(0).pid
     monkeypatch.setattr("gpupool.runner.program.digest", lambda: "next-release")
     with machines.runner(1) as runner:
-        (project / "go").touch()
+        (signals / "go").touch()
         assert (runner.job(job.id).wait(), machines.agent(0).pid) == ("succeeded", old)
     with machines.runner(1) as runner:
         assert runner.job(job.id).result() == [None]
@@ -254,28 +253,28 @@ def test_a_node_answers_only_those_who_hold_the_link_key(project):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_job_sees_only_its_own_gpus(project, monkeypatch, transport):
+def test_a_job_sees_only_its_own_gpus(project, signals, monkeypatch, transport):
     show_cards(project.parent / "cards", monkeypatch)
 
     @gp.function
     def visible():
-        wait_for((project / "go").exists)
+        wait_for((signals / "go").exists)
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
     with Machines(project.parent / "machines", transport, nodes=1, gpus=4, path=os.environ["PATH"]).runner():
         held = [visible.options(gpus=gpus).submit() for gpus in (1, 2, 0, 1)]
-        (project / "go").touch()
+        (signals / "go").touch()
         assert [job.result() for job in held] == ["0", "1,2", "", "3"]
 
 
-def test_a_queued_job_starts_with_no_client_attached(machines, project):
+def test_a_queued_job_starts_with_no_client_attached(machines, signals):
     with machines.runner(1):
-        resumable.submit(project / "go")
-        assert gp.function(Path.touch).submit(project / "ran").status() == "queued"
-    (project / "go").touch()
-    wait_for((project / "ran").exists)
+        resumable.submit(signals / "go")
+        assert gp.function(Path.touch).submit(signals / "ran").status() == "queued"
+    (signals / "go").touch()
+    wait_for((signals / "ran").exists)
 
 
-def test_a_short_soak(machines, project):
-    outcome = soak.run(machines, project.parent / "soak", jobs=40, seed=1)
+def test_a_short_soak(machines, signals):
+    outcome = soak.run(machines, signals / "soak", jobs=40, seed=1)
     assert outcome["jobs"] == 40 and outcome["kills"] >= 2

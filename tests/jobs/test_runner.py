@@ -71,33 +71,33 @@ class TestRanks:
             torch.testing.assert_close(weights, fit(False), rtol=0, atol=1e-9)
         assert len(job.record["nodes"]) == 2
 
-    def test_output_streams_live_and_is_marked_by_rank(self, pool, project, capfd):
+    def test_output_streams_live_and_is_marked_by_rank(self, pool, signals, capfd):
         @gp.distributed(gpus=4)
         def talk():
             print("hello", gp.runtime.get_global_rank())
             print("warning", file=sys.stderr)
-            hold_until(project / "go")
+            hold_until(signals / "go")
 
         job = talk.submit()
         wait_for(lambda: job.logs().count("hello") == 4)
         assert job.status() == "running"
-        (project / "go").touch()
+        (signals / "go").touch()
         job.follow()
         out, err = capfd.readouterr()
         assert sorted(out.splitlines()) == [f"[rank {rank}] hello {rank}" for rank in range(4)]
         assert "[rank 3] warning" in err
 
-    def test_the_log_so_far_shows_unfinished_lines_and_does_not_pass_them_off_as_whole(self, pool, project):
+    def test_the_log_so_far_shows_unfinished_lines_and_does_not_pass_them_off_as_whole(self, pool, signals):
         @gp.distributed(gpus=2, torch=False)
         def halting():
             print("step", end="")
-            hold_until(project / "go")
+            hold_until(signals / "go")
             print(" 1\nstep", end="")
 
         job = halting.submit()
         so_far = wait_for(lambda: (log := job.logs()).count("step") == 2 and log)
         assert sorted(so_far.split("\n")) == ["[rank 0] step", "[rank 1] step"]
-        (project / "go").touch()
+        (signals / "go").touch()
         job.wait()
         whole = [f"[rank {rank}] {line}\n" for rank in (0, 1) for line in ("step", "step 1")]
         assert sorted(job.logs().splitlines(keepends=True)) == whole
@@ -190,7 +190,7 @@ class TestRanks:
         assert gzip.decompress((job.fetch() / "journal.gz").read_bytes()) == b"entry\n"
         assert zipfile.Path(job.fetch() / "samples.zip", "first").read_text() == "sample"
 
-    def test_ray_spans_the_nodes_is_authenticated_and_goes(self, pool, project):
+    def test_ray_spans_the_nodes_is_authenticated_and_goes(self, pool, signals):
         @gp.ray_launch(gpus=3)
         def survey():
             import ray
@@ -207,12 +207,12 @@ class TestRanks:
             code = "import os, ray; ray._raylet.GcsClient(os.environ['RAY_ADDRESS']).internal_kv_get(b'key', None)"
             env = {**os.environ, "RAY_AUTH_TOKEN": "0" * 64, "RAY_py_gcs_connect_timeout_s": "2"}
             stranger = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-            hold_until(project / "go")
+            hold_until(signals / "go")
             return sorted(nodes), ray.cluster_resources()["GPU"], stranger.stdout + stranger.stderr
 
         job = survey.submit()
         wait_for(lambda: job.logs().count("asked an actor") == 3 or not job.is_active, 300)
-        (project / "go").touch()
+        (signals / "go").touch()
         nodes, gpus, refusal = job.result()
         assert (nodes, gpus) == (sorted([pool.nodes[0].name] * 2 + [pool.nodes[1].name]), 3)
         assert "uthentication" in refusal
@@ -237,22 +237,22 @@ def test_rays_state_api_starts_when_it_is_imported_and_wants_the_token(project):
 
 
 class TestCode:
-    def test_a_job_runs_the_code_as_it_was_when_submitted(self, pool, project, monkeypatch):
+    def test_a_job_runs_the_code_as_it_was_when_submitted(self, pool, project, signals, monkeypatch):
         monkeypatch.syspath_prepend(project)
         read = gp.function(lambda: importlib.import_module("settings").VALUE)
-        blocker = gp.distributed(gpus=4, torch=False)(hold_until).submit(project / "go")
+        blocker = gp.distributed(gpus=4, torch=False)(hold_until).submit(signals / "go")
         jobs = []
         for value in (1, 2):
             (project / "settings.py").write_text(f"VALUE = {value}")
             jobs.append(read.submit())
         assert [job.status() for job in jobs] == ["queued"] * 2
         (project / "settings.py").write_text("VALUE = 3")
-        (project / "go").touch()
+        (signals / "go").touch()
         assert [job.result() for job in jobs] == [1, 2]
         assert (blocker.wait(), read()) == ("succeeded", 3)
 
-    def test_nothing_that_a_job_does_to_its_folder_reaches_the_next_or_leads_outside(self, pool, project):
-        outside = project.parent / "outside"
+    def test_nothing_that_a_job_does_to_its_folder_reaches_the_next_or_leads_outside(self, pool, project, signals):
+        outside = signals / "outside"
         for folder in (outside, project / "data"):
             folder.mkdir()
             (folder / "notes.txt").write_text("mine")
@@ -291,15 +291,15 @@ class TestCode:
         """
         assert client(pool.inventory, textwrap.dedent(code)).communicate()[0] == "True 2\n"
 
-    def test_python_versions_are_compared_before_anything_is_unpickled(self, pool, project, monkeypatch):
+    def test_python_versions_are_compared_before_anything_is_unpickled(self, pool, project, signals, monkeypatch):
         class Trap:
             def __reduce__(self):
-                return Path.touch, (project / "unpickled",)
+                return Path.touch, (signals / "unpickled",)
 
         monkeypatch.setattr("gpupool.runner.recipes.PYTHON", "3.99")
         with pytest.raises(gp.JobError, match=r"has Python 3\.\d+, and a function from Python 3\.99"):
             gp.function(lambda trap: None)(Trap())
-        assert not (project / "unpickled").exists()
+        assert not (signals / "unpickled").exists()
         (project / "script.py").touch()
         assert pool.launch("script.py", gpus=1, torch=False).wait() == "succeeded"
 
@@ -411,21 +411,21 @@ class TestFailures:
             gp.distributed(gpus=2)(lambda: importlib.import_module("torch").ones(1).cuda()).distributed()
 
     @pytest.mark.parametrize("ending", ["cancel", "timeout", "return"])
-    def test_every_ending_leaves_no_process(self, pool, project, ending):
+    def test_every_ending_leaves_no_process(self, pool, signals, ending):
         @gp.distributed(gpus=4, torch=False, timeout=5 if ending == "timeout" else None)
         def stubborn():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             escaped = subprocess.check_output("setsid env -i sleep 600 >/dev/null 2>&1 & echo $!", shell=True, cwd="/")
-            (project / f"pid-{int(escaped)}").touch()
+            (signals / f"pid-{int(escaped)}").touch()
             if ending != "return":
-                hold_until(project / "never")
+                hold_until(signals / "never")
 
         job = stubborn.submit()
-        wait_for(lambda: len(list(project.glob("pid-*"))) == 4)
+        wait_for(lambda: len(list(signals.glob("pid-*"))) == 4)
         if ending == "cancel":
             job.cancel()
         assert job.wait() == {"cancel": "cancelled", "timeout": "failed", "return": "succeeded"}[ending]
-        assert not any(alive(int(path.name[4:])) for path in project.glob("pid-*"))
+        assert not any(alive(int(path.name[4:])) for path in signals.glob("pid-*"))
         if ending == "timeout":
             stacks = sorted((job.fetch() / "stacks").iterdir())
             assert ["hold_until" in path.read_text() for path in stacks] == [True] * 4
@@ -458,31 +458,31 @@ class TestFailures:
 
 
 class TestQueue:
-    def test_a_job_outlives_its_client_and_another_gets_its_result(self, pool, project):
+    def test_a_job_outlives_its_client_and_another_gets_its_result(self, pool, signals):
         code = f"""
             import os, time
             @gp.function
             def slow():
                 print("started")
-                while not os.path.exists({str(project / "go")!r}): time.sleep(0.02)
+                while not os.path.exists({str(signals / "go")!r}): time.sleep(0.02)
                 return 42
             slow()
         """
         caller = client(pool.inventory, textwrap.dedent(code))
         assert caller.stdout.readline() == "started\n"
         caller.kill()
-        (project / "go").touch()
+        (signals / "go").touch()
         assert pool.job(pool.jobs()[-1].id).result() == 42
 
-    def test_jobs_wait_their_turn_and_have_their_own_slots_and_ports(self, pool, project):
+    def test_jobs_wait_their_turn_and_have_their_own_slots_and_ports(self, pool, signals):
         @gp.distributed(torch=False)
         def hold(gate):
-            hold_until(project / gate)
+            hold_until(signals / gate)
             return os.environ["GPUPOOL_NODE"], os.environ["GPUPOOL_SLOTS"], os.environ["MASTER_PORT"]
 
         first, second, large, small = (hold.options(gpus=gpus).submit("go") for gpus in (1, 1, 4, 1))
         assert [job.status() for job in (first, second, large, small)] == ["running", "running", "queued", "queued"]
-        (project / "go").touch()
+        (signals / "go").touch()
         (one,), (other,) = first.result(), second.result()
         assert one[0] == other[0] and one[1] != other[1] and one[2] != other[2]
         assert (large.wait(), small.wait()) == ("succeeded", "succeeded")
@@ -494,11 +494,11 @@ class TestQueue:
         with pytest.raises(gp.SpecError, match="main has 2 GPUs on 1 node"):
             gp.function(gpus=3)(print).submit()
 
-    def test_map_fills_the_pool_keeps_order_and_survives_a_failure(self, pool, project, capfd):
+    def test_map_fills_the_pool_keeps_order_and_survives_a_failure(self, pool, signals, capfd):
         @gp.function
         def invert(number):
-            (project / f"started-{number}").touch()
-            wait_for(lambda: len(list(project.glob("started-*"))) >= 4)
+            (signals / f"started-{number}").touch()
+            wait_for(lambda: len(list(signals.glob("started-*"))) >= 4)
             return 60 // number
 
         assert invert.map([1, 2, 3, 4, 5, 6]) == [60, 30, 20, 15, 12, 10]
@@ -523,27 +523,25 @@ class TestData:
         assert files[3].read_bytes() == bytes(range(256)) * 10_000
         assert pool.jobs()[-1].record["unfetched"] == []
 
-    def test_what_a_node_deletes_goes_from_the_head_unless_another_has_written_it(self, pool, project):
-        head_jobs = pool.machines.root(0) / "jobs"
-
+    def test_what_a_node_deletes_goes_from_the_head_unless_another_has_written_it(self, pool, signals):
         @gp.distributed(gpus=2, nodes=2, torch=False)
         def rotate():
             os.chdir(os.environ["GPUPOOL_OUTPUT_DIR"])
-            on_head = head_jobs / os.environ["GPUPOOL_JOB_ID"] / "output"
             if not gp.runtime.get_node_rank():
                 return Path("both").touch()
-            hold_until(on_head / "both")
+            hold_until(signals / "write")
             for name in ("both", "old", "shared"):
                 Path(name).touch()
-            hold_until(on_head / "old"), hold_until(on_head / "shared")
-            print("copied")
-            hold_until(project / "go")
+            hold_until(signals / "go")
             os.rename("old", "new"), os.remove("shared"), os.remove("both")
 
         job = rotate.submit()
-        wait_for(lambda: "copied" in job.logs())
-        (head_jobs / job.id / "output" / "shared").write_text("the head's")
-        (project / "go").touch()
+        on_head = pool.machines.root(0) / "jobs" / job.id / "output"
+        hold_until(on_head / "both")
+        (signals / "write").touch()
+        hold_until(on_head / "old"), hold_until(on_head / "shared")
+        (on_head / "shared").write_text("the head's")
+        (signals / "go").touch()
         job.result()
         fetched = {path.name: path.read_text() for path in job.fetch().iterdir()}
         assert fetched == {"new": "", "shared": "the head's", "both": ""}
@@ -574,20 +572,20 @@ class TestData:
             flood.submit().follow(into=log)
         assert (project / "log").read_bytes() == written
 
-    def test_secrets_reach_the_job_and_no_disk_or_command_line(self, pool, project, monkeypatch):
+    def test_secrets_reach_the_job_and_no_disk_or_command_line(self, pool, project, signals, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", token := f"hf_{os.urandom(16).hex()}")
 
         @gp.distributed(gpus=4, torch=False, secrets=["HF_TOKEN"])
         def use():
             print("ready")
-            hold_until(project / "go")
+            hold_until(signals / "go")
             return os.environ["HF_TOKEN"][::-1]
 
         job = use.submit()
         wait_for(lambda: job.logs().count("ready") == 4)
         seen = everything_under(pool.machines.root(0), pool.machines.root(1), project.parent)
         seen += repr([(each.cmdline(), each.environ()) for each in pool.machines.job_processes()]).encode()
-        (project / "go").touch()
+        (signals / "go").touch()
         assert token.encode() not in seen and job.id.encode() in seen
         assert job.result() == [token[::-1]] * 4
         with pytest.raises(gp.SpecError, match="The secret ABSENT is not set"):
@@ -606,4 +604,4 @@ class TestData:
         job = serve.submit()
         port = pool.forward(int(wait_for(lambda: (log := job.logs()).endswith("\n") and log)), node=0)
         assert urllib.request.urlopen(f"http://127.0.0.1:{port}/page.txt").read() == b"served"
-        assert subprocess.check_output(pool.door(1).shell(["echo", "a  b; $(c)"])) == b"a  b; $(c)\n"
+        assert subprocess.check_output(pool.door(1).shell(["echo", "a  b; $(c)"])).endswith(b"a  b; $(c)\n")

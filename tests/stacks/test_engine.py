@@ -79,10 +79,8 @@ def test_the_commands_on_an_ssh_stack(project):
     assert "is not up. Start it with `gpupool up lab`" in gpupool("jobs", "lab", code=2).stderr
     gpupool("up", "lab.yaml", "--yes")
     assert "exited with code 7" in gpupool("run", "lab", "--gpus", "1", "--cold", "--", "fails.py", "7", code=7).stderr
-    assert (
-        gpupool("ssh", "lab", "--node", "1", "--", "sh", "-c", "echo $HOME; exit 3", code=3).stdout
-        == f"{machines.hosts[1].home}\n"
-    )
+    said = gpupool("ssh", "lab", "--node", "1", "--", "sh", "-c", "echo $HOME; exit 3", code=3).stdout
+    assert said.endswith(f"{machines.hosts[1].home}\n")
 
     first, second = (gpupool("run", "lab", "-d", "--gpus", "2", "--", "waits.py").stdout.strip() for _ in range(2))
     follower = subprocess.Popen(

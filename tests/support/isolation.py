@@ -25,6 +25,11 @@ def hear_ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def signals_folder():
+    """The one folder that the client and every SSH host can write."""
+    return Path(os.environ["GPUPOOL_SSH_CONFIG"]).parents[1] / "signals"
+
+
 def use_scratch_settings(folder):
     """Point gpupool and Pulumi at `folder`, and turn off every look-up and report."""
     for name in [name for name in os.environ if name.startswith(USERS_OWN)]:
@@ -47,3 +52,4 @@ def use_scratch_settings(folder):
         MLFLOW_DISABLE_TELEMETRY="true",
         DO_NOT_TRACK="true",
     )
+    signals_folder().mkdir(exist_ok=True)

@@ -12,6 +12,7 @@ import psutil
 import gpupool as gp
 from gpupool.inventory import Inventory, Keys, Node, Pool
 from gpupool.keys import new_link_key
+from tests.support.commands import run
 from tests.support.processes import kill_under, processes_under, wait_for
 from tests.support.relay import Relay
 from tests.support.sshd import Sshd, new_key
@@ -26,18 +27,21 @@ def trust(host):
 
 
 class Machines:
-    """Somewhere for nodes to run. `spec` declares them, and `runner` attaches to them with no engine."""
+    """Somewhere for nodes to run. `spec` declares them, and `runner` attaches to them with no engine.
 
-    def __init__(self, folder, transport, nodes=2, gpus=2, python=sys.executable, path="/usr/bin:/bin"):
+    `path` and further keywords, such as `show` and `variables`, go to each `Sshd`. Local nodes have no use for them.
+    """
+
+    def __init__(self, folder, transport, nodes=2, gpus=2, python=sys.executable, path="/usr/bin:/bin", **host):
         self.folder, self.transport, self.count, self.gpus = Path(folder), transport, nodes, gpus
         self.folder.mkdir(parents=True, exist_ok=True)
         self.hosts, self.access = [], {}
         if transport == "ssh":
             key = new_key(self.folder / "key")
-            self.hosts = [Sshd(self.folder / f"host-{index}", key, path) for index in range(nodes)]
+            self.hosts = [Sshd(self.folder / f"host-{index}", key, path, **host) for index in range(nodes)]
             self.access = {"identity_file": str(self.folder / "key"), "python": python}
-            for host in self.hosts:
-                trust(host)
+            for each in self.hosts:
+                trust(each)
         self._keys = Keys(client="", link=new_link_key())
         self._id = secrets.token_hex(6)
 
@@ -66,6 +70,11 @@ class Machines:
         runner = gp.Runner(self.inventory(nodes))
         runner.wait_ready()
         return runner
+
+    def run_on(self, index, *command):
+        """Run a command with a node's view of the disks."""
+        inside = ["nsenter", f"--mount=/proc/{self.hosts[index].process.pid}/ns/mnt"] if self.hosts else []
+        return run(*inside, *command)
 
     def agent(self, index):
         agent = psutil.Process(int((self.root(index) / "agent.lock").read_text()))
