@@ -67,9 +67,11 @@ class Aws(Emulator):
 
     def client(self, service, region="us-east-1"):
         import boto3
+        from botocore.config import Config
 
-        url = self.env["AWS_ENDPOINT_URL"]
-        return boto3.client(service, region, endpoint_url=url, aws_access_key_id="test", aws_secret_access_key="test")
+        keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+        url = f"http://127.0.0.1:{self.port}"
+        return boto3.client(service, region, endpoint_url=url, config=Config(proxies={}), **keys)
 
     def instances(self):
         with self._lock:

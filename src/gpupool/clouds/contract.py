@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from urllib.parse import quote
 
 from gpupool.errors import ProvisionError, SpecError
+from gpupool.proxy import exempt_loopback
 
 if TYPE_CHECKING:
     from gpupool.placement import Site
@@ -22,6 +23,8 @@ STACK_TAG = "gpupool-stack"
 OWNER_TAG = "gpupool-owner"
 POOL_TAG = "gpupool-pool"
 SETUP_TAG = "gpupool-setup"
+REPLACES_TAG = "gpupool-replaces"
+"""The stopped or ending instance that a node takes over from. Pulumi sees no other difference between the two."""
 CLUSTER_TYPE = "gpupool:index:Cluster"
 BILLING = ("instance", "reservation", "address")
 _EXTRAS = {"aws": ["pulumi_aws", "boto3"], "gcp": ["pulumi_gcp", "googleapiclient"]}
@@ -82,6 +85,7 @@ class Found:
     """None is unknown."""
     started: float | None = None
     project: str | None = None
+    zone: str | None = None
 
     def __str__(self) -> str:
         return f"{self.cloud} {self.kind} {self.id}" + (f" in {self.region}" if self.region else "")
@@ -95,7 +99,9 @@ class Quota:
     limit: float | None = None
     """None is unknown."""
     used: float = 0
-    """What the account has in use already."""
+    """What the account has in use already, outside the stack."""
+    shared: bool = False
+    """All of a stack's pools in the region use the same one, as they do its network."""
 
     def __str__(self) -> str:
         return f"quota {self.name} in {self.region} must allow {self.needed:g}"
@@ -108,6 +114,8 @@ class Refusal:
     reason: str
     everywhere: bool = False
     """The quota covers all regions."""
+    whole_region: bool = False
+    """The quota covers every machine type and kind of capacity in its region."""
 
 
 class Account(Protocol):
@@ -121,11 +129,11 @@ class Account(Protocol):
     def locate(self, pool: PoolSpec, site: Site, needed: int) -> list[Landing]:
         """The zones that a site comes to, with its reservation checked for `needed` more nodes. Or Unfit."""
 
-    def quotas(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
-        """Every quota that so many nodes of a pool draw on at a site."""
+    def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
+        """Every quota that so many nodes of a pool draw on at a site. What `stack_id` holds does not count as used."""
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
-        """Those that have not ended."""
+        """Those that run, or are starting."""
 
     def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
         """What one stack, or any, has in these regions (None is all) and globally.
@@ -146,6 +154,7 @@ def require_extra(cloud: str) -> None:
 
 
 def account_for(cloud: str, project: str | None = None) -> Account:
+    exempt_loopback()
     require_extra(cloud)
     return importlib.import_module(f"gpupool.clouds.{cloud}.account").Account(project)
 

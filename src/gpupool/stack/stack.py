@@ -75,6 +75,15 @@ class Stack:
             check_folder(identity["id"], self.engine.project.folder)
         return state
 
+    @property
+    def id(self) -> str | None:
+        """What the stack's resources are tagged with. None before its first `up`. Installs no engine."""
+        from gpupool.stack.install import installed_engine
+
+        state = self.engine.state() if installed_engine() else None
+        identity = state.memory("identity") if state else None
+        return identity["id"] if identity else None
+
     def _ready_state(self) -> State:
         """Whatever can be found wrong before the engine runs is found here."""
         from gpupool.clouds.contract import account_for

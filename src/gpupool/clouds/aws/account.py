@@ -100,7 +100,7 @@ class Account:
     def bucket_region(self, name: str) -> str:
         return self.session.call("s3", None, "get_bucket_location", Bucket=name)["LocationConstraint"] or "us-east-1"
 
-    def quotas(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
+    def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
         quota, code = _quota(site, nodes)
         with contextlib.suppress(AwsError):
             reply = self.session.call(
