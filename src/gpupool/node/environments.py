@@ -34,10 +34,14 @@ class Environment:
 
 
 class Build:
-    """Runs one job's build commands, with their output in its log and its credentials kept out."""
+    """Runs one job's build commands, with their output in its log and its credentials kept out.
 
-    def __init__(self, secrets: dict[str, str], say: Callable[[str], None]) -> None:
-        self.secrets, self.say = secrets, say
+    `secrets` is None when the job had some and they were lost. `snapshot` names the job's files in the node's store.
+    """
+
+    def __init__(self, secrets: dict[str, str] | None, say: Callable[[str], None], snapshot: str | None = None) -> None:
+        self.secrets, self.secrets_lost = secrets or {}, secrets is None
+        self.say, self.snapshot = say, snapshot
         self._process: subprocess.Popen[str] | None = None
         self.stopped = False
 
@@ -112,6 +116,12 @@ class Environments:
         if recipe["kind"] == "container":
             return _pull(recipe["image"], build)
         if read_json(prefix / "gpupool.json") is None:
+            if build.secrets_lost:
+                raise Refused(
+                    "has to build the job's environment, and the credentials for that were lost when the head "
+                    "restarted: they are never stored. Submit the job again",
+                    "setup",
+                )
             build.say("Building the environment. Later jobs reuse it.")
             shutil.rmtree(prefix, ignore_errors=True)
             self.folder.mkdir(exist_ok=True)

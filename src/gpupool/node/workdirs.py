@@ -19,6 +19,7 @@ from gpupool.node.wire import Refused
 MOST_SPARE = 16
 WATCH_SECONDS = 60
 BYTECODE = "__pycache__"
+_ENVIRONMENT_PARTS = ("bin/", "include/", "lib/", "lib64/", "share/", "etc/", "pyvenv.cfg", "CACHEDIR.TAG")
 
 
 def _with_parents(folders: Iterable[str]) -> set[str]:
@@ -65,14 +66,30 @@ class Workdir:
         # Bytecode is trusted by size and whole seconds, which a quick edit can leave the same.
         shutil.rmtree((self.path / name).with_name(BYTECODE), ignore_errors=True)
 
+    def _environments(self, names: Iterable[str]) -> tuple[str, ...]:
+        """What the names of a virtual or conda environment's files start with."""
+        starts: set[str] = set()
+        for name in names:
+            folder, _, file = name.rpartition("/")
+            if folder.endswith("/conda-meta"):
+                folder = posixpath.dirname(folder)
+            elif file != "pyvenv.cfg":
+                continue
+            # One that was made in a folder of the project shares it with the job's results.
+            parts = _ENVIRONMENT_PARTS if folder in self._folders else ("",)
+            starts.update(f"{folder}/{part}" for part in parts)
+        return tuple(starts)
+
     def sweep(self, output: Path) -> None:
         """Move the files that a job wrote to `output`, and remove all else that it left."""
         if not self.tripwire.tripped():
             return
         self._holds, found = None, listing(self.path)
         written = [name for name, signed in found.items() if self._files.get(name, ("", None))[1] != signed]
+        environments = self._environments(written)
+        results = [name for name in written if not name.startswith(environments)]
         # Links go first, while what they point to is still here. One that leads outside is not the job's work.
-        for name in sorted(written, key=lambda name: not (self.path / name).is_symlink()):
+        for name in sorted(results, key=lambda name: not (self.path / name).is_symlink()):
             source, target = self.path / name, output / name.partition("/")[2]
             if f"{BYTECODE}/" not in name and source.resolve().is_relative_to(self.path.resolve()):
                 target.parent.mkdir(parents=True, exist_ok=True)

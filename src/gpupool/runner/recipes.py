@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpupool.errors import SpecError, argument
@@ -84,6 +85,11 @@ def _mirrored(python: str) -> Message:
     if mirror.channels:
         recipe |= {"kind": "conda", "channels": mirror.channels, "dependencies": [*mirror.conda, f"python={python}"]}
     return recipe
+
+
+def sent_paths(recipe: Message) -> dict[str, Path]:
+    """The caller's files and folders that the build needs, by their place in the snapshot."""
+    return {each["place"]: Path(each["source"]) for each in recipe.get("sent", []) if each["place"] != "project"}
 
 
 def build_secrets(recipe: Message) -> dict[str, str]:
