@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests.provision import REPOSITORY
+from tests.support.commands import run
 from tests.support.processes import wait_for
 
 BOOT = REPOSITORY / "tests" / "emulators" / "host" / "boot"
@@ -24,17 +27,34 @@ def ip(*commands, inside=None):
     subprocess.run([*enter, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
+def new_control_group():
+    """A group below this process's own, for one host's systemd to manage."""
+    mount = next(each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2")
+    own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+    return Path(tempfile.mkdtemp(prefix="gpupool-host-", dir=Path(mount, own)))
+
+
 class Host:
+    """An instance that runs systemd, cloud-init and sshd. Its process ends when it powers off."""
+
     def __init__(self, folder, instance, settings):
         self.instance, self.folder, self.cable = instance, folder, f"cable{next(_serial)}"
         folder.mkdir(parents=True)
         (folder / "user-data").write_text(instance.user_data)
         (folder / "settings").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child"]
+        unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
         with open(folder / "console", "w") as console:
             command = [*unshare, BOOT, folder, sys.base_prefix, sys.prefix]
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=console, stderr=console)
-        self.init = wait_for(psutil.Process(self.process.pid).children)[0]
+        self._nspawn = wait_for(psutil.Process(self.process.pid).children)[0]
+        self._control_group = new_control_group()
+        (self._control_group / "cgroup.procs").write_text(str(self._nspawn.pid))
+        if instance.public_ip:
+            self._plug_in()
+        self.process.stdin.close()
+
+    def _plug_in(self):
+        instance = self.instance
         ip(
             f"link add {self.cable} type veth peer name eth0 netns {self.process.pid}",
             f"link set {self.cable} master fleet up",
@@ -48,14 +68,29 @@ class Host:
             f"route add {GATEWAY} dev eth0 src {instance.public_ip}",
             inside=self.process.pid,
         )
-        self.process.stdin.close()
+
+    def _systemd(self):
+        for child in self._nspawn.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.name() == "systemd":
+                    return child
 
     def path(self, name):
-        return Path(f"/proc/{self.init.pid}/root{name}")
+        """Where this machine sees one of the host's files."""
+        return Path(f"/proc/{wait_for(self._systemd).pid}/root{name}")
+
+    def run(self, *command, **options):
+        """Run a command on the host, as its root."""
+        enter = ["nsenter", "--all", "--root", "--wd", f"--target={wait_for(self._systemd).pid}"]
+        return run(*enter, *command, env={"PATH": "/usr/local/bin:/usr/sbin:/usr/bin"}, **options)
 
     def stop(self):
         self.process.kill()
         self.process.wait()
+        if self._control_group.exists():
+            wait_for(lambda: "populated 0" in (self._control_group / "cgroup.events").read_text())
+            for group, _, _ in os.walk(self._control_group, topdown=False):
+                os.rmdir(group)
 
 
 class Fleet:
@@ -63,7 +98,9 @@ class Fleet:
 
     def __init__(self, cloud, folder, gpus=1):
         self.cloud, self.folder, self.gpus = cloud, Path(folder), gpus
-        self.hosts, self.noticed = {}, set()
+        self.hosts = {}
+        self.noticed, self.in_maintenance = set(), set()
+        """The ids of the instances that have a spot notice, and GCP's warning of maintenance."""
         self._over = threading.Event()
 
     def __enter__(self):
@@ -111,6 +148,8 @@ class Fleet:
         instance = next((each for each in self.cloud.instances() if each.public_ip == address), None)
         if instance and instance.id in self.noticed and path.endswith(("/instance-action", "/preempted")):
             return "TRUE"
+        if instance and path.endswith("/maintenance-event"):
+            return "TERMINATE_ON_HOST_MAINTENANCE" if instance.id in self.in_maintenance else "NONE"
         return instance and self.cloud.metadata(instance, path)
 
     def _settings(self):
@@ -120,6 +159,7 @@ class Fleet:
             **{"STORAGE_EMULATOR_HOST": cloud, "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{cloud}/compute/v1/"},
             **{"GCE_METADATA_HOST": metadata, "GPUS": self.gpus, "PYTHON": sys.executable},
             "PACKAGES": sysconfig.get_path("purelib"),
+            "RETRY_PAUSES": 0,
         }
 
     def _keep(self):
