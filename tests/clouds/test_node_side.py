@@ -5,7 +5,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from botocore.auth import S3SigV4Auth
@@ -14,7 +16,32 @@ from botocore.credentials import Credentials
 
 from gpupool.clouds.contract import account_for
 from gpupool.node import bucket, watchdog
+from gpupool.node.lifetime import Lifetime
 from tests.support.processes import wait_for
+
+MAINTENANCE = "instance/maintenance-event"
+
+
+@pytest.fixture
+def metadata(monkeypatch):
+    """The items that a metadata server on loopback gives, for either cloud."""
+    items = {"/latest/api/token": "token"}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = items.get(self.path.removeprefix("/computeMetadata/v1/").removeprefix("/latest/meta-data/"))
+            self.send_response(404 if answer is None else 200)
+            self.end_headers()
+            self.wfile.write((answer or "").encode())
+
+        do_PUT = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("GCE_METADATA_HOST", f"127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        yield items
+        server.shutdown()
 
 
 def test_objects_of_any_name_and_size_go_and_come_back(cloud, project, monkeypatch):
@@ -57,6 +84,36 @@ def test_when_a_node_ends(tmp_path, now, lease, extension, reason):
     limits = {"deadline": 2000, "extension": extension, "idle_seconds": 60}
     given = watchdog.reason_to_end(tmp_path, limits, now, settled=1000)
     assert given is None if reason is None else reason in given
+
+
+@pytest.mark.parametrize(
+    ("cloud", "spot", "items", "said"),
+    [
+        ("aws", True, {"spot/instance-action": '{"action": "terminate"}'}, "spot notice"),
+        ("aws", True, {}, None),
+        ("gcp", True, {"instance/preempted": "TRUE"}, "spot notice"),
+        ("gcp", True, {"instance/preempted": "FALSE", MAINTENANCE: "TERMINATE_ON_HOST_MAINTENANCE"}, "maintenance"),
+        ("gcp", False, {MAINTENANCE: "TERMINATE_ON_HOST_MAINTENANCE"}, "maintenance"),
+        ("gcp", False, {MAINTENANCE: "MIGRATE_ON_HOST_MAINTENANCE"}, None),
+        ("gcp", False, {MAINTENANCE: "NONE"}, None),
+    ],
+)
+def test_a_clouds_notice_reaches_the_agent(tmp_path, metadata, cloud, spot, items, said):
+    metadata.update(items)
+    watchdog.pass_on_notice(tmp_path, cloud, spot)
+    leaving = Lifetime(tmp_path).leaving
+    if said:
+        assert leaving["kind"] == "preempted" and said in leaving["message"]
+    else:
+        assert leaving is None
+
+
+@pytest.mark.parametrize(("items", "stays"), [({MAINTENANCE: "NONE"}, False), ({}, True)])
+def test_a_notice_stays_until_the_cloud_says_that_maintenance_is_over(tmp_path, metadata, items, stays):
+    (tmp_path / "notice").write_text("maintenance")
+    metadata.update(items)
+    watchdog.pass_on_notice(tmp_path, "gcp", spot=False)
+    assert bool(Lifetime(tmp_path).leaving) == stays
 
 
 def test_the_deadline_is_kept_across_a_reboot(tmp_path):

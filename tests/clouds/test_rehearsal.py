@@ -38,6 +38,7 @@ def train():
     rank = torch.distributed.get_rank()
     model(torch.tensor([[rank + 1.0]])).backward()
     assert "/usr/local/cuda/bin" in os.environ["PATH"].split(":")
+    assert "/opt/amazon/ofi-nccl/lib" in os.environ["LD_LIBRARY_PATH"].split(":")
     print("training", flush=True)
     time.sleep(3)
     pathlib.Path(os.environ["GPUPOOL_OUTPUT_DIR"], f"rank {rank}.txt").write_text(os.environ["USER"])
@@ -121,6 +122,15 @@ def test_after_a_spot_notice_a_later_up_resumes_the_job_from_the_bucket(gcp, pro
         assert resumed.result() == ("epoch 7", "as submitted")
         assert resumed.logs().count("waiting") == 1
         wait_for(lambda: [key for key in [*bucket] if "/output/" in key] == [f"jobs/{job.id}/output/final"])
+
+        # The warning of maintenance takes the same way to a job.
+        with gp.attach("lab") as runner:
+            warned = resumable.options(retries=0).submit()
+            wait_for(lambda: "waiting" in warned.logs())
+            fleet.in_maintenance.add(runner.nodes[0].instance_id)
+            with pytest.raises(gp.NodeError, match="maintenance notice"):
+                warned.result()
+            assert (warned.fetch() / "checkpoint").read_text() == "epoch 7"
         stack.destroy()
     assert gcp.leftovers() == []
 

@@ -54,9 +54,13 @@ class Lifetime:
         """The failure that jobs here end with, once the node is on its way out."""
         if reason := self.ending:
             return {"kind": "ended", "message": f"ended, because {reason}"}
-        if (self.root / "notice").exists():
-            return {"kind": "preempted", "message": "got a spot notice: the cloud is taking it back"}
-        return None
+        try:
+            notice = (self.root / "notice").read_text()
+        except FileNotFoundError:
+            return None
+        if notice == "maintenance":
+            return {"kind": "preempted", "message": "got a maintenance notice: the cloud stops it within the hour"}
+        return {"kind": "preempted", "message": "got a spot notice: the cloud is taking it back"}
 
     def enforce(self) -> None:
         """For a node with no watchdog: it takes no more work, and its machine stays on."""

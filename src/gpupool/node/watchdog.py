@@ -1,10 +1,10 @@
-"""Ends a cloud node when it is idle or past its deadline.
+"""Ends a cloud node when it is idle or past its deadline, and passes on the cloud's notices.
 
 It is a single file, which user-data installs as a service, and it needs no other part of gpupool to work.
 It shares these files with the agent, in the node's folder:
 
     limits.json  the deadline and the idle timeout      lease   touched while the pool is in use
-    setup        written when set-up is over            notice  the cloud is taking the node back
+    setup        written when set-up is over            notice  why the cloud is about to stop the node
     ending       why the node is about to end           saved   the agent has put its results away
 """
 
@@ -68,13 +68,26 @@ def reason_to_end(root: Path, limits: dict[str, Any], now: float, settled: float
     return None
 
 
-def reclaimed(cloud: str) -> bool:
-    try:
-        if cloud == "gcp":
-            return metadata(cloud, "instance/preempted").strip() == "TRUE"
-        return bool(metadata(cloud, "spot/instance-action"))
-    except OSError:
-        return False
+def cloud_notice(cloud: str, spot: bool) -> str | None:
+    """Why the cloud is about to stop this node: `spot`, `maintenance` or None. OSError if it does not say."""
+    if cloud == "aws":
+        # This item is missing, which is an error, until there is a notice.
+        return "spot" if spot and metadata(cloud, "spot/instance-action") else None
+    if spot and metadata(cloud, "instance/preempted").strip() == "TRUE":
+        return "spot"
+    if metadata(cloud, "instance/maintenance-event").strip() == "TERMINATE_ON_HOST_MAINTENANCE":
+        return "maintenance"
+    return None
+
+
+def pass_on_notice(root: Path, cloud: str, spot: bool) -> None:
+    """Keep the agent's `notice` file in step with the cloud."""
+    with contextlib.suppress(OSError):
+        if notice := cloud_notice(cloud, spot):
+            give(root / "notice", notice)
+        else:
+            # After maintenance GCP starts the node again, with the same disk.
+            (root / "notice").unlink(missing_ok=True)
 
 
 def agent_runs(root: Path) -> bool:
@@ -120,8 +133,7 @@ def watch(root: Path, settings: dict[str, Any]) -> str:
     while True:
         with contextlib.suppress(OSError, ValueError, TypeError):
             limits.update(json.loads((root / "limits.json").read_text()))
-        if settings["spot"] and reclaimed(settings["cloud"]):
-            give(root / "notice", "")
+        pass_on_notice(root, settings["cloud"], settings["spot"])
         # Typing or output in any terminal counts as use.
         if (typed := max(map(modified, glob.glob("/dev/pts/[0-9]*")), default=0)) > modified(root / "lease"):
             give(root / "lease", "")
