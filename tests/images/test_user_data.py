@@ -33,6 +33,8 @@ OLD_STACK = {"cuda": {"version": "12.2", "cudnn": 8, "libraries": ["cudnn", "ncc
             ["libcufft", "nvidia-open"],
         ),
         (REPOSITORY / "images/rapids.yaml", {"cloud": "gcp"}, ["nvidia-container-toolkit"], ["mkfs"]),
+        (OLD_STACK, {"gpu": "h100:8", "nodes": 2}, ["efa_installer.sh", "libcudnn8"], []),
+        ({"driver": "580"}, {"gpu": "h100:8"}, [], ["efa_installer.sh"]),
         (None, {"gpu": None}, [], ["nvidia-smi"]),
     ],
 )
@@ -43,4 +45,4 @@ def test_cloud_init_is_valid_small_and_installs_what_was_asked(tmp_path, image, 
     run("shellcheck", "--exclude=SC2317", "-", input=(setup := files["/opt/gpupool/setup.sh"]))
     assert [word for word in has + lacks if word in setup] == has
     assert files["/opt/gpupool/watchdog.py"] == (REPOSITORY / "src/gpupool/node/watchdog.py").read_text()
-    assert len(gzip.compress(text.encode())) < 8192
+    assert len(gzip.compress(text.encode())) < 12288

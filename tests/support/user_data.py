@@ -3,16 +3,21 @@
 from ruamel.yaml import YAML
 
 import gpupool as gp
-from gpupool.images.user_data import Watch, render_cloud_init, render_setup
+from gpupool.clouds.context import Placed
+from gpupool.images.user_data import Watch, render_cloud_init
 from gpupool.keys import ssh_key
 from gpupool.placement import place
 
 
-def user_data(image=None, **pool):
+def setup_script(image=None, **pool):
     spec = gp.PoolSpec(image=image, **{"cloud": "aws", "gpu": "t4", **pool})
-    machine = place(gp.ClusterSpec(pools={"a": spec})).pools[0].machines[0]
-    setup = render_setup(spec.image, machine, bool(spec.machine_image))
-    return render_cloud_init(setup, Watch(spec.cloud), ssh_key("s", "client")[1], ssh_key("s", "host"))
+    placed = place(gp.ClusterSpec(pools={"a": spec})).pools[0]
+    return Placed(placed, placed.groups[0], None, placed.machines[0], spec.nodes > 1, None).setup
+
+
+def user_data(image=None, **pool):
+    watch = Watch(pool.get("cloud", "aws"))
+    return render_cloud_init(setup_script(image, **pool), watch, ssh_key("s", "client")[1], ssh_key("s", "host"))
 
 
 def files_in(text):

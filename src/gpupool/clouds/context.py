@@ -50,9 +50,13 @@ class Placed:
     def boots_plain_ubuntu(self) -> bool:
         return not self.machine.gpus or bool(driver_to_install(self.spec.image, self.machine.gpu, False))
 
+    @property
+    def uses_efa(self) -> bool:
+        return self.clustered and bool(self.machine.efa_interfaces)
+
     @functools.cached_property
     def setup(self) -> str:
-        return render_setup(self.spec.image, self.machine, bool(self.spec.machine_image))
+        return render_setup(self.spec.image, self.machine, bool(self.spec.machine_image), self.uses_efa)
 
 
 @dataclass

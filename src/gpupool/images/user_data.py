@@ -9,6 +9,7 @@ from gpupool.catalog.machine import Machine
 from gpupool.images.compatibility import driver_to_install
 from gpupool.images.packages import driver_packages
 from gpupool.images.templating import NODE_SOURCES, render, system_values
+from gpupool.node.efa import INSTALLER as EFA_INSTALLER
 from gpupool.node.files import digest_of
 from gpupool.spec import ImageSpec
 
@@ -33,7 +34,8 @@ def setup_digest(image: ImageSpec | None) -> str:
     return digest_of({**asked, **({"container": True} if image and image.container else {})})[:12]
 
 
-def render_setup(image: ImageSpec | None, machine: Machine, own_image: bool = False) -> str:
+def render_setup(image: ImageSpec | None, machine: Machine, own_image: bool = False, efa: bool = False) -> str:
+    """The script that prepares a node at its first boot. `efa` says that the node has EFA interfaces."""
     driver = driver_to_install(image, machine.gpu, own_image) if machine.gpus else None
     return render(
         "setup.sh",
@@ -43,6 +45,8 @@ def render_setup(image: ImageSpec | None, machine: Machine, own_image: bool = Fa
         gpus=int(machine.gpus),
         driver=driver and driver_packages(driver, machine),
         fabric_manager=machine.needs_fabric_manager,
+        efa=efa and bool(machine.gpus),
+        efa_installer=EFA_INSTALLER,
         local_disks=bool(machine.local_disk_gb),
         container=bool(image and image.container),
     )
