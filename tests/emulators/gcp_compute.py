@@ -207,6 +207,8 @@ class Compute:
             for other in self.listing("subnetworks"):
                 if all(other[key] == resource[key] for key in ("network", "ipCidrRange")):
                     raise Refusal(400, "invalid", f"The range conflicts with {other['name']}")
+        if last(collection) == "reservations":
+            resource["specificReservation"].setdefault("inUseCount", "0")
         if last(collection) == "instances":
             self._check_machine(resource)
             self._connect(resource)

@@ -1,0 +1,2 @@
+apt: [ffmpeg]
+pip: [torch==2.13.0]
