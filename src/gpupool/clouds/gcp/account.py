@@ -102,7 +102,7 @@ class Account:
             raise ProvisionError(f"The machine image {name} was not found. {error}. Set `machine_image`.") from None
         return {"id": image["selfLink"], "gb": int(image["diskSizeGb"])}
 
-    def quotas(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
+    def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
         quota = _quota(site, nodes)
         region = self.session.call("compute.regions.get", project=self.session.project, region=site.region)
         limits = {each["metric"]: each["limit"] for each in region["quotas"]}
@@ -112,6 +112,10 @@ class Account:
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
         return [each for each in sweeping.listed(self.session, "instance", stack_id) if each.started]
+
+    def ending(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
+        """None: a node's successor takes its name, so `remove` waits until it is gone."""
+        return []
 
     def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
         return sweeping.find(self.session, stack_id)
