@@ -2,6 +2,7 @@
 
 Prices are USD an hour for Linux on demand in us-east-1 on 2026-07-20, as listed by
 aws/karpenter-provider-aws at 1d927085. Those of p3 and m6i are AWS's long-standing list prices.
+p5e is sold through Capacity Blocks, so it has their rate of January 2026, which counts as an estimate everywhere.
 """
 
 from __future__ import annotations
@@ -32,11 +33,13 @@ _PRICES: dict[str, dict[float | str, float]] = {
     "p4d": {24: 21.9576},
     "p4de": {24: 27.4471},
     "p5": {4: 6.88, 48: 55.04},
+    "p5e": {48: 39.80},
     "p5en": {48: 63.296},
     "p6-b200": {48: 113.9328},
     "p6-b300": {48: 142.416},
     "m6i": {"large": 0.096, **{size: round(size * 0.192, 3) for size in (1, 2, 4, 8, 12, 16, 24, 32)}},
 }
+_BLOCK_PRICED = "p5e.48xlarge"
 # moto has dropped the p3 types.
 _RETIRED = {
     f"p3.{size}xlarge": {
@@ -70,7 +73,7 @@ def _machine(name: str, row: dict[str, Any]) -> Machine:
         cpus=row["cpus"],
         memory_gb=row["memory_mib"] / 1024,
         usd_per_hour=_price(name),
-        price_region="us-east-1",
+        price_region="" if name == _BLOCK_PRICED else "us-east-1",
         zones={region: zones.split() for region, zones in row["zones"].items()},
         capacities=("reserved", *row.get("usage", ["on-demand", "spot"])),
         local_disk_gb=row.get("nvme_gb", 0),
@@ -83,4 +86,6 @@ def _machine(name: str, row: dict[str, Any]) -> Machine:
 @functools.cache
 def machines() -> list[Machine]:
     rows = json.loads(Path(__file__).with_name("aws.json").read_text())["machines"]
-    return cheapest_first(_machine(name, row) for name, row in {**_RETIRED, **rows}.items())
+    ordered = cheapest_first(_machine(name, row) for name, row in {**_RETIRED, **rows}.items())
+    # A Block's rate says nothing of on-demand, so it must not win a pool from a machine that is sold that way.
+    return sorted(ordered, key=lambda machine: machine.name == _BLOCK_PRICED)
