@@ -11,25 +11,29 @@ from tests.support.commands import gpupool
 pytestmark = pytest.mark.long
 
 
-def test_out_of_stock_moves_on_removes_what_had_started_and_sticks(aws, project, capfd):
+def test_out_of_stock_moves_on_while_what_had_started_is_still_ending_and_sticks(aws, project, capfd):
     gpupool("init")
-    spec = definition(aws, nodes=2, regions=REGIONS["aws"])
+    # This machine has EFA, so the node that is left behind also stands in a placement group.
+    spec = definition(aws, nodes=2, regions=REGIONS["aws"], machine_type="g6.8xlarge", capacity="spot")
     (project / "stacks" / "lab.yaml").write_text(json.dumps(spec.to_data()))
     aws.ec2.stock["us-east-2a"] = 1
+    aws.ec2.ends_slowly = True
     aws.fail("quota", zone="us-east-2b")
     aws.fail("throttle", times=2)
     gp.Stack("lab").apply()
     said = capfd.readouterr().err
-    assert (
-        "us-east-2a: out of stock" in said
-        and "quota L-DB2E81BA (on-demand G and VT vCPUs) in us-east-2 must allow 8" in said
-    )
+    assert "us-east-2a: out of stock" in said
+    assert "quota L-3819A6DF (spot G and VT vCPUs) in us-east-2 must allow 64" in said
+    (ending,) = aws.ec2.ending()
+    assert aws.ec2.cancelled_spot_requests == {f"sir-{ending.id[2:]}"}
     assert "us-east-2c" not in said
     landed = aws.instances()
     assert [each.zone for each in landed] == [landed[0].zone] * 2 and landed[0].zone.startswith("us-west-2")
     aws.clear_faults()
     gpupool("pulumi", "up", "--yes", "--skip-preview", "--expect-no-changes")
     assert [each.id for each in aws.instances()] == [each.id for each in landed]
+    assert aws.ec2.groups[landed[0].raw["Placement.GroupName"]]["strategy"] == "cluster"
+    aws.finish_ending()
     gpupool("pulumi", "destroy", "--yes", "--skip-preview")
     assert aws.leftovers() == [f"buckets/gpupool-{landed[0].tags['gpupool-id']}"]
 

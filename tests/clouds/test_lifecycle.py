@@ -23,7 +23,8 @@ def check_aws(aws):
     assert raw["MetadataOptions.HttpTokens"] == "required" and raw["BlockDeviceMapping.1.Ebs.Encrypted"] == "true"
     assert raw["InstanceInitiatedShutdownBehavior"] == "terminate" and "KeyName" not in raw
     assert "deeplearning" in aws.ec2.image_name(raw["ImageId"])
-    assert aws.ec2.groups[raw["Placement.GroupName"]]["strategy"] == "cluster"
+    assert raw["BlockDeviceMapping.1.Ebs.Throughput"] == "500"
+    assert "Placement.GroupName" not in raw and not aws.ec2.groups
     named = [{"Name": "group-id", "Values": [raw["NetworkInterface.1.SecurityGroupId.1"]]}]
     (group,) = aws.client("ec2", "us-east-2").describe_security_groups(Filters=named)["SecurityGroups"]
     rules = {rule.get("ToPort"): [each["CidrIp"] for each in rule["IpRanges"]] for rule in group["IpPermissions"]}
@@ -202,7 +203,11 @@ def test_every_ready_definition_previews(name, aws, gcp, project):
     assert aws.leftovers() == gcp.leftovers() == []
     # A resource under another name would be replaced by an upgrade.
     released = json.loads((REPOSITORY / "tests/stacks/stored/resource-names.json").read_text())
-    assert set(released.get(name, [])) <= {f"{step.type} {step.name}" for step in plan.changes}
+    missing = set(released.get(name, [])) - {f"{step.type} {step.name}" for step in plan.changes}
+    # These two have no EFA, so only a pool that already has a placement group keeps one.
+    assert [each.rpartition(".")[2] for each in missing] == (
+        ["placement-group"] if name in ("aws-spot", "aws-reserved") else []
+    )
 
 
 def test_doctor_names_the_quota_that_is_short(cloud, project):

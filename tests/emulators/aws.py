@@ -36,6 +36,30 @@ def _holds_a_role(name):
     return bool(profile and profile.roles)
 
 
+def _iam_arn(kind, name, path=None):
+    """IAM judges a request for something that does not exist by an ARN with no path."""
+    iam = backend("iam", "aws")
+    held = iam.roles if kind == "role" else iam.instance_profiles
+    path = path or next((each.path for each in held.values() if each.name == name), "/")
+    return f"arn:aws:iam::{ACCOUNT}:{kind}{path}{name}"
+
+
+def _permissions(service, action, fields):
+    """What a request needs, as pairs of an action and a resource. None is a resource that is not checked."""
+    resource = None
+    if service == "iam" and "InstanceProfileName" in fields:
+        resource = _iam_arn("instance-profile", fields["InstanceProfileName"], fields.get("Path"))
+    elif service == "iam" and "RoleName" in fields:
+        resource = _iam_arn("role", fields["RoleName"], fields.get("Path"))
+    yield f"{service}:{action}", resource
+    if action == "AddRoleToInstanceProfile":
+        yield "iam:PassRole", _iam_arn("role", fields["RoleName"])
+    if fields.get("InstanceMarketOptions.MarketType") == "spot":
+        # An account's first spot request makes this role, with the caller's rights.
+        role = _iam_arn("role", "AWSServiceRoleForEC2Spot", "/aws-service-role/spot.amazonaws.com/")
+        yield "iam:CreateServiceLinkedRole", role
+
+
 class Aws(Emulator):
     name = "aws"
 
@@ -46,6 +70,10 @@ class Aws(Emulator):
         self.host, self.moto = host, DomainDispatcherApplication(create_backend_app)
         self.ec2 = Ec2(self.strikes, lambda region: backend("ec2", region))
         self.violations, self.quotas = [], {}
+        self.default_quotas = {}
+        """Those that were never applied to the account, which GetServiceQuota does not know."""
+        self.needed = set()
+        """Each permission that the user's requests took, as its action and, within IAM, its resource."""
         self._given, self._lock = set(), threading.RLock()
 
     def __enter__(self):
@@ -66,10 +94,11 @@ class Aws(Emulator):
         return {**plugin_environment(), **keys, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"}
 
     def client(self, service, region="us-east-1"):
+        """For a test's own requests, which the manual's policy need not allow."""
         import boto3
         from botocore.config import Config
 
-        keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+        keys = {"aws_access_key_id": "admin", "aws_secret_access_key": "test"}
         url = f"http://127.0.0.1:{self.port}"
         return boto3.client(service, region, endpoint_url=url, config=Config(proxies={}), **keys)
 
@@ -87,12 +116,20 @@ class Aws(Emulator):
                     raw=raw,
                 )
                 for each, raw in self.ec2.live()
+                if each.state == "running"
             ]
 
     def terminate(self, instance_id):
         with self._lock:
-            each = next(each for each, _ in self.ec2.live() if each.id == instance_id)
-            each.ec2_backend.terminate_instances([instance_id])
+            self.ec2.end(next(each for each, _ in self.ec2.live() if each.id == instance_id))
+
+    def stop(self, instance_id):
+        with self._lock:
+            next(each for each, _ in self.ec2.live() if each.id == instance_id).stop()
+
+    def finish_ending(self):
+        with self._lock:
+            self.ec2.finish_ending()
 
     def shut_down(self, instance):
         """What a guest's poweroff leads to. A one-time spot instance cannot stop."""
@@ -105,6 +142,7 @@ class Aws(Emulator):
     def clear_faults(self):
         super().clear_faults()
         self.ec2.stock.clear()
+        self.ec2.scripts.clear()
 
     def _listing(self):
         with self._lock:
@@ -148,6 +186,8 @@ class Aws(Emulator):
         with self._lock:
             try:
                 self._authorize(key, service, incoming)
+                if key == "test":
+                    self.needed.update(_permissions(service, action, fields))
                 response = self._answer(service, action, region, fields, forward)
             except Refusal as refusal:
                 response = refusal.response()
@@ -177,6 +217,11 @@ class Aws(Emulator):
             r"/aws/service/(canonical|deeplearning)/.*/ami-id", fields["Name"]
         ):
             reply = {"Parameter": {"Name": fields["Name"], "Value": self.ec2.image(region, fields["Name"])}}
+        elif action == "GetAWSDefaultServiceQuota":
+            reply = {"Quota": {"Value": self.default_quotas[fields["QuotaCode"]]}}
+        elif action == "GetServiceQuota" and fields["QuotaCode"] in self.default_quotas:
+            error = {"__type": "NoSuchResourceException", "Message": "The specified resource does not exist."}
+            return Response(json.dumps(error), 400, content_type="application/x-amz-json-1.1")
         elif action == "GetServiceQuota":
             reply = {"Quota": {"Value": self.quotas.get(fields["QuotaCode"], 10_000)}}
         else:
@@ -198,7 +243,7 @@ class Aws(Emulator):
 
     def _authorize(self, key, service, incoming):
         """A node's key is its instance's id, and may do what its role's policy says."""
-        if key == "test":
+        if key in ("test", "admin"):
             return
         raw = next((raw for each, raw in self.ec2.live() if each.id == key), {})
         profile = backend("iam", "aws").instance_profiles.get(raw.get("IamInstanceProfile.Name"))

@@ -3,6 +3,8 @@
 import datetime
 import itertools
 import re
+import time
+from dataclasses import dataclass
 from urllib.parse import urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
@@ -11,6 +13,8 @@ from werkzeug.wrappers import Response
 
 NAMESPACE = "http://ec2.amazonaws.com/doc/2016-11-15/"
 TARGET = "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"
+# A region's token buckets, as size and refill a second. Each action has its own.
+LAUNCH_BUCKET, READING_BUCKET, CHANGING_BUCKET = (5, 2), (100, 20), (50, 5)
 
 
 def xml(value):
@@ -33,6 +37,16 @@ class Refusal(Exception):
         return Response(f"<Response>{xml(error)}</Response>", self.status, content_type="text/xml")
 
 
+@dataclass
+class Script:
+    """A refusal that a test has asked for."""
+
+    action: str
+    refusal: Refusal
+    region: str | None = None
+    times: float = float("inf")
+
+
 def listed(fields, prefix):
     return [value for key, value in fields.items() if re.fullmatch(rf"{prefix}\.\d+", key)]
 
@@ -47,6 +61,15 @@ class Ec2:
         self.strikes, self.backend = strikes, backend
         self.stock = {}
         """A zone, or a kind of capacity, to the most instances that it holds at once."""
+        self.scripts = []
+        self.limits_rates = False
+        """Whether requests are throttled at EC2's rates."""
+        self.throttled = []
+        """The actions that were."""
+        self.ends_slowly = False
+        """Whether an instance stays `shutting-down` until `finish_ending`, as one with GPUs does for minutes."""
+        self.cancelled_spot_requests = set()
+        self._buckets = {}
         self.image_version = 1
         self.reservations, self.groups = {}, {}
         self._images, self._launched, self._regions = {}, [], set()
@@ -54,6 +77,33 @@ class Ec2:
 
     def live(self):
         return [(each, raw) for each, raw in self._launched if each.state != "terminated"]
+
+    def end(self, instance):
+        if not self.ends_slowly:
+            instance.ec2_backend.terminate_instances([instance.id])
+        elif instance.state != "terminated":
+            instance._state.name, instance._state.code = "shutting-down", 32
+
+    def ending(self):
+        return [each for each, _ in self.live() if each.state == "shutting-down"]
+
+    def finish_ending(self):
+        self.ends_slowly = False
+        for each in self.ending():
+            self.end(each)
+
+    def refuse(self, action, code, message, status=400, **when):
+        self.scripts.append(Script(action, Refusal(code, message, status), **when))
+
+    def _over_rate(self, action, region):
+        size, refill = READING_BUCKET if action.startswith("Describe") else CHANGING_BUCKET
+        if action == "RunInstances":
+            size, refill = LAUNCH_BUCKET
+        now = time.monotonic()
+        tokens, then = self._buckets.get((action, region), (size, now))
+        tokens = min(size, tokens + (now - then) * refill)
+        self._buckets[action, region] = (tokens - 1 if tokens >= 1 else tokens), now
+        return tokens < 1
 
     def is_spot(self, raw):
         return raw.get("InstanceMarketOptions.MarketType") == "spot"
@@ -92,8 +142,13 @@ class Ec2:
 
     def handle(self, action, region, fields, forward):
         self._regions.add(region)
-        if self.strikes("throttle", region):
+        if self.strikes("throttle", region) or (self.limits_rates and self._over_rate(action, region)):
+            self.throttled.append(action)
             raise Refusal("RequestLimitExceeded", "Request limit exceeded.", 503)
+        for script in self.scripts:
+            if script.action == action and script.region in (None, region) and script.times > 0:
+                script.times -= 1
+                raise script.refusal
         if own := getattr(self, action, None):
             return own(region, fields, forward)
         used = {"DeleteSubnet": "SubnetId", "DeleteSecurityGroup": "GroupId"}.get(action)
@@ -134,10 +189,11 @@ class Ec2:
         if name := fields.get(TARGET):
             held = self.reservations[name]
             block = fields.get("InstanceMarketOptions.MarketType") == "capacity-block"
-            wanted = zone, fields["InstanceType"], block
+            wanted = zone, fields["InstanceType"], fields.get("Placement.Tenancy", "default"), block
             if wanted != (
                 held["availabilityZone"],
                 held["instanceType"],
+                held["tenancy"],
                 held.get("reservationType") == "capacity-block",
             ):
                 raise Refusal("InvalidParameterCombination", "The reservation does not match the instance.")
@@ -149,6 +205,10 @@ class Ec2:
         if made := re.search(rb"<instanceId>(.*?)<", response.data):
             instance = self.backend(region).get_instance(made[1].decode())
             self._launched.append((instance, raw))
+            for device in instance.block_device_mapping.values():
+                volume = self.backend(region).get_volume(device.volume_id)
+                if volume.volume_type == "gp3":
+                    volume.throughput = int(fields.get("BlockDeviceMapping.1.Ebs.Throughput", 125))
             if template:
                 marks = {"aws:ec2launchtemplate:id": template, "aws:ec2launchtemplate:version": "1"}
                 self.backend(region).create_tags([instance.id], marks)
@@ -165,8 +225,9 @@ class Ec2:
             market = raw.get("InstanceMarketOptions.MarketType")
             target = {"capacityReservationTarget": {"capacityReservationId": raw[TARGET]}} if TARGET in raw else None
             _put(item, groupSet=groups, instanceLifecycle=market, capacityReservationSpecification=target)
-            _put(item, spotInstanceRequestId="sir-1" if market == "spot" else None)
-            _put(item.find("placement"), groupName=raw.get("Placement.GroupName"))
+            _put(item, capacityReservationId=raw.get(TARGET))
+            _put(item, spotInstanceRequestId=f"sir-{item.findtext('instanceId')[2:]}" if market == "spot" else None)
+            _put(item.find("placement"), groupName=raw.get("Placement.GroupName"), tenancy=raw.get("Placement.Tenancy"))
             for card in item.findall("networkInterfaceSet/item")[:1]:
                 _put(card, groupSet=groups)
                 private = raw.get("NetworkInterface.1.AssociatePublicIpAddress") == "false"
@@ -182,18 +243,31 @@ class Ec2:
         return response
 
     def DescribeSpotInstanceRequests(self, region, fields, forward):
-        request = {"spotInstanceRequestId": "sir-1", "type": "one-time", "instanceInterruptionBehavior": "terminate"}
+        (name,) = listed(fields, "SpotInstanceRequestId")
+        request = {"spotInstanceRequestId": name, "type": "one-time", "instanceInterruptionBehavior": "terminate"}
         return reply(
             "DescribeSpotInstanceRequests",
             spotInstanceRequestSet=[{**request, "state": "active", "status": {"code": "fulfilled"}}],
         )
 
     def CancelSpotInstanceRequests(self, region, fields, forward):
+        self.cancelled_spot_requests.update(listed(fields, "SpotInstanceRequestId"))
         return reply("CancelSpotInstanceRequests")
 
     def TerminateInstances(self, region, fields, forward):
         if self.strikes("delete", region):
             raise Refusal("OperationNotPermitted", "The instance may not be terminated.")
+        if not self.ends_slowly:
+            return forward()
+        for name in listed(fields, "InstanceId"):
+            self.end(self.backend(region).get_instance(name))
+        return reply("TerminateInstances")
+
+    def ReleaseAddress(self, region, fields, forward):
+        for address in self.backend(region).addresses:
+            in_use = any(address.eni in each.nics.values() for each, _ in self.live())
+            if address.allocation_id == fields.get("AllocationId") and in_use:
+                raise Refusal("InvalidIPAddress.InUse", f"Address {address.public_ip} is in use.")
         return forward()
 
     def CreatePlacementGroup(self, region, fields, forward):

@@ -24,24 +24,28 @@ def emulated(name, host="127.0.0.1"):
         assert not (missing := undocumented(cloud)), f"docs/{name}.md lacks the permissions {missing}"
 
 
+def policy_allows(action, resource):
+    """Whether the manual's AWS policy allows an action on a resource, or on any if that is None."""
+    page = (REPOSITORY / "docs" / "aws.md").read_text()
+    for rule in json.loads(page.split("```json")[1].split("```")[0])["Statement"]:
+        resources = [rule["Resource"]] if isinstance(rule["Resource"], str) else rule["Resource"]
+        covered = resource is None or any(fnmatch.fnmatchcase(resource, each) for each in resources)
+        if covered and any(fnmatch.fnmatchcase(action, each) for each in rule["Action"]):
+            return True
+    return False
+
+
 def undocumented(cloud):
     """The requests that the manual's permissions would not allow."""
-    page, actions = (REPOSITORY / "docs" / f"{cloud.name}.md").read_text(), {each.action for each in cloud.requests}
     if cloud.name == "aws":
-        policy = json.loads(page.split("```json")[1].split("```")[0])
-        allowed = "|".join(fnmatch.translate(each) for rule in policy["Statement"] for each in rule["Action"])
-    else:
-        lines = page.split("```text")[1].split("```")[0].split()
-        allowed = "|".join(line.translate(str.maketrans("{,}", "(|)")) for line in lines)
-        for method, permission in {
-            "insert": "create",
-            "aggregatedList": "list",
-            "patch": "update",
-            "wait": "get",
-        }.items():
-            actions = {
-                action.replace(f".{method}", f".{permission}").replace("iam.projects.", "iam.") for action in actions
-            }
+        return [needed for needed in cloud.needed if not policy_allows(*needed)]
+    page, actions = (REPOSITORY / "docs" / "gcp.md").read_text(), {each.action for each in cloud.requests}
+    lines = page.split("```text")[1].split("```")[0].split()
+    allowed = "|".join(line.translate(str.maketrans("{,}", "(|)")) for line in lines)
+    for method, permission in {"insert": "create", "aggregatedList": "list", "patch": "update", "wait": "get"}.items():
+        actions = {
+            action.replace(f".{method}", f".{permission}").replace("iam.projects.", "iam.") for action in actions
+        }
     return sorted(action for action in actions if not re.fullmatch(allowed, action))
 
 

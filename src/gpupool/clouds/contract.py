@@ -55,6 +55,8 @@ class Landing:
     zone: str
     details: dict[str, Any] = field(default_factory=dict)
     """The cloud's own facts, such as the kind of reservation."""
+    clustered: bool | None = None
+    """Whether the group was first made with several nodes. Known once it has landed."""
 
     def __str__(self) -> str:
         return f"{self.machine_type} {self.capacity} in {self.zone}"
@@ -135,6 +137,9 @@ class Account(Protocol):
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
         """Those that run, or are starting."""
 
+    def ending(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
+        """The instances that are on their way out, and whose successors can start beside them."""
+
     def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
         """What one stack, or any, has in these regions (None is all) and globally.
 
@@ -142,7 +147,10 @@ class Account(Protocol):
         """
 
     def remove(self, found: Sequence[Found]) -> None:
-        """Delete these in a workable order and wait. After a failure it goes on, and raises at the end."""
+        """Delete these in a workable order. After a failure it goes on, and raises at the end.
+
+        When it returns they are gone, except for instances that `ending` lists.
+        """
 
     def classify(self, error: str, site: Site, nodes: int) -> Refusal:
         """Read the provider's error. Makes no request."""

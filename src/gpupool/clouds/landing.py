@@ -22,14 +22,18 @@ _PLACING = {
 
 def land(context: Context, pool: PoolPlacement, group: Group, forced: dict[str, Any] | None) -> Placed:
     spec, account = pool.spec, shared_account(pool.spec.cloud, pool.spec.project)
-    running = 0
+    running = []
     if spec.reservation not in (None, "create"):
         instances = account.instances(context.id, sorted({site.region for site in group.sites}))
-        running = sum(each.tags.get(POOL_TAG) == pool.label_of(group) for each in instances)
+        running = [each for each in instances if each.tags.get(POOL_TAG) == pool.label_of(group)]
     proposal, unfit = forced, {}
     for site in [] if forced else group.sites:
         try:
-            proposal = asdict(account.locate(spec, site, len(group.nodes) - running)[0])
+            first = account.locate(spec, site, len(group.nodes) - len(running))[0]
+            if any(each.zone not in (None, first.zone) for each in running):
+                # Nodes in another zone cannot stay, so there must be room for all.
+                account.locate(spec, site, len(group.nodes))
+            proposal = asdict(first)
             break
         except Unfit as problem:
             unfit[site_key(spec, site)] = str(problem)
@@ -44,9 +48,9 @@ def land(context: Context, pool: PoolPlacement, group: Group, forced: dict[str, 
         forced=bool(forced),
     )
     kept = memory.recall()
-    if not kept or (kept["landing"]["key"] in unfit and running < len(group.nodes)):
+    if not kept or (kept["landing"]["key"] in unfit and len(running) < len(group.nodes)):
         raise ProvisionError(f"Pool {pool.name} cannot start: {' '.join(dict.fromkeys(unfit.values()))}")
-    landing = Landing(**kept["landing"])
+    landing = Landing(**{**kept["landing"], "clustered": kept["clustered"]})
     if unfit and not running:
         pulumi.log.warn(f"gpupool: Pool {pool.name} goes to {landing}. {' '.join(dict.fromkeys(unfit.values()))}")
     return Placed(pool, group, landing, named_machine(spec, landing.machine_type), kept["clustered"], memory)

@@ -42,6 +42,9 @@ class Accounts:
     def instances(self) -> list[Found]:
         return [each for _, account, regions in self._each() for each in account.instances(self.id, regions)]
 
+    def ending(self) -> list[Found]:
+        return [each for _, account, regions in self._each() for each in account.ending(self.id, regions)]
+
     def find(self) -> list[Found]:
         return [each for _, account, regions in self._each() for each in account.find(self.id, regions)]
 

@@ -107,11 +107,20 @@ class Stack:
         return self._preview()
 
     def _preview(self) -> Plan:
-        with step("Asking Pulumi what would change"):
-            outcome = self.engine.run("preview", "--refresh", handover={"spec": self.spec.to_data()})
-        if not outcome.ok:
-            raise ProvisionError(f"The stack {self.name} could not be planned:\n{outcome.text}")
-        return Plan(self.name, self.placement, outcome.steps, outcome.landings)
+        from gpupool.stack.reruns import Reruns
+
+        reruns = Reruns(self.placement)
+        while True:
+            try:
+                with step("Asking Pulumi what would change"):
+                    handover = {"spec": self.spec.to_data()}
+                    outcome = self.engine.run("preview", "--refresh", *reruns.flags, handover=handover)
+            except ProvisionError as error:
+                outcome = reruns.outcome_of(error)
+            if outcome.ok:
+                return Plan(self.name, self.placement, outcome.steps, outcome.landings)
+            if not reruns.pause_after(outcome):
+                raise ProvisionError(f"The stack {self.name} could not be planned:\n{outcome.text}")
 
     def up(self, wait: Any = None, force: bool = False, plan: Plan | None = None) -> Runner:
         """Apply the definition, and return once the nodes can take a job.

@@ -45,6 +45,20 @@ class State:
                 return inventory.Inventory.load(_revealed(stored))
         return None
 
+    def without(self, ids: set[str]) -> State:
+        """The same state, with no trace of the resources that have these ids."""
+        gone = {resource["urn"] for resource in self.resources if resource.get("id") in ids}
+        kept = [dict(resource) for resource in self.resources if resource.get("id") not in ids]
+        # A resource that awaits deletion shares its URN with the one that replaced it.
+        gone -= {resource["urn"] for resource in kept}
+        for resource in kept:
+            resource["dependencies"] = [urn for urn in resource.get("dependencies", []) if urn not in gone]
+            resource["propertyDependencies"] = {
+                name: [urn for urn in urns or [] if urn not in gone]
+                for name, urns in resource.get("propertyDependencies", {}).items()
+            }
+        return State({**self.deployment, "resources": kept})
+
     def memory(self, role: str) -> Any:
         for resource in self.resources:
             if resource["type"].endswith("gpupool:Memory") and name_in(resource["urn"]).partition(".")[2] == role:

@@ -19,7 +19,14 @@ class Busy(ProvisionError):
 
 def bring_home(inventory: Inventory, force: bool, nodes: list[str] | None = None) -> None:
     """Save what was not fetched, of all jobs or of those on `nodes`. Unless forced, running jobs refuse."""
-    runner = Runner(inventory, Accounts.of(inventory), patient=False)
+    accounts = Accounts.of(inventory)
+    if nodes is not None and (launched := accounts.launched()) is not None:
+        # A node that has stopped or is ending runs no job, and nothing can be fetched from it.
+        halted = {node.name for node in inventory.nodes if node.instance_id and node.instance_id not in launched}
+        nodes = [name for name in nodes if name not in halted]
+        if not nodes:
+            return
+    runner = Runner(inventory, accounts, patient=False)
     try:
         jobs = [
             job

@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import datetime
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from gpupool.clouds.aws import sweeping
-from gpupool.clouds.aws.session import AwsError, Session
+from gpupool.clouds.aws import quotas, refusals, sweeping
+from gpupool.clouds.aws.instances import State, instances_of
+from gpupool.clouds.aws.session import AwsError, Described, Session
 from gpupool.clouds.contract import Found, Landing, Quota, Refusal, Unfit
 from gpupool.errors import ProvisionError
 from gpupool.placement import Site
 from gpupool.spec import PoolSpec
 
-# By the first letter of a type: the quota's name, and its codes for on-demand and for spot.
-_QUOTAS = {
-    "g": ("G and VT", "L-DB2E81BA", "L-3819A6DF"),
-    "p": ("P", "L-417A185B", "L-7212CCBC"),
-    "": ("Standard", "L-1216C47A", "L-34B43A08"),
-}
-_OUT_OF_STOCK = r"InsufficientInstanceCapacity|UnfulfillableCapacity|ReservationCapacityExceeded|\bUnsupported\b"
-_OVER_QUOTA = r"VcpuLimitExceeded|InstanceLimitExceeded|MaxSpotInstanceCountExceeded"
 # AWS starts to terminate a Capacity Block's instances this long before its end.
 _BLOCK_WIND_DOWN = datetime.timedelta(minutes=30)
-
-
-def _quota(site: Site, nodes: int) -> tuple[Quota, str]:
-    family, *codes = _QUOTAS.get(site.machine.name[0], _QUOTAS[""])
-    kind, code = ("spot", codes[1]) if site.capacity == "spot" else ("on-demand", codes[0])
-    return Quota(f"{code} ({kind} {family} vCPUs)", site.region, (site.machine.cpus or 0) * nodes), code
+# What S3 calls the location of buckets in its two oldest regions.
+_OLD_LOCATIONS = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
 
 
 class Account:
@@ -57,7 +43,9 @@ class Account:
         return found[0]
 
     def locate(self, pool: PoolSpec, site: Site, needed: int) -> list[Landing]:
-        zones, details = {}, {}
+        zones = {}
+        # A pool whose stored landing lacks this has a placement group with or without EFA, and keeps it.
+        details: dict[str, str | bool] = {"group_only_with_efa": True}
         if site.zone:
             named = {"Name": "zone-id" if "-az" in site.zone else "zone-name", "Values": [site.zone]}
             described = self._describe(site.region, "availability_zones", f"zone {site.zone}", Filters=[named])
@@ -68,14 +56,21 @@ class Account:
         if site.capacity == "reserved" and pool.reservation != "create":
             what = f"reservation {pool.reservation}"
             held = self._describe(site.region, "capacity_reservations", what, CapacityReservationIds=[pool.reservation])
-            if needed > 0 and (problem := _reservation_problem(held, site, needed)):
+            if needed > 0 and (problem := _reservation_problem(held, site, needed, self._room(site.region, held))):
                 raise Unfit(f"The {what} {problem}.")
             zones[what] = held["AvailabilityZone"]
             details["block"] = held.get("ReservationType") == "capacity-block"
             details["placement_group"] = held.get("PlacementGroupArn", "").rpartition("/")[2]
+            details["tenancy"] = held.get("Tenancy", "default")
         if len(set(zones.values())) > 1:
             raise Unfit(f"The zones differ: {', '.join(f'{who} is in {zone}' for who, zone in zones.items())}.")
         return [Landing.of(pool, site, zone, **details) for zone in set(zones.values()) or self._offered(site)]
+
+    def _room(self, region: str, held: Described) -> int:
+        """A reservation's free places, with those that ending instances are about to give up."""
+        ending = self.session.instances(region, Filters=[{"Name": "instance-state-name", "Values": ["shutting-down"]}])
+        leaving = [each for each in ending if each.get("CapacityReservationId") == held["CapacityReservationId"]]
+        return min(held["AvailableInstanceCount"] + len(leaving), held["TotalInstanceCount"])
 
     def _offered(self, site: Site) -> list[str]:
         named = [{"Name": "instance-type", "Values": [site.machine.name]}]
@@ -93,24 +88,37 @@ class Account:
                 name = self.session.call("ssm", region, "get_parameter", Name=name)["Parameter"]["Value"]
             image = self._describe(region, "images", f"image {name}", ImageIds=[name])
         except AwsError as error:
+            if not (error.is_absence or error.code == "ValidationException"):
+                raise
             raise ProvisionError(f"The machine image {name} was not found. {error} Set `machine_image`.") from None
         sizes = [each["Ebs"].get("VolumeSize", 0) for each in image.get("BlockDeviceMappings", []) if "Ebs" in each]
         return {"id": image["ImageId"], "gb": max(sizes, default=0)}
 
+    def check_instance_profile(self, name: str) -> None:
+        """A launch cannot tell a wrong name from a profile that is not visible yet, and would keep trying."""
+        try:
+            self.session.call("iam", None, "get_instance_profile", InstanceProfileName=name)
+        except AwsError as error:
+            # The right to use a profile does not imply the right to read it.
+            if error.is_absence:
+                raise ProvisionError(f"There is no instance profile {name}. Check `instance_profile`.") from None
+
     def bucket_region(self, name: str) -> str:
-        return self.session.call("s3", None, "get_bucket_location", Bucket=name)["LocationConstraint"] or "us-east-1"
+        location = self.session.call("s3", None, "get_bucket_location", Bucket=name).get("LocationConstraint")
+        return _OLD_LOCATIONS.get(location, location)
 
     def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
-        quota, code = _quota(site, nodes)
-        with contextlib.suppress(AwsError):
-            reply = self.session.call(
-                "service-quotas", site.region, "get_service_quota", ServiceCode="ec2", QuotaCode=code
-            )
-            return [dataclasses.replace(quota, limit=reply["Quota"]["Value"])]
-        return [quota]
+        return quotas.quotas(self.session, pool, site, nodes, stack_id)
+
+    def _in_state(self, state: State, stack_id: str, regions: Sequence[str]) -> list[Found]:
+        listed = [each for region in regions for each in instances_of(self.session, region, stack_id)]
+        return [each.found() for each in listed if each.state == state]
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
-        return [each for region in regions for each in sweeping.instances(self.session, region, stack_id)]
+        return self._in_state("running", stack_id, regions)
+
+    def ending(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
+        return self._in_state("ending", stack_id, regions)
 
     def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
         return sweeping.find(self.session, stack_id, regions)
@@ -119,26 +127,22 @@ class Account:
         sweeping.remove(self.session, found)
 
     def classify(self, error: str, site: Site, nodes: int) -> Refusal:
-        if re.search(_OVER_QUOTA, error):
-            return Refusal("quota", str(_quota(site, nodes)[0]))
-        if "AddressLimitExceeded" in error:
-            return Refusal("quota", str(Quota("L-0263D0A3 (Elastic IPs)", site.region, nodes)))
-        if code := re.search(_OUT_OF_STOCK, error):
-            return Refusal("stock", f"out of stock ({code[0]})")
-        return Refusal("other", error)
+        return refusals.classify(error, site, nodes)
 
 
-def _reservation_problem(held: dict[str, Any], site: Site, needed: int) -> str | None:
+def _reservation_problem(held: Described, site: Site, needed: int, room: int) -> str | None:
     now = datetime.datetime.now(datetime.timezone.utc)
     start, end = held.get("StartDate"), held.get("EndDate")
     if held["InstanceType"] != site.machine.name:
         return f"is for {held['InstanceType']}, not {site.machine.name}. Set `machine_type: {held['InstanceType']}`"
+    if held["InstancePlatform"] != "Linux/UNIX":
+        return f"is for {held['InstancePlatform']}, and the nodes run Linux/UNIX. Name another"
     if start and start > now:
         return f"starts at {start:%Y-%m-%d %H:%M} UTC. Come back then"
     if end and end - _BLOCK_WIND_DOWN * (held.get("ReservationType") == "capacity-block") <= now:
         return f"ends at {end:%Y-%m-%d %H:%M} UTC, which is too late to use it. Name another"
     if held["State"] != "active":
         return f"is {held['State']}. Name an active one"
-    if held["AvailableInstanceCount"] < needed:
-        return f"has room for {held['AvailableInstanceCount']} more nodes, not {needed}. Lower `nodes`"
+    if room < needed:
+        return f"has room for {room} more nodes, not {needed}. Lower `nodes`"
     return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import time
 from typing import Any
 
 import pulumi
@@ -11,7 +13,11 @@ import pulumi_aws as aws
 from gpupool.clouds.context import Context, Placed
 
 # The provider retries a zone that is out of stock for most of an hour. This lets failover move on.
+# It also cuts short the retries of a throttled request, so launches are paced and failover runs the update again.
 MAX_RETRIES = 3
+# What EC2 allows an account in each region.
+LAUNCH_BURST = 5
+LAUNCHES_PER_SECOND = 2
 
 
 class Region:
@@ -24,9 +30,17 @@ class Region:
             opts=pulumi.ResourceOptions(parent=context.parent, depends_on=context.memories),
         )
         self._subnets: dict[str, Any] = {}
+        self._launches, self._counted_at = float(LAUNCH_BURST), time.monotonic()
 
     def options(self, **more: Any) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(parent=self.context.parent, provider=self.provider, **more)
+
+    async def take_turn(self) -> None:
+        """Wait until EC2 will take one more launch. This mirrors its token bucket."""
+        now = time.monotonic()
+        refilled = self._launches + (now - self._counted_at) * LAUNCHES_PER_SECOND
+        self._launches, self._counted_at = min(refilled, LAUNCH_BURST) - 1, now
+        await asyncio.sleep(max(-self._launches, 0) / LAUNCHES_PER_SECOND)
 
     def _name(self, role: str) -> str:
         return self.context.name_of(f"aws.{self.name}.{role}")
@@ -48,9 +62,8 @@ class Region:
         )
         return vpc, routes
 
-    def subnet(self, placed: Placed) -> pulumi.Input[str]:
-        zone = placed.landing.zone
-        if not placed.spec.subnet and zone not in self._subnets:
+    def subnet(self, zone: str) -> pulumi.Output[str]:
+        if zone not in self._subnets:
             vpc, routes = self._network
             self._subnets[zone] = aws.ec2.Subnet(
                 self._name(f"subnet.{zone}"),
@@ -60,13 +73,13 @@ class Region:
                 tags=self.context.tags(),
                 opts=self.options(depends_on=[routes]),
             )
-        return placed.spec.subnet or self._subnets[zone].id
+        return self._subnets[zone].id
 
-    def firewall(self, placed: Placed) -> pulumi.Output[str]:
-        """EFA needs the rules that name the group itself, both ways."""
+    def firewall(self, name: str, placed: Placed) -> pulumi.Output[str]:
+        """A pool's security group. EFA needs the rules that name the group itself, both ways."""
         anything = {"protocol": "-1", "from_port": 0, "to_port": 0}
         group = aws.ec2.SecurityGroup(
-            self.context.name_of("firewall", placed),
+            name,
             name=f"gpupool-{self.context.id}-{placed.label}",
             description="SSH from outside, and everything inside the pool",
             vpc_id=placed.landing.details.get("vpc") or self._network[0].id,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import gzip
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import pulumi
@@ -13,15 +15,27 @@ import pulumi_aws as aws
 
 from gpupool.clouds.aws import access
 from gpupool.clouds.aws.account import Account
+from gpupool.clouds.aws.instances import Instance, instances_of
 from gpupool.clouds.aws.network import Region, efa_interfaces
+from gpupool.clouds.aws.session import AwsError
 from gpupool.clouds.context import Context, Declared, Placed
-from gpupool.clouds.contract import SETUP_TAG, shared_account
+from gpupool.clouds.contract import POOL_TAG, REPLACES_TAG, SETUP_TAG, shared_account
 from gpupool.errors import SpecError
 from gpupool.images.user_data import setup_digest
 
 USER_DATA_BYTES = 16384
+# gp3 gives 125 unless asked. This much needs no extra IOPS, and is about what the smallest GPU machines can take.
+DISK_MIB_PER_SECOND = 500
 _UBUNTU = "/aws/service/canonical/ubuntu/server/{}/stable/current/amd64/hvm/ebs-{}/ami-id"
 _WITH_DRIVER = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-{}/latest/ami-id"
+# Only new nodes take these. For most of them, the provider would stop or replace a running one.
+_FIXED_AT_LAUNCH = [
+    "userDataBase64",
+    "capacityReservationSpecification",
+    "placementGroup",
+    "tenancy",
+    "rootBlockDevice.throughput",
+]
 
 
 def declare(context: Context, groups: list[Placed]) -> Declared:
@@ -33,19 +47,47 @@ def declare(context: Context, groups: list[Placed]) -> Declared:
         declared.storage = access.declare_bucket(context, home)
     elif storage != "none":
         declared.storage = access.named_bucket(context, account)
+    instances = _instances(account, context, groups)
     for placed in groups:
+        if placed.spec.instance_profile:
+            account.check_instance_profile(placed.spec.instance_profile)
         profile = access.instance_profile(context, placed, home, declared.storage)
-        Nodes(context, placed, region(placed.landing.region), declared).declare(account, profile)
+        own = [each for each in instances if each.tags.get(POOL_TAG) == placed.label]
+        Nodes(context, placed, region, own, declared).declare(account, profile)
     return declared
 
 
+def _instances(account: Account, context: Context, groups: list[Placed]) -> list[Instance]:
+    """The stack's instances, wherever its groups are or failover may have had them."""
+    landed = {placed.landing.region for placed in groups}
+    found = [each for region in landed for each in instances_of(account.session, region, context.id)]
+    for region in {site.region for placed in groups for site in placed.group.sites} - landed:
+        # A fallback that the account cannot use must not stop a pool that does not need it.
+        with contextlib.suppress(AwsError):
+            found += instances_of(account.session, region, context.id)
+    return found
+
+
 class Nodes:
-    def __init__(self, context: Context, placed: Placed, region: Region, declared: Declared) -> None:
-        self.context, self.placed, self.region, self.declared = context, placed, region, declared
+    """One group's instances, with the firewall, placement group and reservation that they stand in."""
+
+    def __init__(
+        self,
+        context: Context,
+        placed: Placed,
+        regions: Callable[[str], Region],
+        instances: list[Instance],
+        declared: Declared,
+    ) -> None:
+        self.context, self.placed, self.instances, self.declared = context, placed, instances, declared
+        self.regions, self.region = regions, regions(placed.landing.region)
         self.name = functools.partial(context.name_of, placed=placed)
         self.tags = context.tags(placed)
         self.cards = efa_interfaces(placed.machine.name, placed.machine.efa_interfaces)
         self.uses_efa = placed.clustered and bool(placed.machine.efa_interfaces)
+        self.first_site = context.sticky(self.name("first-site"), [placed.landing.region, placed.landing.zone])
+        self.firewall = functools.cache(self._declare_firewall)
+        self.placement_group = functools.cache(self._declare_placement_group)
 
     def declare(self, account: Account, profile: pulumi.Input[str] | None) -> None:
         placed, spec = self.placed, self.placed.spec
@@ -53,7 +95,6 @@ class Nodes:
         image = self.context.sticky(
             self.name("image"), account.image(self.region.name, wanted), [wanted, self.region.name]
         )
-        disk = {"volume_size": max(math.ceil(spec.disk), image["gb"]), "volume_type": "gp3", "encrypted": True}
         shared = {
             "ami": image["id"],
             "instance_type": placed.machine.name,
@@ -65,11 +106,18 @@ class Nodes:
                 "http_endpoint": "enabled",
                 "http_put_response_hop_limit": 1,
             },
-            "root_block_device": {**disk, "delete_on_termination": True},
+            "root_block_device": {
+                "volume_size": max(math.ceil(spec.disk), image["gb"]),
+                "volume_type": "gp3",
+                "throughput": DISK_MIB_PER_SECOND,
+                "encrypted": True,
+                "delete_on_termination": True,
+            },
             "volume_tags": self.tags,
             **self._network(),
             **self._capacity(),
         }
+        self._keep_what_is_in_use()
         for name in placed.group.nodes:
             self._node(name, shared)
 
@@ -79,8 +127,38 @@ class Nodes:
             return _UBUNTU.format(release, "gp2" if release == "22.04" else "gp3")
         return _WITH_DRIVER.format(release)
 
+    def _name_in(self, place: str, role: str) -> str:
+        """A logical name for one region or zone. Those of a site that the group has left can so outlast the move."""
+        return self.name(role if place in self.first_site else f"{role}.{place}")
+
+    def _declare_firewall(self, region: str) -> pulumi.Output[str]:
+        return self.regions(region).firewall(self._name_in(region, "firewall"), self.placed)
+
+    def _placement_group_name(self, zone: str) -> str:
+        return f"gpupool-{self.context.id}-{self.placed.label}-{zone}"
+
+    def _declare_placement_group(self, region: str, zone: str) -> aws.ec2.PlacementGroup:
+        return aws.ec2.PlacementGroup(
+            self._name_in(zone, "placement-group"),
+            name=self._placement_group_name(zone),
+            strategy="cluster",
+            tags=self.tags,
+            opts=self.regions(region).options(),
+        )
+
+    def _keep_what_is_in_use(self) -> None:
+        """Declare what ending nodes, and nodes that stay, stand in. Deleting it would wait for them, or fail."""
+        for each in self.instances:
+            stays = each.state == "running" and each.zone == self.placed.landing.zone
+            if each.state == "ending" and not self.placed.spec.subnet:
+                self.regions(each.region).subnet(each.zone)
+                self.firewall(each.region)
+            if (stays or each.state == "ending") and each.placement_group == self._placement_group_name(each.zone):
+                self.placement_group(each.region, each.zone)
+
     def _network(self) -> dict[str, Any]:
-        subnet, firewall = self.region.subnet(self.placed), self.region.firewall(self.placed)
+        subnet = self.placed.spec.subnet or self.region.subnet(self.placed.landing.zone)
+        firewall = self.firewall(self.region.name)
         public = not self.placed.spec.private
         if not self.uses_efa:
             return {"subnet_id": subnet, "vpc_security_group_ids": [firewall], "associate_public_ip_address": public}
@@ -101,21 +179,18 @@ class Nodes:
         placed, landing, reservation = self.placed, self.placed.landing, cast(Any, self.placed.spec.reservation)
         arguments: dict[str, Any] = {"placement_group": landing.details.get("placement_group") or None}
         group = None
+        # A group makes a lack of stock likelier, which only EFA's speed is worth.
+        grouped = self.uses_efa if landing.details.get("group_only_with_efa") else placed.clustered
         # An existing reservation already says where its machines stand.
-        if placed.clustered and (landing.capacity != "reserved" or reservation == "create"):
-            group = aws.ec2.PlacementGroup(
-                self.name("placement-group"),
-                name=f"gpupool-{self.context.id}-{placed.label}-{landing.zone}",
-                strategy="cluster",
-                tags=self.tags,
-                opts=self.region.options(),
-            )
+        if grouped and (landing.capacity != "reserved" or reservation == "create"):
+            group = self.placement_group(landing.region, landing.zone)
             arguments["placement_group"] = group.name
         if landing.capacity == "spot":
             once = {"spot_instance_type": "one-time", "instance_interruption_behavior": "terminate"}
             return {**arguments, "instance_market_options": {"market_type": "spot", "spot_options": once}}
         if landing.capacity != "reserved":
             return arguments
+        self._warn_of_nodes_outside(reservation)
         if reservation == "create":
             reservation = self.declared.reservations[placed.pool.name] = aws.ec2.CapacityReservation(
                 self.name("reservation"),
@@ -132,8 +207,24 @@ class Nodes:
             ).id
         if landing.details.get("block"):
             arguments["instance_market_options"] = {"market_type": "capacity-block"}
+        if landing.details.get("tenancy") == "dedicated":
+            arguments["tenancy"] = "dedicated"
         target = {"capacity_reservation_target": {"capacity_reservation_id": reservation}}
         return {**arguments, "capacity_reservation_specification": target}
+
+    def _warn_of_nodes_outside(self, reservation: str) -> None:
+        staying = [each for each in self.instances if each.state == "running" and each.zone == self.placed.landing.zone]
+        if any(not each.reservation or reservation not in ("create", each.reservation) for each in staying):
+            pulumi.log.warn(
+                f"gpupool: Pool {self.placed.pool.name} has running nodes outside its reservation. They stay as they "
+                "are, and bill beside it. New nodes use it."
+            )
+
+    async def _in_turn(self, shared: dict[str, Any]) -> str:
+        """The image's id, held back until all else that a launch needs exists and EC2 will take one more."""
+        await pulumi.Output.from_input(shared).future()
+        await self.region.take_turn()
+        return shared["ami"]
 
     def _node(self, name: str, shared: dict[str, Any]) -> None:
         placed = self.placed
@@ -142,17 +233,31 @@ class Nodes:
             raise SpecError(
                 f"Pool {placed.pool.name}'s set-up is over AWS's 16 KB of user-data. List fewer apt packages."
             )
-        in_block = bool(placed.landing.details.get("block"))
+        tags = {**self.tags, "Name": f"{pulumi.get_stack()}-{name}", SETUP_TAG: setup_digest(placed.spec.image)}
+        # User-data runs at the first boot alone. The tag says when a node has to be made again for it.
+        replace_on = [f'tags["{SETUP_TAG}"]', "instanceType"]
+        named = [each for each in self.instances if each.tags.get("Name") == tags["Name"]]
+        current = max(named, key=lambda each: (each.state == "running", each.launched), default=None)
+        running = current is not None and current.state == "running"
+        if current and not running:
+            tags[REPLACES_TAG] = current.id
+            replace_on.append(f'tags["{REPLACES_TAG}"]')
+        elif current and REPLACES_TAG in current.tags:
+            tags[REPLACES_TAG] = current.tags[REPLACES_TAG]
+        ignored = [*_FIXED_AT_LAUNCH]
+        if placed.landing.capacity == "reserved":
+            # A Capacity Block's market is not always read back, which would look like a change.
+            ignored.append("instanceMarketOptions")
+        if not running and not pulumi.runtime.is_dry_run():
+            shared = {**shared, "ami": self._in_turn(shared)}
         instance = aws.ec2.Instance(
             self.name(f"node.{name}"),
             **shared,
             user_data_base64=pulumi.Output.secret(base64.b64encode(packed).decode()),
-            tags={**self.tags, "Name": f"{pulumi.get_stack()}-{name}", SETUP_TAG: setup_digest(placed.spec.image)},
-            # User-data runs at the first boot alone. The tag says when a node has to be made again for it.
-            # A Capacity Block's market is not always read back, which would look like a change.
+            tags=tags,
             opts=self.region.options(
-                ignore_changes=["userDataBase64", *["instanceMarketOptions"] * in_block],
-                replace_on_changes=[f'tags["{SETUP_TAG}"]', "instanceType"],
+                ignore_changes=ignored,
+                replace_on_changes=replace_on,
                 delete_before_replace=True,
                 depends_on=[placed.memory],
             ),

@@ -14,7 +14,9 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from gpupool.errors import ProvisionError
 
-NO_CREDENTIALS = "No AWS credentials were found. Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
+Described = dict[str, Any]
+"""One item of a reply, as boto3 gives it."""
+NO_CREDENTIALS = "No AWS credentials were found. Run `aws login` or `aws configure`, or set AWS_PROFILE."
 _BAD_CREDENTIALS = ("AuthFailure", "InvalidClientTokenId", "ExpiredToken", "RequestExpired", "SignatureDoesNotMatch")
 
 
@@ -26,6 +28,10 @@ class AwsError(ProvisionError):
     @property
     def is_absence(self) -> bool:
         return any(sign in self.code for sign in ("NotFound", "NoSuch", ".Unknown"))
+
+
+def tags_of(described: Described, key: str = "Tags") -> dict[str, str]:
+    return {tag["Key"]: tag["Value"] for tag in described.get(key, [])}
 
 
 @contextlib.contextmanager
@@ -64,6 +70,10 @@ class Session:
             if client.can_paginate(action):
                 return client.get_paginator(action).paginate(**arguments).build_full_result()
             return getattr(client, action)(**arguments)
+
+    def instances(self, region: str | None, **arguments: object) -> list[Described]:
+        reply = self.call("ec2", region, "describe_instances", **arguments)
+        return [each for batch in reply.get("Reservations", []) for each in batch["Instances"]]
 
     def credentials(self) -> dict[str, str]:
         with _translated("credentials"), self._lock:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gpupool.clouds.aws.session import AwsError, Session
+from gpupool.clouds.aws.instances import instances_of, tagged
+from gpupool.clouds.aws.session import AwsError, Session, tags_of
 from gpupool.clouds.contract import ID_TAG, Found, list_price
 from gpupool.errors import ProvisionError
 
@@ -25,53 +26,27 @@ _NETWORK = {
     "gateway": ("internet_gateways", "InternetGatewayId", "delete_internet_gateway"),
     "network": ("vpcs", "VpcId", "delete_vpc"),
 }
+_HELD_BY_INSTANCES = ("placement group", "security group", "subnet", "gateway", "network")
 _ORDER = ["instance", "reservation", *_NETWORK, "instance profile", "role", "bucket"]
-
-
-def _tags(described: dict[str, Any], key: str = "Tags") -> dict[str, str]:
-    return {tag["Key"]: tag["Value"] for tag in described.get(key, [])}
-
-
-def _tagged(stack_id: str | None) -> list[dict[str, Any]]:
-    return [{"Name": f"tag:{ID_TAG}", "Values": [stack_id]} if stack_id else {"Name": "tag-key", "Values": [ID_TAG]}]
 
 
 def _ours(found: list[Found], stack_id: str | None) -> list[Found]:
     return [each for each in found if ID_TAG in each.tags and stack_id in (None, each.tags[ID_TAG])]
 
 
-def instances(session: Session, region: str, stack_id: str | None) -> list[Found]:
-    reply = session.call("ec2", region, "describe_instances", Filters=_tagged(stack_id))
-    found = [
-        Found(
-            "aws",
-            "instance",
-            each["InstanceId"],
-            region,
-            _tags(each),
-            list_price("aws", each["InstanceType"]),
-            each["LaunchTime"].timestamp(),
-        )
-        for batch in reply.get("Reservations", [])
-        for each in batch["Instances"]
-        if each["State"]["Name"] not in ("terminated", "shutting-down")
-    ]
-    return _ours(found, stack_id)
-
-
 def _regional(session: Session, region: str, stack_id: str | None) -> list[Found]:
-    found = instances(session, region, stack_id)
+    found = [each.found() for each in instances_of(session, region, stack_id) if each.state != "ending"]
     # Reservations cannot be filtered by tag.
     for each in session.call("ec2", region, "describe_capacity_reservations").get("CapacityReservations", []):
         if each["State"] in ("active", "pending", "scheduled"):
             price = list_price("aws", each["InstanceType"])
             idle = price and price * each["AvailableInstanceCount"]
-            found.append(Found("aws", "reservation", each["CapacityReservationId"], region, _tags(each), idle))
+            found.append(Found("aws", "reservation", each["CapacityReservationId"], region, tags_of(each), idle))
     for kind, (listing, key, _) in _NETWORK.items():
-        reply = session.call("ec2", region, f"describe_{listing}", Filters=_tagged(stack_id))
+        reply = session.call("ec2", region, f"describe_{listing}", Filters=tagged(stack_id))
         for each in reply.get(listing.title().replace("_", ""), []):
             idle = ADDRESS_USD_PER_HOUR if kind == "address" and not each.get("AssociationId") else 0
-            found.append(Found("aws", kind, each[key], region, _tags(each), idle))
+            found.append(Found("aws", kind, each[key], region, tags_of(each), idle))
     return _ours(found, stack_id)
 
 
@@ -80,14 +55,14 @@ def _global(session: Session, stack_id: str | None) -> Iterator[Found]:
     for kind, listing, key in [("instance profile", "instance_profile", "InstanceProfile"), ("role", "role", "Role")]:
         for each in session.call("iam", None, f"list_{listing}s", PathPrefix="/gpupool/").get(f"{key}s", []):
             if (name := each[f"{key}Name"]).startswith(prefix):
-                tags = _tags(session.call("iam", None, f"get_{listing}", **{f"{key}Name": name})[key])
+                tags = tags_of(session.call("iam", None, f"get_{listing}", **{f"{key}Name": name})[key])
                 yield Found("aws", kind, name, None, tags)
     for bucket in session.call("s3", None, "list_buckets").get("Buckets", []):
         if bucket["Name"].startswith(prefix) and re.fullmatch("gpupool-[0-9a-f]{12}", bucket["Name"]):
             # A bucket is tagged only after it is made, so the stack that asks knows its own by name.
             tags = {ID_TAG: stack_id} if stack_id else {}
             with contextlib.suppress(AwsError):
-                tags |= _tags(session.call("s3", None, "get_bucket_tagging", Bucket=bucket["Name"]), "TagSet")
+                tags |= tags_of(session.call("s3", None, "get_bucket_tagging", Bucket=bucket["Name"]), "TagSet")
             yield Found("aws", "bucket", bucket["Name"], None, tags)
 
 
@@ -105,6 +80,10 @@ def _delete(session: Session, each: Found) -> None:
 
     if each.kind == "instance":
         call("ec2", "terminate_instances", InstanceIds=[each.id])
+        # An open request counts against the spot quota until EC2 gets round to closing it.
+        for instance in session.instances(each.region, InstanceIds=[each.id]):
+            if request := instance.get("SpotInstanceRequestId"):
+                call("ec2", "cancel_spot_instance_requests", SpotInstanceRequestIds=[request])
     elif each.kind == "reservation":
         call("ec2", "cancel_capacity_reservation", CapacityReservationId=each.id)
     elif each.kind == "instance profile":
@@ -125,16 +104,21 @@ def _delete(session: Session, each: Found) -> None:
             for gateway in call("ec2", "describe_internet_gateways", InternetGatewayIds=[each.id])["InternetGateways"]:
                 for attached in gateway["Attachments"]:
                     call("ec2", "detach_internet_gateway", InternetGatewayId=each.id, VpcId=attached["VpcId"])
+        elif each.kind == "address":
+            # One on a node that is still ending cannot be released as it is.
+            for address in call("ec2", "describe_addresses", AllocationIds=[each.id])["Addresses"]:
+                if association := address.get("AssociationId"):
+                    with contextlib.suppress(AwsError):  # It may have just lapsed. If not, the release says so.
+                        call("ec2", "disassociate_address", AssociationId=association)
         _, key, action = _NETWORK[each.kind]
         call("ec2", action, **{key: each.id})
 
 
-def _await_termination(session: Session, ended: list[Found]) -> None:
-    """Their network cannot go before they have, and GPU instances take minutes."""
+def _await_termination(session: Session, found: list[Found]) -> None:
+    """Wait for the ending instances that may stand in these. GPU instances take minutes."""
     deadline = time.monotonic() + PATIENCE_SECONDS
-    for region, stack_id in {(each.region, each.tags[ID_TAG]) for each in ended if each.region}:
-        going = [*_tagged(stack_id), {"Name": "instance-state-name", "Values": ["shutting-down"]}]
-        while session.call("ec2", region, "describe_instances", Filters=going).get("Reservations"):
+    for region, stack_id in {(each.region, each.tags[ID_TAG]) for each in found if each.region}:
+        while any(each.state == "ending" for each in instances_of(session, region, stack_id)):
             if time.monotonic() > deadline:
                 return
             time.sleep(3)
@@ -148,7 +132,7 @@ def remove(session: Session, found: Sequence[Found]) -> None:
                 _delete(session, each)
             except AwsError as error:
                 failures += [] if error.is_absence else [f"{each}: {error}"]
-        if kind == "instance":
-            _await_termination(session, list(found))
+        if kind == "address":
+            _await_termination(session, [each for each in found if each.kind in _HELD_BY_INSTANCES])
     if failures:
         raise ProvisionError("Could not remove " + "\n".join(failures))

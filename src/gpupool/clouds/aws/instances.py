@@ -1,0 +1,63 @@
+"""A stack's instances as EC2 has them now, which is more than Pulumi's state tells a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpupool.clouds.aws.session import Described, Session, tags_of
+from gpupool.clouds.contract import ID_TAG, Found, list_price
+
+State = Literal["running", "stopped", "ending"]
+_STATES: dict[str, State] = {
+    "pending": "running",
+    "running": "running",
+    "stopping": "stopped",
+    "stopped": "stopped",
+    "shutting-down": "ending",
+}
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One that is not gone yet."""
+
+    id: str
+    state: State
+    machine_type: str
+    region: str
+    zone: str
+    tags: dict[str, str]
+    launched: float
+    placement_group: str | None
+    reservation: str | None
+
+    def found(self) -> Found:
+        """Only a running instance has a start and a price."""
+        running = self.state == "running"
+        price = list_price("aws", self.machine_type) if running else 0.0
+        started = self.launched if running else None
+        return Found("aws", "instance", self.id, self.region, self.tags, price, started, zone=self.zone)
+
+
+def tagged(stack_id: str | None) -> list[Described]:
+    """The filter for what one stack has made, or any."""
+    return [{"Name": f"tag:{ID_TAG}", "Values": [stack_id]} if stack_id else {"Name": "tag-key", "Values": [ID_TAG]}]
+
+
+def instances_of(session: Session, region: str, stack_id: str | None) -> list[Instance]:
+    return [
+        Instance(
+            id=each["InstanceId"],
+            state=_STATES[each["State"]["Name"]],
+            machine_type=each["InstanceType"],
+            region=region,
+            zone=each["Placement"]["AvailabilityZone"],
+            tags=tags_of(each),
+            launched=each["LaunchTime"].timestamp(),
+            placement_group=each["Placement"].get("GroupName") or None,
+            reservation=each.get("CapacityReservationId"),
+        )
+        for each in session.instances(region, Filters=tagged(stack_id))
+        if each["State"]["Name"] in _STATES
+    ]

@@ -1,0 +1,117 @@
+"""The quotas that a pool draws on: their limits, and how much of each the rest of the account uses."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable
+
+from gpupool import catalog
+from gpupool.clouds.aws.session import AwsError, Described, Session, tags_of
+from gpupool.clouds.contract import ID_TAG, Quota
+from gpupool.placement import Site
+from gpupool.spec import PoolSpec
+
+NETWORKS = "L-F678F1CE (VPCs)"
+ADDRESSES = "L-0263D0A3 (Elastic IPs)"
+DISKS = "L-7A658B76 (TiB of gp3 disks)"
+# Each family's codes, for on-demand and for spot.
+_CPU_CODES = {
+    "G and VT": ("L-DB2E81BA", "L-3819A6DF"),
+    "P": ("L-417A185B", "L-7212CCBC"),
+    "Standard": ("L-1216C47A", "L-34B43A08"),
+}
+
+
+def _family(machine_type: str) -> str | None:
+    """The family whose vCPU quota a type counts under. None is one that has no NVIDIA or ordinary machines."""
+    if machine_type.startswith(("g", "vt")):
+        return "G and VT"
+    if machine_type.startswith("p"):
+        return "P"
+    return None if re.match(r"dl|f\d|hpc|inf|mac|trn|u|x", machine_type) else "Standard"
+
+
+def cpu_quota(site: Site, nodes: int) -> Quota:
+    family = _family(site.machine.name) or "Standard"
+    on_demand, spot = _CPU_CODES[family]
+    name = f"{spot} (spot" if site.capacity == "spot" else f"{on_demand} (on-demand"
+    return Quota(f"{name} {family} vCPUs)", site.region, (site.machine.cpus or 0) * nodes)
+
+
+class Usage:
+    """What an account holds in one region, leaving out one stack's own."""
+
+    def __init__(self, session: Session, region: str, stack_id: str | None) -> None:
+        self._session, self._region, self._stack_id = session, region, stack_id
+
+    def _others(self, described: list[Described]) -> list[Described]:
+        return [each for each in described if not self._stack_id or tags_of(each).get(ID_TAG) != self._stack_id]
+
+    def _listed(self, action: str, key: str) -> list[Described]:
+        return self._others(self._session.call("ec2", self._region, action).get(key, []))
+
+    def _cpus_of(self, machine_type: str) -> int:
+        for machine in catalog.machines("aws"):
+            if machine.name == machine_type and machine.cpus:
+                return machine.cpus
+        reply = self._session.call("ec2", self._region, "describe_instance_types", InstanceTypes=[machine_type])
+        return reply["InstanceTypes"][0]["VCpuInfo"]["DefaultVCpus"]
+
+    def cpus(self, site: Site) -> float:
+        """Those of running instances and of reservations' idle places. Capacity Blocks count under no quota."""
+        lifecycle = "spot" if site.capacity == "spot" else None
+        running = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]
+        types = [
+            each["InstanceType"]
+            for each in self._others(self._session.instances(self._region, Filters=running))
+            if each.get("InstanceLifecycle") == lifecycle
+        ]
+        if site.capacity != "spot":
+            for each in self._listed("describe_capacity_reservations", "CapacityReservations"):
+                if each["State"] == "active" and each.get("ReservationType") != "capacity-block":
+                    types += [each["InstanceType"]] * each["AvailableInstanceCount"]
+        cpus_of = functools.cache(self._cpus_of)
+        return sum(cpus_of(name) for name in types if _family(name) == _family(site.machine.name))
+
+    def networks(self) -> float:
+        return len(self._listed("describe_vpcs", "Vpcs"))
+
+    def addresses(self) -> float:
+        return len(self._listed("describe_addresses", "Addresses"))
+
+    def disks(self) -> float:
+        volumes = self._listed("describe_volumes", "Volumes")
+        return sum(each["Size"] for each in volumes if each["VolumeType"] == "gp3") / 1024
+
+
+def _limit(session: Session, service: str, quota: Quota) -> float | None:
+    """None where the credentials may not read it."""
+    # The first call knows only the quotas that have been applied to the account.
+    for action in ("get_service_quota", "get_aws_default_service_quota"):
+        try:
+            code = quota.name.split()[0]
+            reply = session.call("service-quotas", quota.region, action, ServiceCode=service, QuotaCode=code)
+            return reply["Quota"]["Value"]
+        except AwsError as error:
+            if not error.is_absence:
+                break
+    return None
+
+
+def quotas(session: Session, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None) -> list[Quota]:
+    usage = Usage(session, site.region, stack_id)
+    needs: list[tuple[str, Quota, Callable[[], float]]] = []
+    # A reservation that exists has been counted already.
+    if site.capacity != "reserved" or pool.reservation == "create":
+        needs.append(("ec2", cpu_quota(site, nodes), lambda: usage.cpus(site)))
+    if not pool.subnet:
+        needs.append(("vpc", Quota(NETWORKS, site.region, 1, shared=True), usage.networks))
+    if nodes > 1 and site.machine.efa_interfaces > 1 and not pool.private:
+        needs.append(("ec2", Quota(ADDRESSES, site.region, nodes), usage.addresses))
+    needs.append(("ebs", Quota(DISKS, site.region, math.ceil(pool.disk) * nodes / 1024), usage.disks))
+    return [
+        dataclasses.replace(quota, limit=_limit(session, service, quota), used=used()) for service, quota, used in needs
+    ]

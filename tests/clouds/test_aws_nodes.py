@@ -1,0 +1,50 @@
+"""Which AWS nodes `up` makes, leaves alone and replaces."""
+
+import pytest
+
+import gpupool as gp
+from tests.emulators.aws_ec2 import TARGET
+from tests.support.clouds import REGIONS, sent, stack_of
+
+pytestmark = pytest.mark.long
+
+
+def by_name(aws):
+    return {each.tags["Name"].removeprefix("lab-"): each for each in aws.instances()}
+
+
+def test_a_pool_comes_up_whole_past_a_full_region_and_throttling(aws, capfd):
+    aws.ec2.limits_rates = True
+    aws.ec2.refuse("CreateVpc", "VpcLimitExceeded", "The maximum number of VPCs has been reached.", region="us-east-2")
+    # The provider tries a request three times, so 17 refusals fail at least one of eight nodes that EC2 has started.
+    aws.ec2.refuse("DescribeVolumes", "RequestLimitExceeded", "Request limit exceeded.", 503, times=17)
+    stack_of(aws, nodes=8, regions=REGIONS["aws"], limits={"storage": "none"}).apply()
+    said = capfd.readouterr().err
+    assert said.count("Delete a VPC") == 1 and "Trying again in 1 s: AWS is throttling requests" in said
+    assert sorted(each.id for each in aws.instances()) == sorted(node.instance_id for node in gp.attach("lab").nodes)
+    assert [each.zone[:-1] for each in aws.instances()] == ["us-west-2"] * 8
+
+
+def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_replace_halted_ones(aws, capfd):
+    first, second = (aws.ec2.reserve("us-east-2a", "g6.xlarge", 3, tenancy="dedicated") for _ in range(2))
+    stack_of(aws, nodes=3, reservation=first, limits={"storage": "none"}).apply()
+    before = by_name(aws)
+    aws.stop(before["train-1"].id)
+    aws.ec2.ends_slowly = True
+    aws.terminate(before["train-2"].id)
+    aws.ec2.ends_slowly = False
+
+    changed = stack_of(aws, nodes=3, reservation=second, limits={"storage": "none"})
+    plan = changed.plan()
+    assert sorted(plan.doomed_nodes) == ["train-1", "train-2"]
+    changed.apply(plan=plan)
+    after = by_name(aws)
+    assert after["train-0"].id == before["train-0"].id and not sent(aws, "ec2:StopInstances")
+    assert {name: each.raw[TARGET] for name, each in after.items()} == {
+        "train-0": first,
+        "train-1": second,
+        "train-2": second,
+    }
+    assert len(aws.ec2.live()) == 3
+    assert "running nodes outside its reservation" in capfd.readouterr().err
+    assert changed.plan().changes == []
