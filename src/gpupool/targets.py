@@ -10,7 +10,7 @@ import secrets
 from gpupool.errors import SpecError
 from gpupool.home import home
 from gpupool.inventory import Inventory, Keys, Node, Pool
-from gpupool.node import hardware
+from gpupool.node.cards import survey
 from gpupool.node.retire import retire
 from gpupool.options import Options
 from gpupool.runner import Runner
@@ -59,7 +59,7 @@ def _here(kind: str, options: Options) -> Runner:
 
 @functools.cache
 def _own_gpus() -> int:
-    return len(hardware.survey()["devices"])
+    return len(survey().devices())
 
 
 @functools.cache

@@ -1,16 +1,36 @@
-"""Four cards as NVIDIA's tools would show them. CUDA itself is not stood in for."""
+"""Cards as NVIDIA's management library would show them. CUDA itself is not stood in for."""
 
 import os
+from pathlib import Path
 
 from tests.provision import REPOSITORY
 from tests.support.commands import run
 
+DRIVER_MISMATCH = 18
+"""NVML's error after an upgrade of the driver with no reboot."""
+IDLE, FULL, COMPUTING = (0, 0, 0), (0, 79, 1), (100, 1, 1)
+"""A card: per cent busy, GiB in use, and how many CUDA programs run on it."""
+FOUR = [(20 * number, number, 0) for number in (1, 2, 3, 4)]
 
-def show_cards(folder, monkeypatch):
-    folder.mkdir()
-    (folder / "nvidia-smi").write_text("#!/bin/sh\nseq -f '%g, GPU-0, Card, 9.0, 580.65.06' 0 3\n")
-    (folder / "nvidia-smi").chmod(0o755)
-    run("gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", REPOSITORY / "tests/emulators/nvml.c")
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+class Cards:
+    """The library, in `folder`. A machine has these cards if that is on its LD_LIBRARY_PATH, under the same name."""
+
+    def __init__(self, folder, cards=FOUR):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        library, source = self.folder / "libnvidia-ml.so.1", REPOSITORY / "tests/emulators/nvml.c"
+        run("gcc", "-shared", "-fPIC", f'-DSTATE="{self.folder}/state"', "-o", library, source)
+        self.show(cards)
+
+    def show(self, cards=(), error=0):
+        draft = self.folder / "draft"
+        draft.write_text(f"{error}\n" + "".join("{} {} {}\n".format(*card) for card in cards))
+        os.replace(draft, self.folder / "state")
+
+
+def show_cards(folder, monkeypatch, cards=FOUR):
+    """Give this process, and the local nodes that it starts, these cards."""
     monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return Cards(folder, cards)

@@ -20,15 +20,16 @@ from typing import Any
 from gpupool.node import hardware, readers
 from gpupool.node.files import read_json, write_json, write_whole
 from gpupool.node.head import Head
-from gpupool.node.job.plan import PROGRAM
+from gpupool.node.job.plan import LAUNCH_PROTOCOL, PROGRAM
 from gpupool.node.jobs import KEEP_SECONDS, Jobs
 from gpupool.node.members import connect_peer, connect_socket, tls_context
 from gpupool.node.safekeeping import Archive, Deputy
 from gpupool.node.wire import PROTOCOL, SILENCE_SECONDS, Link, LinkLost, Message, Refused, trouble
-from gpupool.node.worker import Worker
+from gpupool.node.worker import FRESH_SECONDS, Worker
 
 PRUNE_SECONDS = 600
 LINGER_SECONDS = 5
+OCCUPIED_SECONDS = 3
 
 
 def _in_background(work: Callable[..., object], *arguments: Any) -> None:
@@ -56,6 +57,8 @@ class Agent:
         self._questions: dict[str, Callable[..., Message]] = {
             "hello": self._hello,
             "ping": self._ping,
+            "look_at_cards": lambda: {"occupied": self.worker.occupied_slots(FRESH_SECONDS)},
+            "occupied": self.head.occupied,
             "limits": self._limits,
             "adopt": self._adopt,
             "can_reach": _can_reach,
@@ -79,7 +82,7 @@ class Agent:
         if self.worker.settings:
             self._listen_to_peers()
             self.head.recover()
-        for work in (self.archive.run, self.deputy.run, self._prune):
+        for work in (self.archive.run, self.deputy.run, self._prune, self._watch_occupied_cards):
             _in_background(work)
         _in_background(self._accept, listener, None)
         # It also leaves when its folder is removed.
@@ -123,6 +126,14 @@ class Agent:
                     self.worker.environments.prune(before)
             time.sleep(PRUNE_SECONDS)
 
+    def _watch_occupied_cards(self) -> None:
+        """Only while the pool is in use, since a queued job may be waiting for them."""
+        while True:
+            time.sleep(OCCUPIED_SECONDS)
+            with contextlib.suppress(OSError):
+                if self.worker.settings and self.worker.cards.occupied and self.worker.lifetime.idle_for < 30:
+                    self.worker.occupied_slots(FRESH_SECONDS)
+
     def _connect(self, member: Message) -> Link:
         if member["name"] == self.worker.name:
             return connect_socket(self.socket_path)
@@ -138,11 +149,11 @@ class Agent:
         if self._port or not settings["peers"]:
             return
         write_whole(self.root / "link.pem", [settings["key"].encode()])
-        host = settings["host"] if hardware.is_loopback(settings["host"]) else ""
+        host = hardware.addresses_of(settings["host"])[0] if hardware.is_loopback(settings["host"]) else ""
         try:
-            listener = socket.create_server((host, read_json(self.root / "port", 0)), backlog=512)
+            listener = hardware.listen(host, read_json(self.root / "port", 0))
         except OSError:
-            listener = socket.create_server((host, 0), backlog=512)
+            listener = hardware.listen(host)
         self._port = listener.getsockname()[1]
         write_json(self.root / "port", self._port)
         _in_background(self._accept, listener, tls_context(self.root / "link.pem", server=True))
@@ -201,7 +212,8 @@ class Agent:
             worker.leaving = worker.lifetime.leaving
         if afresh:
             worker.lifetime.renew()
-        return {**worker.facts(), "protocol": PROTOCOL, "port": self._port}
+            worker.cards.refresh()
+        return {**worker.facts(), "protocol": PROTOCOL, "launch_protocol": LAUNCH_PROTOCOL, "port": self._port}
 
     def _ping(self, name: str, idle_for: float) -> Message:
         if name != self.worker.name:
@@ -209,7 +221,13 @@ class Agent:
         if self.worker.stopping:
             raise Refused("its agent is stopping")
         self.worker.lifetime.renew(idle_for)
-        return {"idle_for": self.worker.lifetime.idle_for, "leaving": self.worker.leaving}
+        return {
+            "idle_for": self.worker.lifetime.idle_for,
+            "leaving": self.worker.leaving,
+            "unfit": self.worker.share.unfit,
+            "occupied": self.worker.occupied_slots(),
+            "launch_protocol": LAUNCH_PROTOCOL,
+        }
 
     def _limits(self, in_use: bool = False, **changes: Any) -> Message:
         if in_use:

@@ -1,38 +1,21 @@
-"""What the machine has."""
+"""The machine's processors and network."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
-import platform
 import socket
 import struct
-import subprocess
 import sys
-from typing import Any
 
 SIOCGIFADDR = 0x8915
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def survey() -> dict[str, Any]:
-    """By a subprocess, so that NVIDIA's library stays out of the agent's memory."""
-    rows = []
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,compute_cap,driver_version", "--format=csv,noheader"]
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        text = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
-        rows = [line.split(", ") for line in text.splitlines() if line.count(", ") == 4]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        rows = [row for name in visible.split(",") for row in rows if name.strip() in row[:2]]
-    return {
-        "devices": [int(row[0]) for row in rows],
-        "gpu_name": rows[0][2] if rows else None,
-        "capability": float(rows[0][3]) if rows and rows[0][3][0].isdigit() else None,
-        "driver": int(rows[0][4].split(".")[0]) if rows else None,
-        "cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "platform": f"{sys.platform} {platform.machine()}",
-    }
+def cpu_count() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def free_port() -> int:
@@ -44,15 +27,48 @@ def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def addresses_of(host: str) -> list[str]:
+    """Every address that a name stands for, in the system's order of preference."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    """An empty address is every one, of both IP versions."""
+    if not address and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server((address, port), family=family_of(address), backlog=4096)
+
+
+def address_towards(host: str) -> str | None:
+    """This machine's own address on the way to `host`."""
+    with contextlib.suppress(socket.gaierror):
+        for address in addresses_of(host):
+            with contextlib.suppress(OSError), socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+                probe.connect((address, 9))  # sends nothing
+                return probe.getsockname()[0]
+    return None
+
+
 def interface_towards(host: str) -> str | None:
     """The network interface on which `host` is reached. Gloo and NCCL guess badly."""
     if is_loopback(host):
         return LOOPBACK_INTERFACE
-    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))  # sends nothing
+    own = address_towards(host)
+    if own is None or sys.platform != "linux":
+        return None
+    if family_of(own) == socket.AF_INET6:
+        packed = socket.inet_pton(socket.AF_INET6, own).hex()
+        with open("/proc/net/if_inet6") as listed:
+            return next((line.split()[-1] for line in listed if line.startswith(packed)), None)
+    with socket.socket() as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                address = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
-                if socket.inet_ntoa(address) == probe.getsockname()[0]:
+                answer = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == own:
                     return name
     return None

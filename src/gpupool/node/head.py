@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import shutil
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gpupool.node.allotment import Slots, allot
@@ -15,7 +17,7 @@ from gpupool.node.files import listing, read_json, receive_files, write_json
 from gpupool.node.folders import ACTIVE, FORMAT, JobFolder, Record
 from gpupool.node.jobs import Job, Jobs
 from gpupool.node.members import Member
-from gpupool.node.wire import Link, Message, Refused
+from gpupool.node.wire import Link, LinkLost, Message, Refused
 from gpupool.node.worker import Worker
 
 NODE_FAULTS = ("node", "preempted")
@@ -39,7 +41,9 @@ class Head:
     def resume(self, record: Record, cause: str) -> None:
         folder = self.jobs.folder_of(record["id"])
         request = read_json(folder.request, {})
-        job = Job(folder, {**record, "head": self.worker.name}, request, {"job": {}, "build": {}})
+        # None tells a node that the build's credentials are lost. A request that does not say may have had some.
+        build_secrets = None if request.get("has_build_secrets", True) else dict[str, str]()
+        job = Job(folder, {**record, "head": self.worker.name}, request, {"job": {}, "build": build_secrets})
         # The log may have lost its end, and followers must not go on from beyond it.
         job.record["resumed"] = [time.time(), job.log_size]
         failure = {"kind": "node", "node": record["head"], "message": cause}
@@ -89,6 +93,23 @@ class Head:
     def overview(self) -> Message:
         members = [{**member.facts, "trouble": member.trouble} for member in [*self.members.values()]]
         return {"members": members, "active": [job.record for job in [*self.jobs.active.values()]]}
+
+    def occupied(self) -> Message:
+        """Have the nodes look at their cards now. Gives each one's slots that others are using."""
+
+        def look(member: Member) -> list[str]:
+            with contextlib.suppress(LinkLost):
+                member.occupied = member.links.ask("look_at_cards")["occupied"]
+            return member.occupied
+
+        fit = [member for member in [*self.members.values()] if not member.trouble]
+        with ThreadPoolExecutor(16) as threads:
+            return {"slots": dict(zip([member.name for member in fit], threads.map(look, fit), strict=True))}
+
+    def _occupied_for(self, job: Job) -> set[tuple[str, str]]:
+        if not job.request["snapshot"]:
+            return set()  # it runs in its caller's place, and may share cards with it
+        return {(member.name, slot) for member in [*self.members.values()] for slot in member.occupied}
 
     def _sizes(self, request: Message) -> dict[str, int]:
         fit = [member for member in [*self.members.values()] if member.checked.is_set() and not member.trouble]
@@ -151,9 +172,14 @@ class Head:
                     continue
                 if blocked and job.request["count"]:
                     continue
-                slots = allot(job.request, self._sizes(job.request), self._taken)
+                sizes, occupied = self._sizes(job.request), self._occupied_for(job)
+                slots = allot(job.request, sizes, self._taken | occupied)
                 if slots and time.monotonic() >= job.not_before:
                     self._start(job, slots)
+                elif occupied and self.can_run(job) and not allot(job.request, sizes, occupied):
+                    # Others may keep their cards for days, so later jobs can pass this one.
+                    nodes = ", ".join(sorted({node for node, _ in occupied}))
+                    job.remark_once(f"Waiting for GPUs that other programs are using on {nodes}.")
                 else:
                     blocked = self.can_run(job)
 
@@ -173,6 +199,11 @@ class Head:
     def _run(self, job: Job, attempt: Attempt, held: set[tuple[str, str]]) -> None:
         self.jobs.save(job)
         failure = attempt.run()
+        if failure:
+            # What the failure did to the nodes must be known before they get the next job.
+            for member in attempt.members:
+                if member.reachable and member.facts["real_gpus"]:
+                    member.ping(self.worker.lifetime)
         ended = time.time()
         job.change(seconds=job.record["seconds"] + ended - job.record["started"])
         with self._lock:

@@ -32,6 +32,7 @@ class Job:
         self.stop: Callable[[Message], None] | None = None
         self.not_before = 0.0
         self.samples = 0
+        self._remarked: set[str] = set()
         self.saved: Record | None = None
 
     @property
@@ -60,6 +61,11 @@ class Job:
     def remark(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self.log(remark(text))
+
+    def remark_once(self, text: str) -> None:
+        if text not in self._remarked:
+            self._remarked.add(text)
+            self.remark(text)
 
     def add_usage(self, node: str, sample: Message) -> None:
         sample = {"node": node, "at": round(time.time(), 1), "cpu": sample["cpu"], "gpus": sample["gpus"]}

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpupool.node.job.plan import LAUNCH_PROTOCOL
 from gpupool.node.lifetime import Lifetime
-from gpupool.node.wire import SILENCE_SECONDS, Link, LinkLost, Links, Refused
+from gpupool.node.wire import SILENCE_SECONDS, Link, LinkLost, Links, Message, Refused
 
 PING_SECONDS = 2
 
@@ -47,6 +48,15 @@ def connect_peer(host: str, port: int, context: ssl.SSLContext) -> Link:
         raise LinkLost(str(error)) from None
 
 
+def _trouble(answer: Message) -> str | None:
+    if answer["leaving"]:
+        return answer["leaving"]["message"]
+    # The next client connects to a node that is in trouble, and so upgrades it.
+    if answer.get("launch_protocol") != LAUNCH_PROTOCOL:
+        return "runs another release of gpupool"
+    return answer["unfit"]
+
+
 class Member:
     def __init__(self, facts: dict[str, Any], connect: Callable[[], Link]) -> None:
         self.facts = facts
@@ -54,6 +64,8 @@ class Member:
         self.links = Links(connect)
         self.trouble: str | None = None
         """Why it takes no work now."""
+        self.occupied: list[str] = []
+        """The slots whose cards others are using."""
         self.reachable = True
         self.enlisted = True
         self.checked = threading.Event()
@@ -63,7 +75,8 @@ class Member:
         try:
             answer = self.links.ask("ping", name=self.name, idle_for=lifetime.idle_for)
             lifetime.renew(answer["idle_for"])
-            self.reachable, self.trouble = True, answer["leaving"] and answer["leaving"]["message"]
+            self.reachable, self.trouble = True, _trouble(answer)
+            self.occupied = answer.get("occupied", [])
         except (LinkLost, Refused) as error:
             self.lose(str(error))
         self.checked.set()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpupool.node import hardware
+from gpupool.node.cards import Device
 from gpupool.node.environments import Build
 from gpupool.node.files import receive_files, send_files
 from gpupool.node.folders import JobFolder, remark
@@ -28,7 +29,8 @@ LOCAL_DISK = "/scratch"
 
 
 class Part:
-    def __init__(self, worker: Worker, order: Message) -> None:
+    def __init__(self, worker: Worker, order: Message, devices: list[Device]) -> None:
+        self.devices = devices
         self.worker, self.order, self.request = worker, order, order["request"]
         self.on_head = order["head"] == worker.name
         self.folder = JobFolder(worker.root / "jobs" / order["job"])
@@ -136,7 +138,7 @@ class Part:
         scratch = Path(tempfile.mkdtemp(prefix="gp-", dir="/tmp"))
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         variables = {**self._defaults(), **request["env"], **self.order["secrets"]["job"]}
-        devices = worker.devices(self.order["slots"])
+        devices = self.devices
         supervisor = cleanup.enter_context(
             worker.starter.supervisor(environment, variables, request, scratch, bool(devices), self.order["more"])
         )
@@ -159,15 +161,25 @@ class Part:
                     return
                 supervisor.send(**plan)
                 self._supervisor = supervisor
+            failed = False
             while (event := supervisor.receive())["event"] != "over":
+                failed = failed or event["event"] == "failed"
                 self.emit(**event)
             with self._lock:
                 self._supervisor = None
+            if failed and devices:
+                self._count_cards()
         except LinkLost:
             said = (scratch / "start.log").read_text(errors="replace")[-2000:].strip()
             if said:
                 raise Refused(f"could not start the job. Mend what this names:\n{said}", "setup") from None
             raise Refused("lost the job's supervisor, which was killed") from None
+
+    def _count_cards(self) -> None:
+        """A lost card may be why the job failed."""
+        self.worker.cards.refresh()
+        if unfit := self.worker.share.unfit:
+            self.emit(event="log", body=remark(f"Node {self.worker.name} {unfit}."))
 
     def _defaults(self) -> dict[str, str]:
         """What the job's own `env` may override."""
@@ -184,7 +196,7 @@ class Part:
                 variables["CUDA_HOME"] = "/usr/local/cuda"
         return {name: value for name, value in variables.items() if name not in os.environ}
 
-    def _assigned(self, devices: list[int]) -> dict[str, str]:
+    def _assigned(self, devices: list[Device]) -> dict[str, str]:
         return {
             **self.request["node_env"].get(self.worker.name, {}),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import platform
+import sys
 import threading
 from pathlib import Path
 from typing import Any
 
 from gpupool.node import hardware
+from gpupool.node.cards import Cards, Claim, Device, Share, share_of
 from gpupool.node.environments import Environments
 from gpupool.node.files import read_json, write_json
 from gpupool.node.lifetime import Lifetime
@@ -16,12 +19,14 @@ from gpupool.node.store import Store
 from gpupool.node.wire import Link, Message, Refused
 from gpupool.node.workdirs import Workdirs
 
+# A survey of the cards is trusted for this long, so that a run of short jobs pays for few.
+FRESH_SECONDS = 2
+
 
 class Worker:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.settings: dict[str, Any] = read_json(root / "settings.json", {})
-        self.hardware = hardware.survey()
         self.store, self.environments = Store(root), Environments(root)
         self.workdirs = Workdirs(root, self.store)
         self.starter, self.lifetime = Starter(root), Lifetime(root)
@@ -30,6 +35,8 @@ class Worker:
         self.parts: dict[str, Part] = {}
         """By their attempt's token, so that a late order never reaches the job's next run."""
         self._lock = threading.Lock()
+        self.cards = Cards(root, self._held_devices)
+        self.cards.refresh()
 
     @property
     def name(self) -> str:
@@ -44,25 +51,64 @@ class Worker:
             write_json(self.root / "settings.json", settings)
             self.settings = settings
 
-    def _own_devices(self) -> list[int]:
-        """Local nodes share one machine. They get its GPUs only if it has enough for all of them."""
-        devices, wanted = self.hardware["devices"], self.settings["gpus"]
-        if wanted is None:
-            return devices
-        first = self.settings["first_device"]
-        return devices[first : first + wanted] if len(devices) >= self.settings["machine_gpus"] else []
+    @property
+    def share(self) -> Share:
+        settings = self.settings
+        claim = Claim(
+            cloud=settings.get("cloud", "local"),
+            gpus=settings["gpus"],
+            names=settings.get("devices", []),
+            first=settings["first_device"],
+            machine_gpus=settings["machine_gpus"] or 0,
+        )
+        return share_of(claim, self.cards.seen, self.cards.most_seen)
 
-    def devices(self, slots: list[str]) -> list[int]:
-        own = self._own_devices()
-        return [own[int(slot[3:])] for slot in slots if own and slot.startswith("gpu")]
+    def _held_devices(self) -> set[Device]:
+        return {device for part in [*self.parts.values()] for device in part.devices}
+
+    def occupied_slots(self, older_than: float | None = None) -> list[str]:
+        """The slots whose cards others are using. With `older_than`, by a survey that is no older."""
+        if self.settings["boots"] or not self.share.devices:
+            return []
+        if older_than is not None:
+            self.cards.refresh(older_than)
+        return [f"gpu{slot}" for slot, device in enumerate(self.share.devices) if device in self.cards.occupied]
+
+    @property
+    def slots(self) -> dict[str, int]:
+        wanted = self.settings["gpus"]
+        return {"gpu": len(self.share.devices) if wanted is None else wanted, "cpu": hardware.cpu_count()}
 
     def facts(self) -> dict[str, Any]:
-        real = len(self._own_devices())
-        slots = {"gpu": self.settings["gpus"] or real, "cpu": self.hardware["cpus"]}
-        return {**self.hardware, "slots": slots, "real_gpus": real, "leaving": self.leaving}
+        seen, share = self.cards.seen, self.share
+        own = [card for card in seen.cards if card.index in share.devices] or seen.cards
+        return {
+            "devices": seen.devices(),
+            "gpu_name": own[0].name if own else None,
+            "capability": own[0].capability if own else None,
+            "driver": own[0].driver if own else None,
+            "driver_fault": seen.fault,
+            "cpus": hardware.cpu_count(),
+            "platform": f"{sys.platform} {platform.machine()}",
+            "slots": self.slots,
+            "real_gpus": len(share.devices),
+            "unfit": share.unfit,
+            "leaving": self.leaving,
+        }
+
+    def _devices_for(self, slots: list[str], in_place: bool) -> list[Device]:
+        """A job that runs in its caller's place may share cards with it."""
+        numbers = [int(slot.removeprefix("gpu")) for slot in slots if slot.startswith("gpu")]
+        if numbers and not in_place and set(slots) & set(self.occupied_slots(FRESH_SECONDS)):
+            raise Refused("has these cards in use by others", "busy")
+        share = self.share
+        if share.unfit:
+            raise Refused(share.unfit)
+        return [share.devices[number] for number in numbers] if share.devices else []
 
     def run_part(self, head: Link, /, **order: Any) -> Message:
-        part, key = Part(self, order), order["token"]
+        devices = self._devices_for(order["slots"], in_place=not order["request"]["snapshot"])
+        part, key = Part(self, order, devices), order["token"]
         with self._lock:
             # A head that lost touch and came back may not know what another head has given out.
             taken = any(set(order["slots"]) & set(other.order["slots"]) for other in self.parts.values())

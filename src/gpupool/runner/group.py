@@ -146,9 +146,16 @@ class Group:
             for error in [*failed.values(), *outcomes.values()]:
                 if isinstance(error, NodeError):
                     say(f"Going on without it: {error}")
+            for door in self.doors:
+                if unfit := door.facts.get("unfit"):
+                    say(f"Going on without it: Node {door.node.name} {unfit}.")
         self.members, self._mustered = members, time.monotonic()
         if self.pool.cloud in head.inventory.storage:
             head.ask("adopt", absent=[door.node.name for door in self.doors if self.gone(door)])
+
+    def enlist_all(self) -> None:
+        """Tell the head what every node has just said of itself."""
+        self.members = self.ask("enlist", roster=None, arrivals=[door.member() for door in self.doors])["members"]
 
     def _arrive(self, door: Door) -> Message:
         self.reach(door).greet(afresh=False)

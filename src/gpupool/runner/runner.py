@@ -77,9 +77,8 @@ class Runner:
 
         def ready(door: Door) -> None:
             groups[door].reach(door, booting=True).greet(afresh=True)
-            if door.pool.on_cloud and door.facts["real_gpus"] < (door.pool.gpus_per_node or 0):
-                shown = f"shows {len(door.facts['devices'])} of its {door.pool.gpus_per_node} GPUs"
-                raise NodeError(f"Node {door.node.name} {shown}. Check its driver with `gpupool ssh`.")
+            if unfit := door.facts.get("unfit"):
+                raise NodeError(f"Node {door.node.name} {unfit}.")
 
         groups = {door: group for group in self.groups for door in group.doors}
         with step("Waiting for the nodes"):
@@ -87,7 +86,7 @@ class Runner:
             limits.arm([*groups], self.inventory.limits)
             for group in self.groups:
                 group.depose()
-                group.head()
+                group.enlist_all()
                 for member in group.members:
                     if member["trouble"]:
                         remedy = "Let the nodes reach each other on all TCP ports, or set `private_hosts`."

@@ -21,7 +21,7 @@ ADDRESS = r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?"
 
 _ONLY_ON = {
     ("ssh",): ["hosts", "private_hosts", "identity_file"],
-    ("local", "ssh"): ["python"],
+    ("local", "ssh"): ["python", "devices"],
     ("ssh", *CLOUDS): ["jump"],
     ("aws",): ["instance_profile"],
     ("gcp",): ["project", "service_account"],
@@ -62,8 +62,14 @@ def _capacity(value: Any) -> Any:
     return re.sub(r"^on[ _]?demand$", "on-demand", value.strip().lower()) if isinstance(value, str) else value
 
 
+def _devices(value: object) -> object:
+    """Accept one device, and several as CUDA_VISIBLE_DEVICES lists them."""
+    return str(value).split(",") if isinstance(value, str | int) else value
+
+
 Distinct = AfterValidator(_no_repeats)
 Address = Annotated[str, AfterValidator(_address)]
+Device = Annotated[str, matching(r"\d{1,3}|(GPU|MIG)-[\w/-]+", "a GPU's index, its UUID or a MIG name")]
 Word = Annotated[str, matching(r"[a-z0-9][a-z0-9.-]*", "a name that clouds use", lower=True)]
 Words = Annotated[list[Word], OneOrMany, Distinct]
 CloudId = Annotated[str, matching(r"[\w/][\w.:/@+=,-]*", "a name or id that clouds use")]
@@ -79,6 +85,9 @@ class PoolSpec(Model):
     gpu: str | None = Field(None, description="The GPU type. `h100:8` also sets gpus_per_node.")
     gpus_per_node: int | None = Field(
         None, ge=0, le=64, description="Default: 1 with a GPU type; else none, or all that an ssh host has."
+    )
+    devices: Annotated[list[Device], BeforeValidator(_devices), Distinct] = Field(
+        [], max_length=64, description="The only GPUs to use on each host: indices as in nvidia-smi, UUIDs or MIG names."
     )
     image: Annotated[ImageSpec, BeforeValidator(find_image)] | None = Field(
         None, description="A mapping, a file, or a saved environment's name. Default: mirror the caller's."
@@ -160,6 +169,8 @@ class PoolSpec(Model):
             raise BadField(f"{self.nodes} is too many for one machine. Use at most {MAX_LOCAL_NODES}", "nodes")
         if self.cloud == "ssh":
             self._check_hosts()
+        if self.devices:
+            self._check_devices()
         if self.cloud in CLOUDS:
             self._check_capacity()
             self._check_location()
@@ -173,6 +184,13 @@ class PoolSpec(Model):
         if self.private_hosts and len(self.private_hosts) != len(self.hosts):
             raise BadField(f"needs one entry for each of the {len(self.hosts)} hosts", "private_hosts")
         self.nodes = len(self.hosts)
+
+    def _check_devices(self) -> None:
+        sharing = self.nodes if self.cloud == "local" else 1
+        if self.gpus_per_node is None:
+            self.gpus_per_node = max(len(self.devices) // sharing, 1)
+        if (needed := self.gpus_per_node * sharing) > len(self.devices):
+            raise BadField(f"lists {len(self.devices)}, and the pool needs {needed}. List more, or ask for less", "devices")
 
     def _check_capacity(self) -> None:
         self.capacity = self.capacity or ["reserved" if self.reservation else "on-demand"]

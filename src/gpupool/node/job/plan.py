@@ -14,6 +14,8 @@ from typing import Any
 from gpupool.node.hardware import is_loopback
 
 PROGRAM = str(Path(__file__).parents[3])
+LAUNCH_PROTOCOL = 2
+"""A client and the nodes must agree on it to start a job. Following and fetching jobs work across it."""
 REPORT = 3
 STACK_SIGNAL = signal.SIGVTALRM
 
@@ -38,7 +40,7 @@ class Plan:
     ranks: list[int]
     hosts: list[str]
     slots: int
-    devices: list[int]
+    devices: list[int | str]
     tracks_in_output: bool
     folder: str
     scratch: str

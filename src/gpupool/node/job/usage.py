@@ -18,8 +18,9 @@ def _cpu_ticks() -> tuple[float, float] | None:
 
 
 class Sampler:
-    def __init__(self, devices: list[int]) -> None:
-        self.devices = devices
+    def __init__(self, devices: list[int | str]) -> None:
+        # NVML gives no utilization for a MIG instance.
+        self.devices = [device for device in devices if isinstance(device, int)]
         self._ticks = _cpu_ticks()
 
     @functools.cached_property
