@@ -6,13 +6,26 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests make network namespaces and start sshd, which takes root.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 
-.PHONY: demo test lint bench plugins
+.PHONY: demo test test-gpu gpu-packages lint bench plugins
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: lint .tools/installed
 	$(AS_ROOT) $(BIN)/pytest -n 4 --dist worksteal --durations 15 $(ARGS)
+
+# It installs nothing. It uses .venv if there is one, and else $(PYTHON), with what `make gpu-packages` has fetched.
+test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu/site-packages
+test-gpu:
+	$(PYTHON) tests/gpu/check_machine.py
+	$(PYTHON) -m pytest --confcutdir tests/gpu -p no:cacheprovider --durations 5 tests/gpu $(ARGS)
+
+# For a GPU machine that has torch and no package index: copy .gpu/ there with the checkout.
+GPU_PYTHON ?= 3.12
+gpu-packages: .venv/installed
+	rm -rf .gpu
+	$(BIN)/uv pip install --quiet --target .gpu/site-packages --python-version $(GPU_PYTHON) \
+	  --python-platform x86_64-manylinux_2_28 -r tests/gpu/requirements.txt
 
 lint: .venv/installed
 	$(BIN)/ruff check .

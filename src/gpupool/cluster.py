@@ -12,10 +12,11 @@ from typing import Any
 
 from gpupool.compute import choose_cloud
 from gpupool.errors import NodeError, SpecError
+from gpupool.keys import new_link_key
 from gpupool.node.folders import ACTIVE
 from gpupool.options import Options
 from gpupool.runner import recipes
-from gpupool.services.dask import dask_scheduler, dask_worker
+from gpupool.services.dask import dask_scheduler, dask_security, dask_variables, dask_worker
 from gpupool.services.starting import start_notebook, start_service
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
 from gpupool.stack.stack import Stack
@@ -89,19 +90,24 @@ class Cluster:
     def _start_dask(self, n_workers: int, worker_options: dict[str, Any], jupyter: bool) -> None:
         runner, options = self.runner, Options(pool="workers", torch=False)
         host = runner.door().node.private_host
-        _, ports = start_service(runner, dask_scheduler, (host,), options)
-        inside = f"tcp://{host}:{ports['scheduler']}"
+        # Dask runs what it is sent, so it talks only to those who hold this cluster's key.
+        key = new_link_key()
+        self.security = dask_security(key)
+        """What a `distributed.Client` of your own needs, beside `scheduler_address`."""
+        tls = dask_variables(key)
+        _, ports = start_service(runner, dask_scheduler, (host,), options, tls)
+        inside = f"tls://[{host}]:{ports['scheduler']}" if ":" in host else f"tls://{host}:{ports['scheduler']}"
         hosts = {node.name: node.private_host for node in runner.nodes}
-        workers = runner.submit("workers", (dask_worker, (inside, hosts, worker_options), {}), options, False)
-        self.scheduler_address = f"tcp://127.0.0.1:{runner.door().forward(ports['scheduler'], host=host)}"
+        workers = runner.submit("workers", (dask_worker, (inside, hosts, worker_options), {}), options, False, tls)
+        self.scheduler_address = f"tls://127.0.0.1:{runner.door().forward(ports['scheduler'], host=host)}"
         self.dashboard_link = f"http://127.0.0.1:{runner.forward(ports['dashboard'])}/status"
         if jupyter:
-            self.jupyter_link = start_notebook(runner, options.but(env={"DASK_SCHEDULER_ADDRESS": inside}))[1]
+            self.jupyter_link = start_notebook(runner, options, secret_env={**tls, "DASK_SCHEDULER_ADDRESS": inside})[1]
         import distributed
 
         with (
             step("Waiting for Dask's workers"),
-            distributed.Client(self.scheduler_address, set_as_default=False) as client,
+            distributed.Client(self.scheduler_address, security=self.security, set_as_default=False) as client,
         ):
             while len(client.nthreads()) < n_workers:
                 if workers.status() not in ACTIVE:
@@ -122,7 +128,7 @@ class Cluster:
                 cluster.shutdown()
 
         # Workers cannot be reached from here, so all data goes through the scheduler's tunnel.
-        self._clients.append(Client(self.scheduler_address, direct_to_workers=False))
+        self._clients.append(Client(self.scheduler_address, security=self.security, direct_to_workers=False))
         return self._clients[-1]
 
     def shutdown(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import types
@@ -35,9 +36,22 @@ class Remote(Generic[P, R, Out]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else type(self)(types.MethodType(self.local, instance), self._options)
 
+    def __copy__(self: Self) -> Self:
+        return self.options()
+
+    def __deepcopy__(self: Self, memo: dict[int, object]) -> Self:
+        # The options are never changed, and a stack among them is not to be copied.
+        return type(self)(copy.deepcopy(self.local, memo), self._options)
+
     def __getstate__(self) -> dict[str, Any]:
-        # The options may hold a stack, which cannot travel.
-        return {**vars(self), "_options": Options(gpus=self._options.gpus, nodes=self._options.nodes)}
+        """For another process of the caller's, which finds a stack by its name."""
+        stack = self._options.stack
+        name = getattr(getattr(stack, "inventory", None), "name", None) or getattr(stack, "name", stack)
+        return {**vars(self), "_options": self._options.but(stack=stack if isinstance(stack, os.PathLike) else name)}
+
+    def _reduce_for_job(self) -> tuple[type, tuple[Callable[P, R], Options]]:
+        """How it travels with a call. A node cannot reach the caller's stacks, files or secrets."""
+        return type(self), (self.local, Options(gpus=self._options.gpus, nodes=self._options.nodes))
 
     def options(self: Self, **changes: Any) -> Self:
         """The same function with other options."""

@@ -39,13 +39,17 @@ class Options:
     torch: bool = True
     """False starts the ranks directly, with torchrun's variables but with no torch."""
     warm: bool = True
-    """False imports nothing ahead, for code that sets variables before it imports torch."""
+    """False imports nothing ahead."""
+    mlflow: bool | None = None
+    """Whether to make an MLflow run that every rank joins. Default: if the job's code imports mlflow."""
 
     def __post_init__(self) -> None:
         for name, least in [("gpus", 0), ("nodes", 1), ("retries", 0)]:
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
                 raise SpecError(f"{name}={value!r} should be a whole number, {least} or more.")
+        if self.mlflow not in (None, True, False):
+            raise SpecError(f"mlflow={self.mlflow!r} should be True or False.")
         for name in ("secrets", "include"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, [value])

@@ -33,9 +33,22 @@ class UsageError(GpuPoolError, ValueError, RuntimeError):
     """The Runtime was given, or asked for, something that cannot work."""
 
 
+def _why_no_cuda() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return str(error).strip().rstrip(".")
+    return "it finds no device"
+
+
 def resolve_accelerator(accelerator: str = "auto") -> str:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if accelerator == "auto":
+        if "GPUPOOL_JOB_ID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") and not available["cuda"]:
+            raise UsageError(
+                f"This job was given GPUs, and torch {torch.__version__} cannot use them: {_why_no_cuda()}. "
+                "Install a build of torch that suits the driver, or pass accelerator='cpu'."
+            )
         # Gloo cannot reduce tensors on MPS.
         return next(
             name for name, there in available.items() if there and (name != "mps" or runtime.get_world_size() == 1)

@@ -7,6 +7,7 @@ import functools
 import os
 import secrets
 
+from gpupool.compute import rehearsing
 from gpupool.errors import SpecError
 from gpupool.home import home
 from gpupool.inventory import Inventory, Keys, Node, Pool
@@ -14,7 +15,7 @@ from gpupool.node.cards import survey
 from gpupool.node.retire import retire
 from gpupool.options import Options
 from gpupool.runner import Runner
-from gpupool.runner.runner import entered
+from gpupool.runner.blocks import enclosing_runner
 from gpupool.terminal import say_once
 from gpupool.units import count
 
@@ -25,24 +26,33 @@ def runner_for(kind: str, options: Options, is_function: bool) -> Runner:
     if options.remote is False:
         return _here(kind, options)
     if not options.stack and options.makes_a_stack:
-        from gpupool.stack.temporary import temporary_runner
-
-        return temporary_runner(kind, options, is_function)
-    stack = options.stack or (entered[-1] if entered else os.environ.get("GPUPOOL_STACK"))
+        return _temporary(kind, options, is_function)
+    stack = options.stack or enclosing_runner() or os.environ.get("GPUPOOL_STACK")
     if not stack and not options.remote:
         say_once("No stack is named, so this runs on this machine.")
         return _here(kind, options)
-    from gpupool.stack.attachment import default_stack, find_runner
+    from gpupool.stack.attachment import NotUp, default_stack, find_runner
 
-    if not (stack := stack or default_stack()):
-        raise SpecError(
-            "remote=True needs a stack. Start one with `gpupool up STACK`, then pass stack=, "
-            "use `with gp.attach(STACK):`, or set GPUPOOL_STACK."
-        )
-    runner = find_runner(stack)
+    try:
+        if not (stack or default_stack()):
+            raise NotUp(
+                "remote=True needs a stack. Start one with `gpupool up STACK`, then pass stack=, "
+                "use `with gp.attach(STACK):`, or set GPUPOOL_STACK. GPUPOOL_CLOUD=local rehearses it here."
+            )
+        runner = find_runner(stack)
+    except NotUp:
+        if stack or not rehearsing():
+            raise
+        return _temporary(kind, options.but(cloud="local"), is_function)
     if options.remote is None:
         say_once(f"Running on the stack {runner.inventory.name}.")
     return runner
+
+
+def _temporary(kind: str, options: Options, is_function: bool) -> Runner:
+    from gpupool.stack.temporary import temporary_runner
+
+    return temporary_runner(kind, options, is_function)
 
 
 def _here(kind: str, options: Options) -> Runner:

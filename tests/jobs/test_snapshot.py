@@ -1,13 +1,29 @@
 """Which of the caller's files travel."""
 
+import importlib
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 import gpupool as gp
+from gpupool.runner.hints import missing_file_hint
 from gpupool.runner.snapshot import Snapshot, take_snapshot
+from tests.support.commands import run
 from tests.support.pools import Machines
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def git(folder, *steps):
+    settings = ["user.name=test", "user.email=test@example.com", "protocol.file.allow=always"]
+    for step in steps:
+        run("git", *(word for setting in settings for word in ("-c", setting)), *step.split(), cwd=folder)
 
 
 def names_in(snapshot):
@@ -54,3 +70,101 @@ def test_only_what_changed_is_sent_and_only_to_the_head(project, monkeypatch):
         (project / "7.txt").write_text("edited")
         sent.clear()
         assert read.distributed() == ["edited"] * 2 and len(sent) == 2
+
+
+class TestInARepository:
+    def test_tracked_files_travel_whatever_is_ignored(self, project):
+        write(project.parent / "library", {"data/__init__.py": ""})
+        git(project.parent / "library", "init", "add .", "commit -m all")
+        write(project, {"logs.py": ""})
+        git(project, "init", "add .", "submodule add ../library vendor")
+        write(project, {".gitignore": "log*\ndata/\n", "log.txt": "", "vendor/new.py": ""})
+        expected = [".gitignore", ".gitmodules", "logs.py", "vendor/data/__init__.py", "vendor/new.py"]
+        assert names_in(take_snapshot()) == expected
+
+    def test_every_place_where_git_reads_exclusions_counts(self, project, monkeypatch):
+        git(project, "init")
+        write(project, {".git/info/exclude": "notes.txt", "notes.txt": "", "key.pem": "", "né 1.py": ""})
+        write(project.parent, {"config/git/ignore": "*.pem"})
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(project.parent / "config"))
+        assert names_in(take_snapshot()) == ["né 1.py"]
+
+    def test_private_files_and_environments_stay_though_git_would_add_them(self, project):
+        git(project, "init")
+        names = ["a.py", ".env", "my env/pyvenv.cfg", "sub/env/pyvenv.cfg", "sub/env/lib/x.py", "gpupool_runs/1/out"]
+        write(project, dict.fromkeys(names, ""))
+        assert names_in(take_snapshot()) == ["a.py"]
+
+    def test_a_file_that_was_deleted_and_not_yet_committed_is_gone(self, project):
+        write(project, {"a.py": "", "b.py": ""})
+        git(project, "init", "add .")
+        (project / "b.py").unlink()
+        assert names_in(take_snapshot()) == ["a.py"]
+
+    def test_a_repository_that_ignores_the_whole_project_does_not_count(self, project):
+        write(project.parent, {".gitignore": "*"})
+        git(project.parent, "init")
+        write(project, {"pyproject.toml": "", "a.py": ""})
+        assert names_in(take_snapshot()) == ["a.py", "pyproject.toml"]
+
+    def test_a_repository_that_git_cannot_read_is_an_error_in_its_words(self, project):
+        git(project, "init")
+        write(project, {".git/index": "damaged"})
+        with pytest.raises(gp.SpecError, match="(?s)git cannot list the files.*index"):
+            take_snapshot()
+
+
+def test_every_module_that_the_function_uses_travels_however_it_is_laid_out(pool, project, monkeypatch):
+    elsewhere = project.parent / "elsewhere"
+    write(project, {".gitignore": "*_pb2.py", "user.py": "import made_pb2\nWORD = made_pb2.WORD"})
+    write(project, {"made_pb2.py": "WORD = 'ignored'"})
+    write(elsewhere, {"space/inner/part.py": "WORD = 'namespace'", "late.py": "WORD = 'not loaded yet'"})
+    write(elsewhere, {"package/__init__.py": "", "package/word.txt": "data file", "unused.py": ""})
+    write(project.parent, {"shared/__init__.py": "from .inner import WORD", "shared/inner.py": "WORD = 'link'"})
+    (project / "linked").symlink_to(project.parent / "shared")
+    monkeypatch.syspath_prepend(elsewhere)
+    monkeypatch.syspath_prepend(project)
+    part = importlib.import_module("space.inner.part")
+
+    @gp.function
+    def words():
+        import late
+        import linked
+        import package
+        import user
+
+        data = Path(package.__file__).with_name("word.txt").read_text()
+        return [user.WORD, part.WORD, late.WORD, linked.WORD, data, importlib.util.find_spec("unused")]
+
+    try:
+        assert words() == ["ignored", "namespace", "not loaded yet", "link", "data file", None]
+    finally:
+        for name in ("space", "space.inner", "space.inner.part"):
+            del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "FileNotFoundError: [Errno 2] No such file or directory: 'data/train.csv'",
+        "FileNotFoundError: data/train.csv not found.",
+        "RuntimeError: unable to open file </nodes/0/work/0a1b/project/data/train.csv> in read-only mode",
+        "cat: data/train.csv: No such file or directory",
+        'OSError: The path "./data/train.csv" does not exist',
+    ],
+)
+def test_any_complaint_about_an_ignored_file_gets_a_hint(project, said):
+    write(project, {".gitignore": "data", "data/train.csv": ""})
+    assert missing_file_hint(said).startswith("data/train.csv exists here, but it is ignored")
+
+
+def test_a_file_that_was_sent_gets_no_hint(project):
+    write(project, {"data/train.csv": ""})
+    assert missing_file_hint("KeyError: column x not found in data/train.csv") == ""
+
+
+def test_a_program_that_misses_an_ignored_file_gets_the_hint(pool, project):
+    write(project, {".gitignore": "data", "data/train.csv": ""})
+    job = pool.launch("cat", ["data/train.csv"], gpus=1, torch=False)
+    with pytest.raises(gp.JobError, match="data/train.csv exists here.*--include"):
+        job.attend()

@@ -52,6 +52,9 @@ def execute(link, code):
 
 
 def test_a_dask_cluster_with_a_notebook_that_finds_its_workers(project, monkeypatch):
+    import distributed
+    from distributed.comm.core import FatalCommClosedError
+
     show_cards(project.parent / "cards", monkeypatch)
     cluster = gp.Cluster(n_workers=2, worker_gpu=1, worker_options={"nthreads": 1}, jupyter=True, cloud="local")
     client = cluster.get_client()
@@ -67,6 +70,11 @@ def test_a_dask_cluster_with_a_notebook_that_finds_its_workers(project, monkeypa
         execute(cluster.jupyter_link, "import distributed; print(distributed.Client().nthreads().values())")
         == "dict_values([1, 1])"
     )
+
+    for scheme in ("tcp", "tls"):
+        stranger = distributed.Security.temporary() if scheme == "tls" else None
+        with pytest.raises((OSError, FatalCommClosedError)):
+            distributed.Client(cluster.scheduler_address.replace("tls", scheme), security=stranger, timeout=2)
 
     def idle_for():
         return cluster.runner.door().ask("limits")["idle_for"]
@@ -181,3 +189,26 @@ def test_the_report_plots_real_readings_and_keeps_text_as_text(project):
     page = job_html(record, samples, whole_page=True)
     assert "720.0,40.0" in page and "720.0,120.0" in page and len(page) < 30_000
     assert summary(record).endswith("failed in 30m, cost $5.00, mean GPU use 75%.")
+
+
+def test_with_no_stack_a_rehearsal_has_the_shape_that_a_cloud_would_give(project, monkeypatch):
+    monkeypatch.setenv("GPUPOOL_CLOUD", "local")
+    code = """
+from gpupool import runtime
+from gpupool.compute import GPUType
+from gpupool.launcher import distributed
+from gpupool.ray import ray_launch
+
+@distributed(gpus=8, gpu_type=GPUType.A10, remote=True)
+def place():
+    return runtime.get_global_rank(), runtime.get_node_rank()
+
+@ray_launch(gpus=16, remote=True, gpu_type="h100")
+def gpus():
+    import ray
+    return [node["Resources"]["GPU"] for node in ray.nodes()]
+
+print(place.distributed() == [(rank, 0) for rank in range(8)], gpus.distributed())
+"""
+    assert run(sys.executable, "-c", code).stdout.splitlines()[-1] == "True [8.0, 8.0]"
+    assert not processes_under(project.parent / "home") and not list(project.iterdir())

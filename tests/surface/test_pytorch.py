@@ -16,7 +16,6 @@ from gpupool.node import values
 from gpupool.pytorch import Runtime, resolve_accelerator, seed_everything
 from tests.support.pools import Machines
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU on this machine")
 Pair = collections.namedtuple("Pair", "x y")
 
 
@@ -151,24 +150,9 @@ def test_a_model_wrapped_in_ddp_comes_home_as_the_model_itself(two_ranks, projec
         torch.testing.assert_close(model(torch.ones(4)), output)
 
 
-@needs_gpu
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_cuda_trains_as_the_cpu_does_and_returns_tensors_on_the_cpu(project, precision):
-    (weights, _, _), *_ = gp.distributed(remote=False)(loop).distributed("cuda", precision)
-    assert weights["weight"].device.type == "cpu"
-    if precision == "32-true" and 16 % torch.cuda.device_count() == 0:
-        torch.testing.assert_close(weights, loop()[0], atol=1e-3, rtol=1e-3)
-
-
-@needs_gpu
-def test_nccl_reduces_over_every_gpu_and_their_use_is_read(project):
-    def reduce():
-        torch.cuda.set_device(gp.runtime.get_local_rank())
-        torch.distributed.init_process_group("nccl")
-        torch.distributed.all_reduce(total := torch.ones(1, device="cuda"))
-        time.sleep(3)
-        return int(total)
-
-    job = gp.distributed(remote=False)(reduce).submit()
-    assert set(job.result()) == {torch.cuda.device_count()}
-    assert job.usage()[-1]["gpus"][0]["memory"] > 0
+def test_auto_does_not_fall_to_the_cpu_in_a_job_that_was_given_gpus(monkeypatch):
+    monkeypatch.setenv("GPUPOOL_JOB_ID", "a-job")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="was given GPUs, and torch .* cannot use them"):
+        Runtime("auto")

@@ -11,6 +11,7 @@ import typer
 
 import gpupool
 from gpupool.cli import catalog, doctor, images, jobs, nodes, stacks, sweep
+from gpupool.proxy import exempt_loopback
 from gpupool.terminal import say
 
 _PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -41,6 +42,7 @@ def _top(
 
 
 def main() -> None:
+    exempt_loopback()
     try:
         app(prog_name="gpupool")
     except gpupool.GpuPoolError as error:

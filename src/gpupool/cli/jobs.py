@@ -57,6 +57,10 @@ def run(
     retries: Annotated[int, typer.Option(help="Reruns after a lost node or a spot notice.")] = 0,
     retry_on_error: Annotated[bool, typer.Option("--retry-on-error", help="Also after its own failure.")] = False,
     cold: Annotated[bool, typer.Option("--cold", help="Import nothing ahead of the script.")] = False,
+    mlflow: Annotated[
+        bool | None,
+        typer.Option("--mlflow/--no-mlflow", help="One run for all ranks. Default: if the code imports it."),
+    ] = None,
     local: Local = False,
 ) -> None:
     """Run a script with one rank a GPU, as torchrun would."""
@@ -80,6 +84,7 @@ def run(
         retries=retries,
         retry_on_error=retry_on_error,
         warm=not cold,
+        mlflow=mlflow,
         remote=True,
         stack=attach(stack, local),
     )

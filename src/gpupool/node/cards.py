@@ -119,11 +119,13 @@ def share_of(claim: Claim, seen: Survey, most_seen: int) -> Share:
         if unknown := [name for name, device in named.items() if device is None]:
             return Share(unfit=f"has no GPU {unknown[0]}. Check the pool's `devices` against `nvidia-smi -L` there")
         devices = [device for device in dict.fromkeys(named.values()) if device is not None]
-    if claim.gpus is not None and len(devices) >= claim.machine_gpus:
+        if len(devices) < len(named):
+            return Share(unfit="has a GPU that the pool's `devices` names twice. Keep one name")
+    if claim.gpus is not None and (claim.names or len(devices) >= claim.machine_gpus):
         return Share(devices[claim.first : claim.first + claim.gpus])
     expected = {"local": 0, "ssh": most_seen}.get(claim.cloud, claim.gpus or 0)
     shown = len(seen.cards) if claim.cloud == "ssh" else len(devices)
-    if shown < expected and (claim.gpus or 0) <= expected and not claim.names:
+    if shown < expected and (claim.gpus or 0) <= expected:
         remedy = "Mend the card or its driver and run `gpupool up`, or lower `gpus_per_node`"
         return Share(unfit=f"shows {shown} of its {expected} GPUs. {remedy}")
     return Share(devices if claim.gpus is None else [])

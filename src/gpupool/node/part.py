@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpupool.node import hardware
+from gpupool.node.bootstrap import short_folder
 from gpupool.node.cards import Device
 from gpupool.node.environments import Build
 from gpupool.node.files import receive_files, send_files
@@ -20,6 +21,7 @@ from gpupool.node.folders import JobFolder, remark
 from gpupool.node.job.plan import PROGRAM
 from gpupool.node.replica import Replica
 from gpupool.node.wire import BEAT_SECONDS, SILENCE_SECONDS, Link, LinkLost, Message, Refused, trouble
+from gpupool.proxy import exempt_loopback
 
 if TYPE_CHECKING:
     from gpupool.node.worker import Worker
@@ -37,7 +39,9 @@ class Part:
         if not self.on_head:
             self.folder = JobFolder(worker.root / "parts" / f"{order['job']}.{order['attempt']}")
         self._events: queue.Queue[Message] = queue.Queue(64)
-        self._build = Build(order["secrets"]["build"], lambda line: self.emit(event="log", body=remark(line)))
+        self._build = Build(
+            order["secrets"]["build"], lambda line: self.emit(event="log", body=remark(line)), self.request["snapshot"]
+        )
         self._supervisor: Link | None = None
         self._lock = threading.Lock()
         self._heads_copy = Replica(self.folder.path)
@@ -135,25 +139,30 @@ class Part:
             copy = worker.workdirs.borrow(request["snapshot"], request["project"], request["cwd"], self.folder.output)
             code = cleanup.enter_context(copy)
         # Short, because Ray puts sockets in it.
-        scratch = Path(tempfile.mkdtemp(prefix="gp-", dir="/tmp"))
+        scratch = Path(tempfile.mkdtemp(prefix="gp-", dir=short_folder()))
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         variables = {**self._defaults(), **request["env"], **self.order["secrets"]["job"]}
+        variables |= self._proxy_exceptions(variables)
         devices = self.devices
         supervisor = cleanup.enter_context(
             worker.starter.supervisor(environment, variables, request, scratch, bool(devices), self.order["more"])
         )
         plan = {
-            **{key: self.order[key] for key in ("job", "node_rank", "ranks", "hosts")},
+            **{key: self.order[key] for key in ("job", "node_rank", "ranks", "hosts", "token")},
             **{key: request[key] for key in ("launcher", "target", "python")},
             "slots": len(self.order["slots"]) if request["slot"] == "gpu" else 0,
             "devices": devices,
+            "share": len(self.order["slots"]) / worker.slots[request["slot"]],
+            "script": str(code / request["script"]) if request.get("script") else None,
+            "logging": request.get("logging"),
+            "starts_ray_itself": request.get("starts_ray_itself", False),
             "cold": not request["preload"],
             "tracks_in_output": "GPUPOOL_MLFLOW_STORE" in request["node_env"].get(worker.name, {}),
             "folder": str(self.folder.path),
             "scratch": str(scratch),
             "cwd": str(code / request["cwd"]),
             "path": [*(str(code / entry) for entry in request["path"]), PROGRAM],
-            "env": {**variables, **self._assigned(devices)},
+            "env": {**variables, **self._assigned(devices), "GPUPOOL_CODE_DIR": str(code)},
         }
         try:
             with self._lock:
@@ -185,8 +194,11 @@ class Part:
         """What the job's own `env` may override."""
         hosts, rank = self.order["hosts"], self.order["node_rank"]
         variables = {"OMP_NUM_THREADS": "1"} if self.order["ranks"][rank] > 1 else {}
+        # With no `=`, NCCL takes eth1 for a prefix of eth10 too.
         if interface := hardware.interface_towards(hosts[rank - 1]):
-            variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+            variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+        if ":" in hosts[0]:
+            variables["NCCL_SOCKET_FAMILY"] = "AF_INET6"
         if self.request["launcher"] == "ray":
             variables |= {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
             variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if hardware.is_loopback(hosts[0]) else "1"
@@ -195,6 +207,18 @@ class Part:
             if os.path.isdir("/usr/local/cuda/bin") and self.request["environment"]["kind"] != "container":
                 variables["CUDA_HOME"] = "/usr/local/cuda"
         return {name: value for name, value in variables.items() if name not in os.environ}
+
+    def _proxy_exceptions(self, variables: dict[str, str]) -> dict[str, str]:
+        """A proxy cannot reach loopback, or the job's other nodes."""
+        before = {**os.environ, **variables}
+        after = dict(before)
+        exempt_loopback(after)
+        changed = {name: value for name, value in after.items() if before.get(name) != value}
+        peers = [host for host in self.order["hosts"] if not hardware.is_loopback(host)]
+        if peers and "no_proxy" in after:
+            names = [name for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy") if after.get(name, "*") != "*"]
+            changed |= {name: ",".join([after[name], *peers]) for name in names}
+        return changed
 
     def _assigned(self, devices: list[Device]) -> dict[str, str]:
         return {

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import io
 import os
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from gpupool.node import efa
 from gpupool.node.environments import Environment
 from gpupool.node.files import digest_of, modified
 from gpupool.node.job.plan import python_command
@@ -24,6 +27,7 @@ from gpupool.node.wire import Link, Message
 WARM_SECONDS = 600
 MOST_WARM = 4
 SPARE_SECONDS = 1
+MOST_OPEN_FILES = 1 << 20
 # Read while torch, NumPy, Ray or Python itself load, and ignored after a fork.
 READ_AT_IMPORT = re.compile(
     r"(OMP|MKL|KMP|GOMP|OPENBLAS|NUMEXPR|NPY|ATEN|DNNL|ONEDNN|TRITON|MALLOC|GLOG|LD|LC|RAY|GRPC)_"
@@ -102,7 +106,8 @@ class Starter:
                 self._dismiss(min(self._warm, key=lambda other: self._warm[other].used))
             control, theirs = socket.socketpair()
             with theirs:
-                env = {**os.environ, **environment.variables, **early}
+                env = {**os.environ, **environment.variables}
+                env |= {**_own_libraries_first(environment, env), **early}
                 command = python_command(environment.python, "warm", *preload)
                 self._warm[key] = Warm(subprocess.Popen(command, stdin=theirs.fileno(), env=env), control)
         self._warm[key].used = time.monotonic()
@@ -132,14 +137,30 @@ class Starter:
             process.kill()
 
 
+def _own_libraries_first(environment: Environment, env: dict[str, str]) -> dict[str, str]:
+    """A login's LD_LIBRARY_PATH would put the system's cuDNN or NCCL in place of those that torch was built for.
+
+    The login's own entries stay, since AWS's NCCL plugin finds libcudart there.
+    """
+    own = [folder for site in environment.site for folder in sorted(glob.glob(f"{glob.escape(site)}/nvidia/*/lib"))]
+    if own and env.get("LD_LIBRARY_PATH"):
+        return {"LD_LIBRARY_PATH": os.pathsep.join([*own, env["LD_LIBRARY_PATH"]])}
+    return {}
+
+
 def _in_container(environment: Environment, early: dict[str, str], mounts: list[str], gpus: bool) -> list[str]:
     docker = environment.engine == "docker"
     command = [environment.engine, "run", "--rm", "-i", "--network=host", "--ipc=host", "--log-driver=none"]
     # Files that the job writes must stay the login's. Rootless podman sees to that itself.
     command += [f"--user={os.getuid()}:{os.getgid()}", "--ulimit=memlock=-1"] if docker else ["--user=0"]
+    # Docker's own default is 1,024 open files, too few for a DataLoader's workers. Rootless podman cannot pass ours.
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if not 0 < open_files < MOST_OPEN_FILES:
+        open_files = MOST_OPEN_FILES
+    command += [f"--ulimit=nofile={open_files}:{open_files}"]
     command += ["--env=HOME=/tmp", "--env=USER=gpupool"] if docker else []
     command += ["--gpus=all" if docker else "--device=nvidia.com/gpu=all"] if gpus else []
-    command += ["--device=/dev/infiniband"] if docker and os.path.isdir("/dev/infiniband") else []
+    command += ["--device=/dev/infiniband"] if (docker and os.path.isdir("/dev/infiniband")) or efa.attached() else []
     command += [f"--volume={path}:{path}" for path in mounts]
     command += [f"--env={name}" for name in early]
     python, *arguments = python_command(environment.python, "supervisor")

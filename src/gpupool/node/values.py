@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import linecache
 import marshal
@@ -17,6 +18,10 @@ import cloudpickle
 
 # Below this a storage is copied when it is loaded, which leaves it resizable.
 LARGE_BYTES = 16 << 20
+_CachedFunction = type(functools.cache(abs))
+_DISPATCHER_CODE = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
+DEFINITIONS = (type, types.FunctionType, _CachedFunction)
+"""What plain pickle stores by its name."""
 
 
 def load_storage(data: bytearray) -> Any:
@@ -50,8 +55,50 @@ def _last_line(code: types.CodeType) -> int:
     return max([code.co_firstlineno, *inner, *(line for *_, line in code.co_lines() if line)])
 
 
-class _Pickler(cloudpickle.Pickler):
+def load_cached_function(function: types.FunctionType, maxsize: int | None, typed: bool) -> object:
+    """Its name is in stored results."""
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def restore_dispatcher(dispatcher: Any, state: tuple[dict[type, object], dict[str, object]]) -> None:
+    """Its name is in stored results."""
+    registry, attributes = state
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+    for name, value in attributes.items():
+        setattr(dispatcher, name, value)
+
+
+def _cannot_be_imported(function: Any) -> bool:
+    return getattr(function, "__module__", None) == "__main__" or "<locals>" in getattr(function, "__qualname__", "")
+
+
+def _reduce_decorated(value: Any) -> Any:
+    """What functools' decorators make holds locks and weak references, so it is made anew. None for anything else."""
+    if type(value) is functools.cached_property:
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if type(value) is functools.singledispatchmethod:
+        return functools.singledispatchmethod, (value.func,), {"dispatcher": value.dispatcher}
+    if type(value) is _CachedFunction and _cannot_be_imported(value):
+        settings = value.cache_parameters()
+        attributes = {name: each for name, each in vars(value).items() if name != "cache_parameters"}
+        return load_cached_function, (value.__wrapped__, settings["maxsize"], settings["typed"]), attributes
+    if type(value) is types.FunctionType and value.__code__ is _DISPATCHER_CODE and _cannot_be_imported(value):
+        registry = dict(value.registry)  # type: ignore[attr-defined]
+        names = {name: getattr(value, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")}
+        return functools.singledispatch, (registry[object],), (registry, names), None, None, restore_dispatcher
+    return None
+
+
+class Pickler(cloudpickle.Pickler):
+    """Sends what a script defines by value, and tensors on the CPU."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=5)
+
     def reducer_override(self, value: Any) -> Any:
+        if reduced := _reduce_decorated(value):
+            return reduced
         if type(value) is types.CodeType:
             source = linecache.getlines(value.co_filename)[value.co_firstlineno - 1 : _last_line(value)]
             return load_code, (marshal.dumps(value), source)
@@ -69,7 +116,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def dump(value: Any, file: IO[bytes]) -> None:
-    _Pickler(file, protocol=5).dump(value)
+    Pickler(file).dump(value)
 
 
 def dumps(value: Any) -> bytes:

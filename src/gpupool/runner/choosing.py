@@ -12,6 +12,7 @@ from gpupool.node.allotment import allot
 from gpupool.options import Options
 from gpupool.runner.faults import Ended
 from gpupool.runner.group import Group
+from gpupool.terminal import say
 from gpupool.units import count
 
 ONE_PROCESS = ("function", "service")
@@ -68,8 +69,24 @@ def choose_groups(groups: list[Group], kind: str, options: Options, any_pool: bo
     raise SpecError(f"No pool can ever hold a {kind} job on {wanted}: {found}. Ask for less, or grow a pool.")
 
 
-def shape(group: Group, kind: str, options: Options, fresh: bool = False) -> dict[str, Any]:
-    """The slots to ask the head for. Without GPUs a job takes CPU slots, one on each node."""
+def _without_cards_in_use(group: Group, sizes: dict[str, int], nodes: int) -> dict[str, int]:
+    """If that leaves too few nodes, the job asks for all the cards, and waits for them."""
+    if group.pool.on_cloud or not any(member["real_gpus"] for member in group.members):
+        return sizes
+    occupied = group.ask("occupied")["slots"]
+    free = {name: size - len(occupied.get(name, [])) for name, size in sizes.items()}
+    if free == sizes or sum(map(bool, free.values())) < nodes:
+        return sizes
+    total = count(sum(sizes.values()), "GPU")
+    say(f"Other programs are using some of pool {group.pool.name}'s {total}, so the job gets {sum(free.values())}.")
+    return free
+
+
+def shape(group: Group, kind: str, options: Options, shares_cards: bool, fresh: bool = False) -> dict[str, Any]:
+    """The slots to ask the head for. Without GPUs a job takes a CPU slot on each node, and a Ray job all of them.
+
+    With `shares_cards`, cards that other programs are using count too.
+    """
     if kind == "service" and not options.gpus:
         return {"slot": "cpu", "count": 0, "nodes": 1}
     # Nodes that were missing may be back, but trying a dead one is slow.
@@ -78,14 +95,19 @@ def shape(group: Group, kind: str, options: Options, fresh: bool = False) -> dic
     slot = "gpu" if options.gpus or (options.gpus is None and any(group.sizes("gpu").values())) else "cpu"
     sizes = group.sizes(slot)
     nodes = 1 if kind in ONE_PROCESS else options.nodes or (len(sizes) if slot == "cpu" else None)
-    whole = nodes if slot == "cpu" or kind in ONE_PROCESS else sum(sorted(sizes.values())[-(nodes or 0) :])
+    if kind in ONE_PROCESS or (slot == "cpu" and kind != "ray"):
+        whole = nodes
+    else:
+        counts_free = slot == "gpu" and not options.gpus and not shares_cards
+        usable = _without_cards_in_use(group, sizes, nodes or 1) if counts_free else sizes
+        whole = sum(sorted(usable.values())[-(nodes or 0) :])
     wanted: dict[str, Any] = {"slot": slot, "count": options.gpus or whole, "nodes": nodes}
     if (nodes or 0) > wanted["count"]:
         raise SpecError(f"gpus={options.gpus} cannot be spread over nodes={nodes}. Ask for fewer nodes.")
     if sizes and allot(wanted, sizes, set()):
         return wanted
     if not fresh:
-        return shape(group, kind, options, fresh=True)
+        return shape(group, kind, options, shares_cards, fresh=True)
     if leaving := group.head().facts["leaving"]:
         raise Ended(f"Pool {group.pool.name} {leaving['message']}. `gpupool up` brings it back.")
     troubles = "".join(f" {each['name']} {each['trouble']}." for each in group.members if each["trouble"])

@@ -17,6 +17,7 @@ from gpupool.node.folders import ACTIVE, Record
 from gpupool.node.wire import LinkLost
 from gpupool.runner.directory import Directory, Sighting
 from gpupool.runner.faults import Unreachable
+from gpupool.runner.hints import missing_file_hint
 from gpupool.runner.printing import Printer
 from gpupool.runner.project import RUNS
 from gpupool.runner.recipes import PYTHON
@@ -32,6 +33,7 @@ class Job(Generic[R]):
     def __init__(self, directory: Directory, sighting: Sighting) -> None:
         self.whereabouts = Whereabouts(directory, sighting)
         self.id: str = self.record["id"]
+        self._log_tail = ""
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.record['name']}: {self.record['state']}>"
@@ -73,7 +75,10 @@ class Job(Generic[R]):
         last = max(self.record["ranks"], len(self.record["nodes"])) - 1
         if rank is not None and not 0 <= rank <= last:
             raise SpecError(f"Job {self.id} has no rank {rank}. Choose from 0 to {last}.")
-        return self.whereabouts.follow(Printer(into, rank), wait)
+        printer = Printer(into, rank)
+        state = self.whereabouts.follow(printer, wait)
+        self._log_tail = printer.tail.decode(errors="replace")
+        return state
 
     def cancel(self) -> None:
         """Returns when its processes are gone. Cancelling a job that is over does nothing."""
@@ -184,10 +189,9 @@ class Job(Generic[R]):
                 cause = self._read("exception", self._unpickle).get("exception")
             if not isinstance(cause, BaseException):
                 cause, text = None, f"{text}\nThe exception itself could not be rebuilt here."
-        missing = cause.filename if isinstance(cause, FileNotFoundError) else None
-        if isinstance(missing, str) and os.path.exists(missing):
-            text += f"\n{missing} exists here, but a job gets only the project's files that are not ignored."
-            text += " Keep it in the project, and name it by a relative path and in include= or --include."
+        if error["kind"] in ("raised", "exited"):
+            said = error.get("traceback") or self._log_tail
+            text = "\n".join(filter(None, [text, missing_file_hint(said)]))
         with contextlib.suppress(NodeError):
             self._mark("result")
         if error["kind"] in NODE_FAULTS:

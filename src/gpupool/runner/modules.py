@@ -1,4 +1,4 @@
-"""The caller's own code that lies outside the project."""
+"""The caller's own modules that the project's files may not hold: ignored ones, and those from elsewhere."""
 
 from __future__ import annotations
 
@@ -9,25 +9,49 @@ from pathlib import Path
 
 from gpupool.node.files import is_installed
 from gpupool.runner.packages import importable, local_packages, site_stamps
-from gpupool.runner.program import PACKAGE
+
+_NOT_THE_JOBS = ("__main__", "__mp_main__", "sitecustomize", "usercustomize", "gpupool")
 
 
-@functools.lru_cache(4096)
-def _stray(file: str, root: str) -> Path | None:
-    file = os.path.abspath(file)
-    if is_installed(file) or file.startswith(root + os.sep) or not file.endswith(".py"):
+def own_folders() -> list[str]:
+    """The entries of `sys.path` that hold the user's code."""
+    return list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if not is_installed(entry)))
+
+
+@functools.lru_cache(1 << 14)
+def _place(name: str, file: str, root: Path) -> tuple[str, Path] | None:
+    """Where a module goes in a snapshot, and the file or folder that goes there.
+
+    A package from outside the project travels whole. Of a namespace package, only the parts that are used do.
+    """
+    path, parts = Path(os.path.abspath(file)), name.split(".")
+    if is_installed(str(path)) or parts[0] in _NOT_THE_JOBS or not path.is_file():
         return None
-    return Path(file).parent if file.endswith("__init__.py") else Path(file)
+    inner = path.parts[-len(parts) - (path.stem == "__init__") :]
+    if [part.partition(".")[0] for part in inner[: len(parts)]] != parts:
+        inner = (f"{name}{path.suffix}",) if len(parts) == 1 else ()  # it was loaded under a name of its own
+    if path.is_relative_to(root):
+        packages = [folder for folder in path.parents[: max(len(inner) - 1, 0)] if folder.is_relative_to(root)]
+        whole = next((folder for folder in reversed(packages) if folder.is_symlink()), path)
+        return f"project/{whole.relative_to(root)}", whole
+    for depth in range(1, len(inner)):
+        folder = path.parents[len(inner) - 1 - depth]
+        if (folder / "__init__.py").is_file():
+            return "/".join(["extra", *inner[:depth]]), folder
+    return ("/".join(["extra", *inner]), path) if inner else None
 
 
-def outside_code(root: Path, script: Path | None, same_environment: bool) -> dict[str, Path]:
-    """Files and folders, by the name that each is imported or found under."""
-    found = list(local_packages(site_stamps(), only_editable=same_environment))
-    for name, module in list(sys.modules.items()):
-        if "." not in name and name not in ("__main__", "__mp_main__", "sitecustomize", "usercustomize"):
-            file = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(file, str) and (stray := _stray(file, str(root))):
-                found.append(stray)
+def module_places(root: Path, used: dict[str, Path], script: Path | None, same_environment: bool) -> dict[str, Path]:
+    """Files and folders, by their place in a snapshot. `used` are the modules that the job's code imports."""
+    whole = list(local_packages(site_stamps(), only_editable=same_environment))
     if script and not script.is_relative_to(root) and not is_installed(str(script)):
-        found += [script, *importable(script.parent)]
-    return {path.name: path for path in found if path != PACKAGE}
+        whole += [script, *importable(script.parent)]
+    places = {f"extra/{path.name}": path for path in whole if path.name != "gpupool"}
+    # Code can also import by a name that it computes, so whatever the caller has loaded from elsewhere goes too.
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not is_installed(file):
+            place = _place(name, file, root)
+            if place and place[0].startswith("extra/"):
+                places[place[0]] = place[1]
+    return places | dict(filter(None, (_place(name, str(path), root) for name, path in used.items())))

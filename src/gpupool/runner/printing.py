@@ -9,6 +9,8 @@ from typing import IO, Any
 
 from gpupool.node.folders import REMARK, STDOUT, take_entries
 
+TAIL_BYTES = 2000
+
 
 def _mark(rank: int) -> bytes:
     return b"gpupool: " if rank == REMARK else b"[rank %d] " % rank
@@ -20,6 +22,8 @@ class Printer:
         self.into, self.only = into, rank
         self.offset = 0
         self.marked = False
+        self.tail = b""
+        """The last of what the ranks wrote."""
         self._pending = bytearray()
         self._unfinished: dict[tuple[int, int], bytes] = {}
         self._decoders: dict[int, Any] = {}
@@ -35,6 +39,7 @@ class Printer:
         for rank, stream, data in take_entries(self._pending):
             if self.only in (None, rank):
                 self._show(rank, stream, data)
+                self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
 
     def _show(self, rank: int, stream: int, data: bytes) -> None:
         if rank != REMARK and (not self.marked or self.only is not None):

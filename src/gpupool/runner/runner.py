@@ -13,20 +13,19 @@ from gpupool.errors import NodeError, SpecError, argument, suggest
 from gpupool.inventory import Inventory, Node
 from gpupool.node.folders import no_such_job
 from gpupool.options import Options
-from gpupool.runner import limits
+from gpupool.runner import blocks, limits
 from gpupool.runner.choosing import choose_groups
 from gpupool.runner.directory import Directory, Sighting
 from gpupool.runner.door import Door
 from gpupool.runner.faults import Ended
 from gpupool.runner.group import CloudView, Group, on_all
 from gpupool.runner.job import Job
+from gpupool.runner.packing import Call, Packed, pack
+from gpupool.runner.reach import Code
 from gpupool.runner.sources import OnNode
-from gpupool.runner.submission import Call, Submission
+from gpupool.runner.submission import Submission
 from gpupool.terminal import say, step
 from gpupool.units import parse_duration
-
-entered: list[Runner] = []
-"""The runners of the enclosing `with` blocks, innermost last."""
 
 
 class Runner:
@@ -43,12 +42,12 @@ class Runner:
         self.directory = Directory(inventory, self.groups, cloud)
 
     def __enter__(self) -> Runner:
-        entered.append(self)
+        blocks.enter(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        entered.remove(self)
-        self.close()
+        if blocks.leave(self):
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Runner of {self.inventory.name}: {', '.join(node.name for node in self.nodes)}>"
@@ -153,19 +152,25 @@ class Runner:
     def submit(
         self, kind: str, call: Call, options: Options, detached: bool, secret_env: dict[str, str] | None = None
     ) -> Job[Any]:
-        return self._send(self._prepare(kind, _name_of(call[0]), options), call, detached, secret_env)
+        packed = pack(call)
+        return self._send(self._prepare(kind, _name_of(call[0]), options, packed.code), packed, detached, secret_env)
 
     def map(
         self, kind: str, function: Callable[..., Any], calls: Iterable[Call], options: Options, return_exceptions: bool
     ) -> list[Any]:
         from gpupool.runner.mapping import MOST_IN_FLIGHT, run_all
 
+        def send(prepared: Submission, call: Call) -> Job[Any]:
+            return self._send(prepared, pack(call), detached=False)
+
         lanes = []
+        sample = pack((function, (), {}))
+        sample.file.close()
         for group in self._usable(kind, options):
-            prepared = Submission(group, kind, _name_of(function), options, None, self.in_place)
+            prepared = Submission(group, kind, _name_of(function), options, sample.code, self.in_place)
             # Twice what fits, so that the head always has the next job at hand.
             width = 2 * sum(group.sizes(prepared.request["slot"]).values()) // prepared.request["count"]
-            lanes.append([functools.partial(self._send, prepared, detached=False)] * width)
+            lanes.append([functools.partial(send, prepared)] * width)
         mixed = [lane for turn in itertools.zip_longest(*lanes) for lane in turn if lane]
         return run_all(mixed[:MOST_IN_FLIGHT], list(calls), _name_of(function), return_exceptions)
 
@@ -179,11 +184,11 @@ class Runner:
                 load[group] = len(group.ask("overview")["active"]) / len(group.doors)
         return sorted(load, key=load.__getitem__) or groups[:1]
 
-    def _prepare(self, kind: str, name: str, options: Options, command: list[str] | None = None) -> Submission:
-        return Submission(self._usable(kind, options)[0], kind, name, options, command, self.in_place)
+    def _prepare(self, kind: str, name: str, options: Options, work: list[str] | Code) -> Submission:
+        return Submission(self._usable(kind, options)[0], kind, name, options, work, self.in_place)
 
     def _send(
-        self, prepared: Submission, call: Call | None, detached: bool, secret_env: dict[str, str] | None = None
+        self, prepared: Submission, call: Packed | None, detached: bool, secret_env: dict[str, str] | None = None
     ) -> Job[Any]:
         record = prepared.send(call, detached, secret_env)
         return Job(self.directory, Sighting(record, OnNode(self.directory.doors[record["head"]])))

@@ -7,23 +7,22 @@ import io
 import itertools
 import json
 import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpupool.errors import GpuPoolError, SpecError, argument
-from gpupool.home import home
-from gpupool.node.files import Signature, is_installed, send_file, signature
+from gpupool.node.files import Signature, send_file, signature
 from gpupool.node.store import content_digest
 from gpupool.node.wire import Link
-from gpupool.runner.modules import outside_code
-from gpupool.runner.project import Walk, project_root
+from gpupool.runner.modules import own_folders
+from gpupool.runner.project import Files, folder_files, included_files, left_out, project_files, project_root
 from gpupool.terminal import say
 from gpupool.units import parse_size, show_bytes
 
 DEFAULT_LIMIT = "256MB"
 LARGE_BYTES = 20 << 20
+_roots_looked_over: set[Path] = set()
 _digests: dict[str, tuple[Signature, str]] = {}
 
 
@@ -43,8 +42,7 @@ class Snapshot:
         return f"project/{path.relative_to(self.root)}" if path.is_relative_to(self.root) else None
 
     def import_path(self) -> list[str]:
-        entries = [os.path.abspath(entry) for entry in sys.path if not is_installed(entry)]
-        return [*dict.fromkeys(filter(None, (self.place_of(Path(entry)) for entry in entries))), "extra"]
+        return [*filter(None, (self.place_of(Path(folder)) for folder in own_folders())), "extra"]
 
     def send(self, link: Link, digests: list[str]) -> None:
         for digest in digests:
@@ -55,21 +53,22 @@ class Snapshot:
         link.send()
 
 
-def take_snapshot(include: Sequence[str] = (), script: Path | None = None, same_environment: bool = False) -> Snapshot:
-    """`same_environment` says that the job runs in this interpreter, and so has all that is installed in it."""
+def take_snapshot(include: Sequence[str] = (), also: Mapping[str, Path] | None = None) -> Snapshot:
+    """`also` has further files and folders, by their place in the snapshot."""
     root = project_root()
-    own_script = [str(script)] if script and script.is_relative_to(root) else []
-    walk = Walk([_pattern(root, each) for each in [*include, *own_script]], skip=[str(home())])
-    files = {f"project/{name}": (entry.path, entry.stat()) for name, entry in walk.files(str(root))}
-    main = script or getattr(sys.modules["__main__"], "__file__", None)
-    for top, path in outside_code(root, Path(main).absolute() if main else None, same_environment).items():
+    own = project_files(root)
+    for each in include:
+        own |= included_files(root, _pattern(root, each))
+    files = {f"project/{name}": (f"{root}/{name}", status) for name, status in own.items()}
+    for place, path in (also or {}).items():
+        if place in files:
+            continue
         if path.is_dir():
-            files |= {f"extra/{top}/{name}": (each.path, each.stat()) for name, each in Walk().files(str(path))}
+            files |= {f"{place}/{name}": (f"{path}/{name}", status) for name, status in folder_files(path).items()}
         elif path.is_file():
-            files[f"extra/{top}"] = str(path), path.stat()
+            files[place] = str(path), path.stat()
     _check_size(root, files)
-    for ignored in walk.left_out:
-        _mention_if_large(ignored)
+    _mention_large_ignored(root, own)
     manifest, sources = {}, {}
     for name, (source, status) in sorted(files.items()):
         if _digests.get(source, (None,))[0] != signature(status):
@@ -104,7 +103,14 @@ def _check_size(root: Path, files: dict[str, tuple[str, os.stat_result]]) -> Non
         )
 
 
-@functools.cache
+def _mention_large_ignored(root: Path, sent: Files) -> None:
+    """Once in a process, since it reads every folder again."""
+    if root not in _roots_looked_over:
+        _roots_looked_over.add(root)
+        for path in left_out(root, sent):
+            _mention_if_large(path)
+
+
 def _mention_if_large(path: str) -> None:
     inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
     sample = [path, *itertools.islice(inside, 2000)]

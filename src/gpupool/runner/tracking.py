@@ -18,7 +18,9 @@ from gpupool.errors import NodeError, SpecError
 from gpupool.node.hardware import is_loopback
 from gpupool.node.tracking import STORE
 from gpupool.node.wire import Message
+from gpupool.proxy import exempt_loopback
 from gpupool.runner.group import Group, on_each
+from gpupool.runner.reach import Reach
 from gpupool.terminal import say_once
 
 _CREDENTIALS = re.compile(r"MLFLOW_TRACKING_(USERNAME|PASSWORD|TOKEN)$|DATABRICKS_(HOST|TOKEN)$")
@@ -33,20 +35,27 @@ class Tracked:
     """Whether `folder/output` holds a store for the job's output folder to start with."""
 
 
-def in_use(request: Message, code: bytes) -> bool:
-    """The function or the script names it, or the caller has pointed at a server."""
-    if request["service"] or "MLFLOW_RUN_ID" in request["env"]:
+def in_use(request: Message, reach: Reach, asked: bool | None) -> bool:
+    """Unless the option says, the job's code imports it, or the caller has pointed at a server."""
+    if asked is False or request["service"] or "MLFLOW_RUN_ID" in request["env"]:
         return False
     pointed = "MLFLOW_TRACKING_URI" in {**os.environ, **request["env"]} or (
         "mlflow" in sys.modules and sys.modules["mlflow"].is_tracking_uri_set()
     )
-    return (b"mlflow" in code or pointed) and importlib.util.find_spec("mlflow") is not None
+    if not (asked or pointed or reach.imports("mlflow")):
+        return False
+    installed = importlib.util.find_spec("mlflow") is not None
+    if asked and not installed:
+        raise SpecError("mlflow=True needs MLflow on this machine too. Install it: pip install mlflow")
+    return installed
 
 
 @contextlib.contextmanager
-def prepare(group: Group, request: Message, job: str, code: bytes, detached: bool) -> Iterator[Tracked]:
-    """`code` is the script, or the start of the pickled call."""
-    if not in_use(request, code):
+def prepare(
+    group: Group, request: Message, job: str, reach: Reach, asked: bool | None, detached: bool
+) -> Iterator[Tracked]:
+    """`asked` is the job's `mlflow` option."""
+    if not in_use(request, reach, asked):
         yield Tracked()
         return
     import mlflow
@@ -54,8 +63,9 @@ def prepare(group: Group, request: Message, job: str, code: bytes, detached: boo
     uri = request["env"].get("MLFLOW_TRACKING_URI") or mlflow.get_tracking_uri()
     on_server = uri.startswith(("http:", "https:", "databricks"))
     settings = {**os.environ, **request["env"]}
-    shared = not _chooses_for_itself(code, on_server, settings)
+    shared = not _chooses_for_itself(reach, on_server, settings)
     if on_server:
+        exempt_loopback()
         routes = _routes(group, uri, detached)
         secrets = {name: value for name, value in os.environ.items() if _CREDENTIALS.match(name)}
         if (address := urlsplit(uri)).password:
@@ -70,7 +80,7 @@ def prepare(group: Group, request: Message, job: str, code: bytes, detached: boo
         yield Tracked({door.node.name: run for door in group.doors}, {}, Path(folder), seeded=True)
 
 
-def _chooses_for_itself(code: bytes, on_server: bool, settings: dict[str, str]) -> bool:
+def _chooses_for_itself(reach: Reach, on_server: bool, settings: dict[str, str]) -> bool:
     """MLflow refuses to join a run that lies elsewhere than the job's code says. A caller that chose too is trusted."""
     if not on_server:
         calls = ["set_tracking_uri", "set_experiment"]
@@ -79,7 +89,7 @@ def _chooses_for_itself(code: bytes, on_server: bool, settings: dict[str, str]) 
     else:
         calls = ["set_experiment"]
     for call in calls:
-        if re.search(rf"\b{call}\b".encode(), code):
+        if call in reach.code.names:
             say_once(f"The job calls mlflow.{call}(), so each start_run() makes a run of its own.")
             return True
     return False

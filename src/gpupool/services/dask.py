@@ -1,17 +1,44 @@
 """Dask's scheduler and workers, as they run on a node."""
 
+from __future__ import annotations
+
 import asyncio
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpupool.services import announce, count_as_use
+
+if TYPE_CHECKING:
+    from distributed import Security
+
+_ROLES = ("client", "scheduler", "worker")
+
+
+def dask_variables(key: str) -> dict[str, str]:
+    """Dask's settings for TLS. `key` is a private key with its certificate, in PEM."""
+    settings = {"REQUIRE_ENCRYPTION": "True", "TLS__CA_FILE": _certificate(key)}
+    settings |= {f"TLS__{role.upper()}__CERT": key for role in _ROLES}
+    return {f"DASK_DISTRIBUTED__COMM__{name}": value for name, value in settings.items()}
+
+
+def dask_security(key: str) -> Security:
+    """The same for a client."""
+    from distributed import Security
+
+    return Security(require_encryption=True, tls_ca_file=_certificate(key), tls_client_cert=key)
+
+
+def _certificate(key: str) -> str:
+    return key[key.index("-----BEGIN CERTIFICATE") :]
 
 
 def dask_scheduler(host: str) -> None:
     from distributed import Scheduler
 
     async def serve() -> None:
-        async with Scheduler(host=host, port=0, dashboard=True, dashboard_address="127.0.0.1:0") as scheduler:
+        async with Scheduler(
+            host=host, port=0, protocol="tls", dashboard=True, dashboard_address="127.0.0.1:0"
+        ) as scheduler:
             announce(scheduler=scheduler.port, dashboard=scheduler.http_server.port)
             finished, transitions = asyncio.ensure_future(scheduler.finished()), 0
             while not (await asyncio.wait([finished], timeout=1))[0]:

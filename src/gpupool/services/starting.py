@@ -39,9 +39,11 @@ def start_service(
     return job, json.loads(said[1])
 
 
-def start_notebook(runner: Runner, options: Options, local_port: int | None = None) -> tuple[Job[None], str]:
+def start_notebook(
+    runner: Runner, options: Options, local_port: int | None = None, secret_env: dict[str, str] | None = None
+) -> tuple[Job[None], str]:
     """Its job, and the link that opens it."""
     token = secrets.token_hex(24)
-    job, ports = start_service(runner, jupyter, (), options, {"JUPYTER_TOKEN": token})
+    job, ports = start_service(runner, jupyter, (), options, {**(secret_env or {}), "JUPYTER_TOKEN": token})
     port = runner.forward(ports["jupyter"], local_port, node=job.record["nodes"][0])
     return job, f"http://127.0.0.1:{port}/lab?token={token}"

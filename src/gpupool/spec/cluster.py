@@ -87,7 +87,9 @@ class PoolSpec(Model):
         None, ge=0, le=64, description="Default: 1 with a GPU type; else none, or all that an ssh host has."
     )
     devices: Annotated[list[Device], BeforeValidator(_devices), Distinct] = Field(
-        [], max_length=64, description="The only GPUs to use on each host: indices as in nvidia-smi, UUIDs or MIG names."
+        [],
+        max_length=64,
+        description="The only GPUs to use on each host: indices as in nvidia-smi, UUIDs or MIG names.",
     )
     image: Annotated[ImageSpec, BeforeValidator(find_image)] | None = Field(
         None, description="A mapping, a file, or a saved environment's name. Default: mirror the caller's."
@@ -190,7 +192,9 @@ class PoolSpec(Model):
         if self.gpus_per_node is None:
             self.gpus_per_node = max(len(self.devices) // sharing, 1)
         if (needed := self.gpus_per_node * sharing) > len(self.devices):
-            raise BadField(f"lists {len(self.devices)}, and the pool needs {needed}. List more, or ask for less", "devices")
+            raise BadField(
+                f"lists {len(self.devices)}, and the pool needs {needed}. List more, or ask for less", "devices"
+            )
 
     def _check_capacity(self) -> None:
         self.capacity = self.capacity or ["reserved" if self.reservation else "on-demand"]

@@ -13,12 +13,15 @@ import sys
 import threading
 from collections.abc import Callable
 
+from gpupool import catalog
+from gpupool.catalog.gpus import is_kind
 from gpupool.compute import choose_cloud
 from gpupool.errors import GpuPoolError, SpecError
 from gpupool.options import Options
 from gpupool.placement import place
 from gpupool.runner import Runner, recipes
 from gpupool.spec import ClusterSpec, PoolSpec
+from gpupool.spec.cluster import CLOUDS
 from gpupool.stack.project import TEMPORARY
 from gpupool.stack.stack import Stack
 from gpupool.terminal import say
@@ -26,6 +29,14 @@ from gpupool.units import show_duration
 
 _stacks: dict[str, tuple[Stack, Runner]] = {}
 _lock = threading.Lock()
+
+
+def _unlock_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 def temporary_name() -> str:
@@ -43,6 +54,13 @@ def start(stack: Stack) -> Runner:
         raise
 
 
+def _nodes_on_a_cloud(gpu_type: str | None, gpus: int) -> int:
+    """How few machines of the catalog would hold the GPUs, so that a rehearsal has their shape."""
+    machines = [machine for cloud in CLOUDS for machine in catalog.machines(cloud)]
+    sizes = [machine.gpus for machine in machines if gpu_type and is_kind(machine.gpu, gpu_type)]
+    return math.ceil(gpus / max(sizes, default=gpus))
+
+
 def _pool_for(kind: str, options: Options) -> PoolSpec:
     image = recipes.image_of(options)
     if options.compute:
@@ -51,7 +69,7 @@ def _pool_for(kind: str, options: Options) -> PoolSpec:
     gpus = options.gpus if options.gpus is not None or options.vm_type else 1
     shape = {"cloud": cloud, "gpu": options.gpu_type, "image": image}
     if cloud == "local":
-        nodes = options.nodes or 1
+        nodes = options.nodes or (1 if kind == "function" else _nodes_on_a_cloud(options.gpu_type, gpus or 1))
         return PoolSpec(**shape, nodes=nodes, gpus_per_node=math.ceil((1 if gpus is None else gpus) / nodes))
     shape |= {"machine_type": options.vm_type, "regions": options.region}
     # As few nodes as hold the GPUs.

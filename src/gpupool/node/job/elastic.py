@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+import torch
 from torch.distributed import TCPStore
 from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
@@ -45,7 +46,7 @@ def _report_deaths(plan: Plan, ranks: dict[int, multiprocessing.Process]) -> Non
 
 def _run_rank(plan: Plan) -> None:
     if plan.cold:
-        rank.start_afresh(plan)
+        rank.start_afresh(plan, None)
     gloo.guard()
     rank.main(plan)
 
@@ -57,9 +58,9 @@ def run(plan: Plan, listener: socket.socket | None) -> None:
     rendezvous = StaticTCPRendezvous(plan.hosts[0], plan.port, plan.node_rank, nodes, plan.job, RENDEZVOUS_SECONDS)
     if listener:
         # The socket has been listening since before any rank started, so none has to back off.
-        rendezvous._store = TCPStore(
-            plan.hosts[0], plan.port, nodes, True, timeout, multi_tenant=True, master_listen_fd=listener.detach()
-        )
+        # Before torch 2.8, the libuv server refuses a socket that it is handed.
+        handed = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= (2, 8)}
+        rendezvous._store = TCPStore(plan.hosts[0], plan.port, nodes, True, timeout, multi_tenant=True, **handed)
     spec = api.WorkerSpec(
         role="default",
         local_world_size=plan.local_ranks,

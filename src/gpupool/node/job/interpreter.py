@@ -13,14 +13,14 @@ import itertools
 import multiprocessing.process
 import multiprocessing.reduction
 import os
+import pickle
 import signal
 import sys
 import threading
 import types
 from typing import Any
 
-import cloudpickle
-
+from gpupool.node import values
 from gpupool.node.files import is_installed
 from gpupool.node.folders import STDERR, STDOUT
 from gpupool.node.job.plan import STACK_SIGNAL, Plan
@@ -79,13 +79,16 @@ def _pass_by_value() -> None:
 def _load_in_worker(pickled: bytes) -> Any:
     """What the worker sends back has to go by value too."""
     _pass_by_value()
-    return cloudpickle.loads(pickled)
+    value = pickle.loads(pickled)
+    if value.__qualname__.isidentifier():
+        vars(sys.modules["__main__"]).setdefault(value.__qualname__, value)
+    return value
 
 
 def _by_value(_: Any, value: Any) -> Any:
     """A spawned DataLoader worker cannot import what came from the caller's `__main__`."""
-    if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
-        return _load_in_worker, (cloudpickle.dumps(value),)
+    if isinstance(value, values.DEFINITIONS) and value.__module__ == "__main__":
+        return _load_in_worker, (values.dumps(value),)
     return NotImplemented
 
 

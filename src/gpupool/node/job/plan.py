@@ -9,9 +9,10 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpupool.node.hardware import is_loopback
+if TYPE_CHECKING:
+    from gpupool.node.logging_setup import LoggingSetup
 
 PROGRAM = str(Path(__file__).parents[3])
 LAUNCH_PROTOCOL = 2
@@ -47,6 +48,15 @@ class Plan:
     cwd: str
     path: list[str]
     env: dict[str, str]
+    token: str
+    """A secret of this attempt, which only its nodes know."""
+    share: float
+    """How much of the node's slots the job has."""
+    script: str | None
+    """The caller's main script, for a pickled call."""
+    logging: LoggingSetup | None
+    starts_ray_itself: bool
+    """Its code calls `ray.init`."""
     port: int = 0
 
     @property
@@ -56,10 +66,6 @@ class Plan:
     @property
     def first_rank(self) -> int:
         return sum(self.ranks[: self.node_rank])
-
-    @property
-    def bind_host(self) -> str:
-        return self.hosts[0] if is_loopback(self.hosts[0]) else ""
 
     def pipe(self, local: int, stream: int) -> str:
         return f"{self.scratch}/{local}.{stream}"

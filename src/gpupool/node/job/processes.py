@@ -109,6 +109,10 @@ def send(pids: Collection[int], signum: int) -> None:
             os.kill(pid, signum)
 
 
+def kill_groups(leaders: Collection[int]) -> None:
+    send([-leader for leader in leaders], signal.SIGKILL)
+
+
 def kill_all(patience: float = 60) -> None:
     """Returns when none is left, so that their GPUs are free. One stuck in a driver is left at last."""
     deadline = time.monotonic() + patience

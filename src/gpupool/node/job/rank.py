@@ -6,7 +6,6 @@ import base64
 import contextlib
 import json
 import os
-import pickle
 import re
 import runpy
 import shutil
@@ -22,7 +21,7 @@ from typing import Any
 from gpupool.node import tracking, values
 from gpupool.node.files import replacing
 from gpupool.node.folders import JobFolder
-from gpupool.node.job import interpreter, processes
+from gpupool.node.job import interpreter, processes, script
 from gpupool.node.job.plan import Plan, python_command
 from gpupool.node.wire import Message, Refused
 
@@ -77,18 +76,19 @@ def main(plan: Plan, local: int | None = None) -> None:
     os._exit(0)
 
 
-def start_afresh(plan: Plan) -> None:
+def start_afresh(plan: Plan, local: int | None) -> None:
     """Become a new interpreter, which runs `main`. It inherits the job's variables, which may hold secrets."""
     # torch's agent takes a closed pipe for the rank's end.
     for descriptor in os.listdir("/dev/fd"):
         with contextlib.suppress(OSError):
             os.set_inheritable(int(descriptor), True)
-    encoded = json.dumps({**vars(plan), "env": {}})
+    encoded = json.dumps([{**vars(plan), "env": {}, "token": ""}, local])
     os.execv(sys.executable, python_command(sys.executable, "rank", encoded, function="main_afresh"))
 
 
 def main_afresh() -> None:
-    main(Plan(**json.loads(sys.argv[2])))
+    plan, local = json.loads(sys.argv[2])
+    main(Plan(**plan), local)
 
 
 def _torchrun_variables(plan: Plan, local: int) -> dict[str, str]:
@@ -119,10 +119,14 @@ def _work(plan: Plan, local: int) -> None:
         return _run_command(plan.target)
     try:
         with folder.call.open("rb") as file:
-            function, arguments, keywords = pickle.load(file)
+            function, arguments, keywords = script.load_call(file, plan.script)
     except Exception as error:
         remedy = "Install what it needs in the image, or keep its module inside the project"
         raise Refused(f"could not load the function or its arguments: {error!r}. {remedy}", "setup") from None
+    if plan.logging:
+        from gpupool.node import logging_setup
+
+        logging_setup.apply(plan.logging)
     result = function(*arguments, **keywords)
     if isinstance(result, types.CoroutineType):
         import asyncio

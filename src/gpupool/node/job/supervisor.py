@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpupool.node.folders import STDERR, STDOUT, log_entry
-from gpupool.node.job import processes, rank
+from gpupool.node import hardware
+from gpupool.node.folders import STDERR, STDOUT, log_entry, remark
+from gpupool.node.job import processes, rank, store_proxy
 from gpupool.node.job.plan import REPORT, STACK_SIGNAL, Plan
 from gpupool.node.job.usage import Sampler
 from gpupool.node.wire import Link, LinkLost, Message
@@ -35,6 +36,8 @@ class Supervisor:
         self._launcher: int | None = None
         self._stop_at: float | None = None
         self._failed = False
+        self._proxy: store_proxy.StoreProxy | None = None
+        self._strangers: set[str] = set()
 
     def run(self) -> None:
         with open(f"{self.plan.scratch}/start.log", "ab") as log:
@@ -42,7 +45,12 @@ class Supervisor:
         try:
             self._supervise()
         finally:
+            if not processes.LINUX:
+                # Only Linux hands orphans to us. Elsewhere a dead rank's children are found by their group.
+                processes.kill_groups(self._pids.values())
             processes.kill_all()
+            if self._proxy:
+                self._proxy.close()
         self._drain()
         for pipe in self._pipes:
             os.close(pipe)
@@ -54,7 +62,9 @@ class Supervisor:
             remedy = f"Give the image `python: '{plan.python}'`, or run a script, which needs no match"
             message = f"has Python {here}, and a function from Python {plan.python} cannot run there. {remedy}"
             return self.agent.send(event="failed", kind="setup", message=message)
-        listener = socket.create_server((plan.bind_host, 0), backlog=4096) if plan.node_rank == 0 else None
+        if plan.launcher == "elastic" and not importlib.util.find_spec("torch"):
+            plan.launcher = "plain"
+        listener = self._listen() if plan.node_rank == 0 else None
         plan.port = listener.getsockname()[1] if listener else 0
         self.agent.send(event="ready", port=plan.port)
         if len(plan.ranks) > 1:
@@ -63,6 +73,25 @@ class Supervisor:
             plan.port = order["port"]
         self._launch(listener)
         self._watch()
+
+    @property
+    def _guards_store(self) -> bool:
+        return self.plan.launcher == "elastic" and processes.LINUX
+
+    def _listen(self) -> socket.socket:
+        """The socket of torch's store. Other launchers only take its port."""
+        hosts = self.plan.hosts
+        if self._guards_store:
+            self._proxy = store_proxy.StoreProxy(hosts, self.plan.token, self._on_stranger)
+            return self._proxy.store
+        return hardware.listen(hardware.addresses_of(hosts[0])[0] if hardware.is_loopback(hosts[0]) else "")
+
+    def _on_stranger(self, address: str) -> None:
+        if address not in self._strangers:
+            self._strangers.add(address)
+            text = f"Refused a connection to torch's store from {address}, which no process of this job had opened."
+            with contextlib.suppress(LinkLost):
+                self.agent.send(remark(text), event="log")
 
     def _launch(self, listener: socket.socket | None) -> None:
         plan = self.plan
@@ -86,12 +115,18 @@ class Supervisor:
 
             return processes.fork(child)
 
-        if plan.launcher == "elastic" and importlib.util.find_spec("torch"):
+        if plan.launcher == "elastic":
             self._launcher = start(lambda: importlib.import_module("gpupool.node.job.elastic").run(plan, listener))
         if listener:
             listener.close()
+        if self._proxy:
+            self._proxy.start()
+        if self._guards_store:
+            store_proxy.vouch(plan.hosts[0], plan.port, plan.token)
         if not self._launcher:
-            self._pids = {local: start(partial(rank.main, plan, local)) for local in range(plan.local_ranks)}
+            # macOS's own libraries, Metal among them, do not work after a fork with no exec.
+            run_rank = rank.main if processes.LINUX else rank.start_afresh
+            self._pids = {local: start(partial(run_rank, plan, local)) for local in range(plan.local_ranks)}
 
     def _watch(self) -> None:
         # A job that is over at once pays for no reading.

@@ -1,0 +1,91 @@
+"""Makes a rank's `__main__` stand for the script that its call came from.
+
+Pickle finds a script's classes and functions there by name, so `torch.save` and `torch.load` need them in place.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import importlib.machinery
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
+
+
+def main_globals() -> dict[str, object]:
+    """The globals of the script's functions. Its name is in stored calls."""
+    return vars(sys.modules["__main__"])
+
+
+def load_call(file: IO[bytes], script: str | None) -> Call:
+    """After the call, the file may hold mappings from names to what the script defined under them."""
+    unpickler, namespace = pickle.Unpickler(file), main_globals()
+    call: Call = unpickler.load()
+    with contextlib.suppress(EOFError):
+        while True:
+            namespace.update(unpickler.load())
+    for value in list(namespace.values()):
+        _name_inner_classes(value, namespace)
+    if script and os.path.isfile(script):
+        namespace.update(__file__=script, __getattr__=functools.partial(_define, script))
+    package = namespace.get("__package__")
+    # With this, multiprocessing does not run the script's file again in each worker.
+    namespace["__spec__"] = importlib.machinery.ModuleSpec(f"{package}.__main__" if package else "__main__", None)
+    return call
+
+
+def _name_inner_classes(outer: object, namespace: dict[str, object]) -> None:
+    """cloudpickle rebuilds `Outer.Inner` under the name `Inner`, where pickle would not find it."""
+    if not isinstance(outer, type) or outer.__module__ != "__main__":
+        return
+    for name, inner in vars(outer).items():
+        is_the_scripts = isinstance(inner, type) and inner.__module__ == "__main__"
+        if is_the_scripts and inner.__qualname__ == name and namespace.get(name) is not inner:
+            inner.__qualname__ = f"{outer.__qualname__}.{name}"
+            _name_inner_classes(inner, namespace)
+
+
+def _definitions(body: list[ast.stmt]) -> Iterator[tuple[str, ast.stmt]]:
+    """The top-level statements that can run alone, each with a name that it binds."""
+    for statement in body:
+        if isinstance(statement, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield statement.name, statement
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            yield from ((alias.asname or alias.name.partition(".")[0], statement) for alias in statement.names)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value and _is_literal(statement.value):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            yield from ((target.id, statement) for target in targets if isinstance(target, ast.Name))
+
+
+def _is_literal(value: ast.expr) -> bool:
+    return not any(isinstance(node, ast.Call | ast.Name) for node in ast.walk(value))
+
+
+def _define(script: str, name: str) -> object:
+    """Run the script's definition of `name`, with those that it needs.
+
+    A checkpoint may hold a class that the function never names, and which so did not travel with it.
+    """
+    namespace, missing = main_globals(), AttributeError(f"module '__main__' has no attribute {name!r}")
+    if name.startswith("__"):
+        raise missing
+    body = ast.parse(Path(script).read_bytes(), script).body
+    definitions = list(_definitions(body))
+    wanted, needed = [name], set()
+    for each in wanted:
+        for statement in [statement for bound, statement in definitions if bound == each and each not in namespace]:
+            needed.add(statement)
+            wanted += {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - set(wanted)
+    if not needed:
+        raise missing
+    futures = {each for each in body if isinstance(each, ast.ImportFrom) and each.module == "__future__"}
+    module = ast.Module([statement for statement in body if statement in needed | futures], [])
+    exec(compile(module, script, "exec", dont_inherit=True), namespace)
+    return namespace[name]

@@ -1,0 +1,187 @@
+"""Keeps strangers out of torch's store, which has no authentication and whose values the ranks unpickle. Linux only.
+
+The store listens on a socket that takes connections from the proxy alone, and the proxy listens on MASTER_ADDR. Each
+node's supervisor signs in there with the job's token. When a connection comes, the proxy asks the supervisors at its
+address whether one of their own processes opened it, and passes it on only then. So the ranks need no change.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import hmac
+import ipaddress
+import itertools
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from gpupool.node import hardware
+from gpupool.node.job import connections
+
+# The store must have the proxy's port, so it gets an address of its own on loopback.
+STORE_ADDRESS = "127.103.112.1"
+FIRST_SOURCE = ipaddress.IPv4Address("127.104.0.1")
+SIGN_IN_SECONDS = 10
+_SIGN_IN = b"S"  # torch's own messages start with a small number
+_PORT = struct.Struct("!H")
+SO_ATTACH_FILTER = 26
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    def run() -> None:
+        with contextlib.suppress(OSError):  # a connection's end is the normal way out
+            work()
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def _shut(stream: socket.socket) -> None:
+    """Unlike closing, this wakes a thread that waits on it."""
+    with contextlib.suppress(OSError):
+        stream.shutdown(socket.SHUT_RDWR)
+
+
+def _admit_only(listener: socket.socket, source_port: int) -> None:
+    """Have the kernel drop every packet from another port."""
+    steps = [
+        (0x28, 0, 0, 0),  # load the source port
+        (0x15, 0, 1, source_port),  # skip a step unless it is this one
+        (0x06, 0, 0, 0xFFFFFFFF),  # accept
+        (0x06, 0, 0, 0),  # drop
+    ]
+    code = b"".join(struct.pack("HBBI", *step) for step in steps)
+    program = ctypes.create_string_buffer(code)
+    listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program)))
+
+
+def _pump(source: socket.socket, sink: socket.socket) -> None:
+    try:
+        while data := source.recv(1 << 16):
+            sink.sendall(data)
+    finally:
+        _shut(source)
+        _shut(sink)
+
+
+class StoreProxy:
+    """The first node's side."""
+
+    def __init__(self, hosts: list[str], token: str, on_refusal: Callable[[str], None]) -> None:
+        self._token, self._on_refusal = token.encode(), on_refusal
+        # Only this user can bind a port that is held so, on any address.
+        self._source_port = socket.socket()
+        self._source_port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self._source_port.bind(("", 0))
+        self.store = socket.socket()
+        """What torch's store is to listen on."""
+        _admit_only(self.store, self._source_port.getsockname()[1])
+        self.store.bind((STORE_ADDRESS, 0))
+        self.store.listen(4096)
+        self.port: int = self.store.getsockname()[1]
+        self._listeners = self._listen(hosts)
+        self._supervisors: dict[tuple[str, str], list[socket.socket]] = collections.defaultdict(list)
+        self._signed_in = threading.Condition()
+        self._sources = itertools.count()
+        self._closed = False
+
+    def _listen(self, hosts: list[str]) -> list[socket.socket]:
+        """Where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT's address."""
+        addresses = [hardware.address_towards(hosts[-1])]
+        with contextlib.suppress(socket.gaierror):
+            addresses += hardware.addresses_of(hosts[0])
+        listeners = []
+        for address in dict.fromkeys(filter(None, addresses)):
+            with contextlib.suppress(OSError):
+                listeners.append(hardware.listen(address, self.port))
+        if not listeners:
+            raise OSError(f"this node cannot listen on {hosts[0]}. Check the pool's `private_hosts`")
+        return listeners
+
+    def start(self) -> None:
+        for listener in self._listeners:
+            _in_background(partial(self._accept, listener))
+
+    def close(self) -> None:
+        self._closed = True
+        with self._signed_in:
+            supervisors = [stream for streams in self._supervisors.values() for stream in streams]
+        for stream in [self.store, self._source_port, *self._listeners, *supervisors]:
+            _shut(stream)
+            stream.close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(ConnectionAbortedError):
+                stream, _ = listener.accept()
+                _in_background(partial(self._serve, stream))
+
+    def _serve(self, stream: socket.socket) -> None:
+        with stream:
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            address, port = stream.getpeername()[:2]
+            route = address, stream.getsockname()[0]
+            stream.settimeout(SIGN_IN_SECONDS * 6)
+            first = stream.recv(1, socket.MSG_PEEK)
+            if first == _SIGN_IN:
+                self._sign_in(stream, route)
+            elif first and self._is_vouched_for(route, port):
+                stream.settimeout(None)
+                self._relay(stream)
+            elif first and not self._closed:
+                self._on_refusal(address)
+
+    def _sign_in(self, stream: socket.socket, route: tuple[str, str]) -> None:
+        stream.settimeout(None)
+        if hmac.compare_digest(stream.recv(1 + len(self._token), socket.MSG_WAITALL), _SIGN_IN + self._token):
+            with self._signed_in:
+                self._supervisors[route].append(stream.dup())
+                self._signed_in.notify_all()
+
+    def _is_vouched_for(self, route: tuple[str, str], port: int) -> bool:
+        """A rank may arrive before its supervisor has signed in."""
+        deadline, asked = time.monotonic() + SIGN_IN_SECONDS, 0
+        with self._signed_in:
+            supervisors = self._supervisors[route]
+            while self._signed_in.wait_for(lambda: len(supervisors) > asked, deadline - time.monotonic()):  # noqa: B023
+                with contextlib.suppress(OSError):
+                    supervisors[asked].sendall(_PORT.pack(port))
+                    if supervisors[asked].recv(1) == b"y":
+                        return True
+                asked += 1
+        return False
+
+    def _relay(self, client: socket.socket) -> None:
+        with self._connect_to_store() as store:
+            _in_background(partial(_pump, store, client))
+            _pump(client, store)
+
+    def _connect_to_store(self) -> socket.socket:
+        """All these connections share one source port, and differ in their source address."""
+        store = socket.socket()
+        store.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        store.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        store.bind((str(FIRST_SOURCE + next(self._sources)), self._source_port.getsockname()[1]))
+        store.connect((STORE_ADDRESS, self.port))
+        return store
+
+
+def vouch(host: str, port: int, token: str) -> None:
+    """Every node's side: answer the proxy's questions in the background, until it closes."""
+
+    def answer(address: str) -> None:
+        with socket.create_connection((address, port)) as proxy:
+            proxy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            proxy.sendall(_SIGN_IN + token.encode())
+            own_address = proxy.getsockname()[0]
+            while len(question := proxy.recv(_PORT.size, socket.MSG_WAITALL)) == _PORT.size:
+                ours = connections.is_ours((own_address, _PORT.unpack(question)[0]), (address, port))
+                proxy.sendall(b"y" if ours else b"n")
+
+    # A rank may take any of the name's addresses.
+    for address in hardware.addresses_of(host):
+        _in_background(partial(answer, address))

@@ -1,0 +1,66 @@
+"""Each kind of job, with client and nodes on the lowest versions that pyproject.toml allows."""
+
+import json
+import os
+
+import pytest
+
+from tests.provision import REPOSITORY, lowest
+from tests.support.commands import run
+from tests.support.pools import Machines
+
+SCRIPT = """
+import json, sys
+import gpupool as gp
+
+@gp.function
+def versions():
+    import importlib.metadata as metadata
+    return ["{}.{}".format(*sys.version_info), metadata.version("torch"), metadata.version("ray")]
+
+@gp.distributed(gpus=2)
+def train():
+    import torch
+    from gpupool.pytorch import Runtime
+    with Runtime("cpu") as run:
+        model = run.module(torch.nn.Linear(1, 1, bias=False))
+        model(torch.tensor([[run.global_rank + 1.0]])).backward()
+        return model.module.weight.grad
+
+@gp.ray_launch(gpus=2)
+def square():
+    import ray
+    ray.init(namespace="mine")
+    return ray.get(ray.remote(num_gpus=1)(lambda x: x * x).remote(3)), ray.cluster_resources()["GPU"]
+
+with gp.Stack("lab.yaml"):
+    gradients = [each.item() for each in train.distributed()]
+    print(json.dumps({"function": versions(), "ddp": gradients, "ray": square.distributed()}))
+"""
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lowest")
+    machines = Machines(folder / "machines", "ssh", gpus=1, python=str(lowest.PYTHON))
+    (project := folder / "project").mkdir()
+    (project / "lab.yaml").write_text(json.dumps(machines.spec().to_data()))
+    (project / "jobs.py").write_text(SCRIPT)
+    env = {**os.environ, "PYTHONPATH": str(REPOSITORY / "src"), "GPUPOOL_HOME": str(folder / "home")}
+    try:
+        return json.loads(run(lowest.PYTHON, "jobs.py", cwd=project, env=env).stdout.splitlines()[-1])
+    finally:
+        machines.close()
+
+
+def test_a_function_runs_on_exactly_the_declared_versions(results):
+    python, torch, ray = (lowest.declared(name) for name in ("requires-python", "torch", "ray[default]"))
+    assert results["function"] == [python, f"{torch}.0", f"{ray}.0"]
+
+
+def test_ddp_averages_over_two_hosts(results):
+    assert results["ddp"] == [1.5, 1.5]
+
+
+def test_ray_spans_two_hosts(results):
+    assert results["ray"] == [9, 2]

@@ -1,0 +1,240 @@
+"""What a script defines and sets works in a job as it does in the script."""
+
+import json
+import os
+import sys
+import textwrap
+
+import pytest
+
+import gpupool as gp
+from gpupool.runner.modules import own_folders
+from gpupool.runner.packing import pack
+from gpupool.runner.reach import follow_imports, read_file
+from gpupool.runner.tracking import in_use
+from tests.support.commands import run
+from tests.support.pools import Machines
+
+SCRIPT = """
+from __future__ import annotations
+import abc, contextlib, dataclasses, enum, functools, io, json, logging, multiprocessing, os, pathlib, pickle, sys
+import collections, typing
+import gpupool as gp, gpupool.inventory
+
+WIDTH = 3
+log = logging.getLogger(__name__)
+
+class Colour(enum.Enum):
+    RED = 1
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config:
+    colour: Colour = Colour.RED
+
+class Outer:
+    class Inner:
+        pass
+
+class OnlyAnArgument(typing.NamedTuple):
+    x: int
+
+class NeverNamed(collections.UserList):
+    def width(self):
+        return WIDTH
+
+@functools.total_ordering
+class Model(abc.ABC):
+    @functools.cached_property
+    def weights(self): return [1, 2]
+    @functools.singledispatchmethod
+    def kind(self, value): return "other"
+    @kind.register(int)
+    def _(self, value): return "int"
+    @functools.lru_cache(2)
+    def twice(self, value): return 2 * value
+    four = functools.partialmethod(twice, 2)
+    def __lt__(self, other): return False
+
+@functools.singledispatch
+def describe(value): return "thing"
+@describe.register(list)
+def _(value): return [describe(each) for each in value]
+@describe.register(Config)
+def _(value): return "config"
+
+@functools.cache
+def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+@contextlib.contextmanager
+def entered(): yield "inside"
+
+def decorated():
+    with entered() as where:
+        model, results = Model(), [describe([1, Config()]), fibonacci(60)]
+        return [model.weights, model.kind(1), model.kind(""), model.four(), *results, where]
+
+def pickled(argument, inner):
+    values = [Config(), Model(), argument, inner, describe, fibonacci]
+    return [type(each).__name__ for each in pickle.loads(pickle.dumps(values))]
+
+def saved_by_torch():
+    import torch
+    torch.save({"config": Config()}, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)["config"] == Config()
+
+def loaded(checkpoint): return pickle.loads(checkpoint).width()
+def hints(): return typing.get_type_hints(Config)["colour"].__name__
+def beside_the_script(): return pathlib.Path(__file__).with_name("word.txt").read_text()
+
+def in_a_spawned_worker():
+    with multiprocessing.get_context("spawn").Pool(1) as workers:
+        return workers.apply(fibonacci, [30]), workers.apply(describe, [Config()])
+
+def logs():
+    log.info("shown")
+    log.debug("hidden")
+    logging.getLogger("chatty").info("hidden")
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="{levelname} from {name}: {message}", style="{")
+    logging.getLogger("chatty").setLevel(logging.ERROR)
+    calls = {
+        decorated: (), pickled: (OnlyAnArgument(1), Outer.Inner()), saved_by_torch: (), hints: (),
+        loaded: (pickle.dumps(NeverNamed()),), beside_the_script: (), in_a_spawned_worker: (),
+    }
+    results = {}
+    with gp.Runner(gpupool.inventory.Inventory.model_validate_json(sys.argv[1])):
+        for function, arguments in calls.items():
+            try:
+                results[function.__name__] = gp.function(function)(*arguments)
+            except gp.GpuPoolError as error:
+                results[function.__name__] = str(error)
+        job = gp.function(logs).submit()
+        job.wait()
+        results["logs"] = job.logs()
+    print(json.dumps(results))
+"""
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """What each of the script's functions gave on an SSH host."""
+    folder = tmp_path_factory.mktemp("script")
+    (project := folder / "project").mkdir()
+    (project / "train.py").write_text(SCRIPT)
+    (project / "word.txt").write_text("beside")
+    machines = Machines(folder / "machines", "ssh", nodes=1)
+    try:
+        return json.loads(run(sys.executable, "train.py", machines.inventory().model_dump_json(), cwd=project).stdout)
+    finally:
+        machines.close()
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        ("decorated", [[1, 2], "int", "other", 4, ["thing", "config"], 1548008755920, "inside"]),
+        ("pickled", ["Config", "Model", "OnlyAnArgument", "Inner", "function", "_lru_cache_wrapper"]),
+        ("saved_by_torch", True),
+        ("loaded", 3),
+        ("hints", "Colour"),
+        ("beside_the_script", "beside"),
+        ("in_a_spawned_worker", [832040, "config"]),
+        ("logs", "INFO from __main__: shown\n"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
+)
+def test_a_scripts_function(results, function, expected):
+    assert results[function] == expected
+
+
+def reach_of(project, script, **modules):
+    for name, text in {"script": script, **modules}.items():
+        (project / f"{name}.py").write_text(textwrap.dedent(text))
+    return follow_imports(read_file(project / "script.py"), [str(project)])
+
+
+@pytest.mark.parametrize(
+    ("script", "early"),
+    [
+        ("import os\nos.environ['OMP_NUM_THREADS'] = '3'\nimport torch", {"OMP_NUM_THREADS"}),
+        ("from os import environ\nenviron.setdefault('TORCH_LOGS', 'x')\nimport torch.nn", {"TORCH_LOGS"}),
+        ("import os\nos.environ.update({'MKL_DYNAMIC': '0'}, KMP_X='1')\nimport torch", {"MKL_DYNAMIC", "KMP_X"}),
+        ("import settings\nimport torch", {"OPENBLAS_NUM_THREADS"}),
+        ("import dotenv\ndotenv.load_dotenv()\nimport torch", {"variables"}),
+        ("import os, torch\nos.environ['TORCHDYNAMO_DISABLE'] = '1'", {"TORCHDYNAMO_DISABLE"}),
+        ("import os, torch\nos.environ['OMP_NUM_THREADS'] = '3'\nimport settings", set()),
+        ("import os\nos.environ['MASTER_PORT'] = os.environ['OMP_NUM_THREADS']\nimport torch", set()),
+    ],
+)
+def test_variables_that_a_warm_start_would_miss_are_found(project, script, early):
+    settings = "import os\nos.environ['OPENBLAS_NUM_THREADS'] = '2'"
+    assert reach_of(project, script, settings=settings).code.early_variables == early
+
+
+def test_the_same_holds_for_a_function():
+    def train():
+        os.environ["OMP_NUM_THREADS"] = "3"
+        import torch
+
+        return torch.get_num_threads()
+
+    assert follow_imports(pack((train, (), {})).code, []).code.early_variables == {"OMP_NUM_THREADS"}
+
+
+def test_a_variable_that_a_script_sets_above_its_import_of_torch_takes_effect(project):
+    (project / "train.py").write_text(
+        "import os\nprint('top')\nos.environ['ATEN_CPU_CAPABILITY'] = 'default'\n"
+        "import torch\nprint(torch.backends.cpu.get_cpu_capability())\n"
+    )
+    with Machines(project.parent / "machines", "local", nodes=1).runner() as runner:
+        job = runner.launch("train.py", gpus=1)
+        job.result()
+        assert job.logs() == "top\nDEFAULT\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "option", "tracked"),
+    [
+        ("# no mlflow here\nprint('mlflow')", None, False),
+        ("import helper", None, True),
+        ("def later():\n    from mlflow.pytorch import log_model", None, True),
+        ("import helper", False, False),
+        ("", True, True),
+    ],
+)
+def test_use_decides_whether_mlflow_is_set_up_and_the_option_overrides(project, monkeypatch, script, option, tracked):
+    monkeypatch.delitem(sys.modules, "mlflow", raising=False)
+    reach = reach_of(project, script, helper="import mlflow")
+    assert in_use({"service": False, "env": {}}, reach, option) == tracked
+
+
+def test_a_function_that_uses_gpupool_does_not_count_as_using_mlflow():
+    code = pack((lambda: gp.runtime.get_global_rank(), (), {})).code
+    assert not follow_imports(code, own_folders()).imports("mlflow")
+
+
+def test_a_resumed_job_that_lost_its_index_credentials_builds_nothing(project, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "http://me:password@127.0.0.1:9/simple")
+    machines = Machines(project.parent / "machines", "local", nodes=1, gpus=1)
+    with machines.runner() as runner:
+        runner.launch("sleep", ["600"], torch=False)
+        queued = gp.function(image={"pip": ["private-package"]})(print).submit()
+        machines.reboot(0)
+        with pytest.raises(gp.JobError, match="(?i)credentials.*submit"):
+            queued.result()
+    assert "private-package" not in queued.logs()
+
+
+def test_a_resumed_job_that_lost_its_mlflow_credentials_does_not_run(project, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:9")
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "token")
+    # It chooses its own experiment, so the caller asks the server nothing.
+    (project / "train.py").write_text("import mlflow\nmlflow.set_experiment('mine')")
+    machines = Machines(project.parent / "machines", "local", nodes=1, gpus=1)
+    with machines.runner() as runner:
+        runner.launch("sleep", ["600"], torch=False, mlflow=False)
+        queued = runner.launch("train.py", torch=False)
+        machines.reboot(0)
+        with pytest.raises(gp.NodeError, match="secrets were held only in its memory"):
+            queued.result()
