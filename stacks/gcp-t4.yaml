@@ -1,4 +1,4 @@
-# The smallest GPU machine on GCP, in the project of your credentials.
+# The cheapest GPU machine on GCP, until the T4 ends there on 2027-08-01. gcp-l4.yaml outlasts it.
 ttl: 4h
 pools:
   main:

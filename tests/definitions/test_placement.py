@@ -1,6 +1,7 @@
 """The catalog, the choice of machines and sites, and what the plan says of them."""
 
 import collections
+import dataclasses
 import json
 import re
 import sys
@@ -15,6 +16,7 @@ import gpupool as gp
 from gpupool import catalog
 from gpupool.catalog.gpus import KINDS, canonical_gpu, is_kind
 from gpupool.catalog.regions import CITIES, known_regions
+from gpupool.clouds.contract import Landing, group_name
 from gpupool.inventory import Limits
 from gpupool.names import label, label_value, node_name
 from gpupool.placement import place
@@ -181,7 +183,7 @@ def test_live_prices_are_shown_and_never_steer(project, monkeypatch):
 def test_the_catalog_is_listed(project):
     types = gp.list_instance_types(backend="aws", gpus=1)
     assert types["g5.xlarge"]["usd_per_hour"] == 1.006 and "g5.12xlarge" not in types
-    assert gp.list_instance_types(backend="aws")["p5e.48xlarge"]["usd_per_hour"] is None
+    assert gp.list_instance_types(backend="aws")["p7-rubin.48xlarge"]["usd_per_hour"] is None
     listed = json.loads(gpupool("gpus", "h100", "--count", "8", "--json").stdout)
     assert {cloud: [*each] for cloud, each in listed.items()} == {
         "aws": ["p5.48xlarge"],
@@ -202,3 +204,62 @@ gp.Stack("s", gp.ClusterSpec(pools={"a": {"cloud": "aws"}})).plan(offline=True).
 print({"torch", "ray", "pulumi", "boto3", "googleapiclient"} & set(sys.modules))
 """
     assert run(sys.executable, "-c", code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("pool", [{}, {"machine_type": "n1-standard-8"}])
+def test_a_card_that_gcp_has_shut_down_is_refused(pool):
+    with pytest.raises(gp.SpecError, match="GCP shut the p100 down on 2026-09-15. Use `gpu: l4`"):
+        placed(cloud="gcp", gpu="p100", **pool)
+
+
+@pytest.mark.parametrize(("pool", "gpu"), [({"gpu": "p4"}, "p4"), ({"gpu": "t4"}, "t4"), ({"gpus_per_node": 1}, "t4")])
+def test_the_plan_and_the_catalog_say_when_gcp_ends_a_card(project, pool, gpu):
+    assert f"GCP ends the {gpu} on 2027-08-01" in str(plan(cloud="gcp", **pool))
+    assert gp.list_instance_types("gcp", gpu_type=gpu)["n1-standard-4"]["note"] == f"the {gpu} ends on 2027-08-01"
+    assert "2027" not in str(plan(cloud="aws", gpu="t4")) + str(plan(cloud="gcp", gpu="l4"))
+
+
+def test_the_starter_for_gcp_is_an_l4(project):
+    gpupool("init")
+    (definition,) = project.glob("stacks/gcp-*.yaml")
+    assert gp.Stack(definition).placement.pools[0].machines[0].gpu == "l4"
+
+
+@pytest.mark.parametrize("pool", [{"gpu": "h200:8"}, {"gpu": "b200:8"}, {"machine_type": "a4x-highgpu-4g"}])
+def test_a_reservation_that_gcp_makes_only_ahead_of_time_cannot_be_created(pool):
+    with pytest.raises(gp.SpecError, match="reservation.*cannot be `create`.*future reservation"):
+        placed(cloud="gcp", reservation="create", reserve_for="1h", **pool)
+    assert placed(cloud="gcp", reservation="booked", **pool).groups[0].sites[0].capacity == "reserved"
+
+
+@pytest.mark.parametrize(
+    ("pool", "network", "note"),
+    [
+        ({"gpu": "h100:8", "nodes": 2}, "NVSwitch, EFA x32", None),
+        ({"gpu": "h100:8", "nodes": 2, "image": {"driver": "580"}}, "NVSwitch, EFA x32", None),
+        ({"gpu": "h100:8", "nodes": 2, "image": {"container": "me/mine"}}, "NVSwitch, EFA x32", "aws-ofi-nccl"),
+        ({"gpu": "h100:8"}, "NVSwitch, TCP on one ENA", None),
+        ({"gpu": "a10g:4", "nodes": 2, "regions": ["iad", "pdx"], "placement": "spread"}, "PCIe, TCP on one ENA", None),
+        ({"gpu": "t4", "nodes": 2}, "PCIe, TCP on one ENA", None),
+        ({"cloud": "gcp", "gpu": "l4", "nodes": 2}, "PCIe, TCP on one gVNIC", None),
+    ],
+)
+def test_the_plan_gives_the_network_that_the_job_gets(project, pool, network, note):
+    shown = plan(**{"cloud": "aws", **pool})
+    group = shown.to_data()["pools"][0]["groups"][0]
+    assert group["interconnect"] == network and network in str(shown)
+    assert note in str(shown) if note else group["network_note"] is None
+
+
+@pytest.mark.parametrize("name", [each.name for each in catalog.machines("gcp") if each.name[:2] in ("a3", "a4")])
+def test_the_plan_says_of_every_a3_and_a4_that_nccl_uses_tcp(project, name):
+    shown = str(plan(cloud="gcp", machine_type=name, nodes=2, capacity="spot"))
+    assert "NCCL uses TCP on one network card" in shown
+
+
+def test_the_plan_of_a_pool_that_grew_from_one_node_has_no_efa(project):
+    shown = plan(cloud="aws", gpu="h100:8", nodes=2)
+    (pool,) = shown.placement.pools
+    landing = Landing.of(pool.spec, pool.groups[0].sites[0], "us-east-1a")
+    shown.landings = {group_name("a", None): dataclasses.replace(landing, clustered=False)}
+    assert "TCP on one ENA" in str(shown) and "the pool began with one node" in str(shown)

@@ -66,19 +66,36 @@ _ATTACHED = {
     "nvidia-tesla-p100": (1.46, {1: (16, 104), 2: (32, 208), 4: (96, 624)}),
     "nvidia-tesla-p4": (0.60, {1: (24, 156), 2: (48, 312), 4: (96, 624)}),
 }
+# The day from which GCP runs no machine with the card, not even one that had started.
+_ENDS = {"nvidia-tesla-t4": "2027-08-01", "nvidia-tesla-p4": "2027-08-01"}
+_SHUT_DOWN = {"nvidia-tesla-p100": "2026-09-15"}
+SUCCESSOR = "l4"
+"""What Google suggests in place of those cards."""
 SSD_GB = 375
+
+
+def reserved_only_ahead(machine_type: str) -> bool:
+    """Whether its reservations come only from a future reservation that Google has approved."""
+    return machine_type.startswith(("a3-ultra", "a4"))
+
+
+def boot_disk_type(machine_type: str) -> str:
+    return "hyperdisk-balanced" if machine_type.startswith(("a3-ultra", "a4", "g4")) else "pd-balanced"
 
 
 def _capacities(name: str, gpus: float) -> tuple[str, ...]:
     if name.startswith("a3-highgpu") and gpus < 8:
         return ("spot",)
-    return ("spot", "reserved") if name.startswith(("a3-ultra", "a4")) else ("on-demand", "spot", "reserved")
+    return ("spot", "reserved") if reserved_only_ahead(name) else ("on-demand", "spot", "reserved")
 
 
 def _with_card(name: str, card: str, gpus: float, cpus: int, gb: float, ssds: int, usd: float | None) -> Machine:
     gpu, gpu_gb, regions = _CARDS[card]
     if name == "a2-megagpu-16g":
         regions = "us-central1 europe-west4 asia-southeast1"
+    unusable = "a GPU slice needs a vGPU driver" if gpus < 1 else None
+    if card in _SHUT_DOWN:
+        unusable = f"GCP shut the {gpu} down on {_SHUT_DOWN[card]}"
     return Machine(
         "gcp",
         name,
@@ -93,7 +110,8 @@ def _with_card(name: str, card: str, gpus: float, cpus: int, gb: float, ssds: in
         capacities=_capacities(name, gpus),
         local_disk_gb=ssds * SSD_GB,
         accelerator=card,
-        unusable="a GPU slice needs a vGPU driver" if gpus < 1 else None,
+        unusable=unusable,
+        ends=_ENDS.get(card) or _SHUT_DOWN.get(card),
     )
 
 

@@ -34,6 +34,8 @@ class Machine:
     """Why it is never chosen unless it is named."""
     unusable: str | None = None
     """Why gpupool cannot run on it."""
+    ends: str | None = None
+    """The day on which the cloud shuts its GPUs down, past or announced."""
 
     @property
     def has_nvswitch(self) -> bool:
@@ -46,12 +48,18 @@ class Machine:
 
     @property
     def interconnect(self) -> str:
+        """What links its GPUs, and the best network that gpupool sets up for it."""
+        return self.interconnect_with(efa=True)
+
+    def interconnect_with(self, efa: bool) -> str:
         linked = self.gpus > 1 and (self.gpu or "").startswith(("v100", "a100", "h"))
         inside = "NVSwitch" if self.has_nvswitch else "NVLink" if linked else "PCIe"
-        network = f"EFA x{self.efa_interfaces}" if self.efa_interfaces else "ENA"
-        return f"{inside}, {'gVNIC' if self.cloud == 'gcp' else network}"
+        if efa and self.efa_interfaces:
+            return f"{inside}, EFA x{self.efa_interfaces}"
+        return f"{inside}, TCP on one {'gVNIC' if self.cloud == 'gcp' else 'ENA'}"
 
     def describe(self) -> dict[str, Any]:
+        ending = f"the {self.gpu} ends on {self.ends}" if self.ends else None
         return {
             "gpu": self.gpu,
             "gpus": self.gpus,
@@ -61,7 +69,7 @@ class Machine:
             "memory_gb": self.memory_gb,
             "interconnect": self.interconnect,
             "regions": sorted(self.zones),
-            "note": self.unusable or self.caveat,
+            "note": self.unusable or self.caveat or ending,
         }
 
 

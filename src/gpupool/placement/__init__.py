@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
+from gpupool.catalog.gcp import SUCCESSOR
 from gpupool.catalog.machine import Machine
 from gpupool.images.compatibility import check_image
 from gpupool.names import label, node_name
@@ -98,6 +99,9 @@ def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
         placed.notes.extend(check_image(pool.image, machine.gpu, pool))
         if machine.caveat:
             placed.notes.append(f"{machine.name} is {machine.caveat}.")
+        ending = f"GCP ends the {machine.gpu} on {machine.ends}, running nodes included. Use `gpu: {SUCCESSOR}`."
+        if machine.ends and ending not in placed.notes:
+            placed.notes.append(ending)
         if 0 < wanted_gpus(pool) < machine.gpus:
             placed.notes.append(f"{machine.name} is the smallest that fits, and has {count(int(machine.gpus), 'GPU')}.")
     return placed

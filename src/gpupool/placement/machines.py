@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpupool import catalog
+from gpupool.catalog.gcp import SUCCESSOR
 from gpupool.catalog.gpus import is_kind
 from gpupool.catalog.machine import Machine
 from gpupool.spec import PoolSpec
@@ -37,15 +38,23 @@ def _prefer_default_gpu(fitting: list[Machine], pool: PoolSpec) -> list[Machine]
     return sorted(fitting, key=lambda machine: machine.gpu != DEFAULT_GPU)
 
 
+def _refuse_if_shut_down(pool: PoolSpec) -> None:
+    for machine in catalog.machines(pool.cloud):
+        if machine.gpu == pool.gpu and machine.ends and machine.unusable:
+            raise BadField(f"{machine.unusable}. Use `gpu: {SUCCESSOR}`", "gpu")
+
+
 def named_machine(pool: PoolSpec, name: str) -> Machine:
     """A type that the catalog lacks is taken at the pool's word."""
     variants = [machine for machine in catalog.machines(pool.cloud) if machine.name == name]
     if not variants:
         return Machine(pool.cloud, name, pool.gpu, wanted_gpus(pool), caveat="not in the catalog")
-    if variants[0].unusable:
-        raise BadField(f"{name} is not supported: {variants[0].unusable}. Choose another", "machine_type")
-    if fitting := _prefer_default_gpu([each for each in variants if _big_enough(each, pool)], pool):
-        return fitting[0]
+    fitting = [each for each in variants if _big_enough(each, pool)]
+    if usable := [each for each in fitting if not each.unusable]:
+        return _prefer_default_gpu(usable, pool)[0]
+    if unusable := (fitting or variants)[0].unusable:
+        _refuse_if_shut_down(pool)
+        raise BadField(f"{name} is not supported: {unusable}. Choose another", "machine_type")
     raise BadField(
         f"{name} does not offer {describe_need(pool)}. Leave out machine_type, or see `gpupool gpus`", "machine_type"
     )
@@ -59,6 +68,7 @@ def fitting_machines(pool: PoolSpec) -> list[Machine]:
         return _prefer_default_gpu(fitting, pool)
     kind = [machine for machine in usable if not pool.gpu or is_kind(machine.gpu, pool.gpu)]
     if not kind:
+        _refuse_if_shut_down(pool)
         sold = ", ".join(sorted({machine.gpu for machine in usable if machine.gpu}))
         raise BadField(f"{pool.cloud} has no {pool.gpu}. It has: {sold}", "gpu")
     most = max(kind, key=lambda machine: (machine.gpus, machine.memory_gb))

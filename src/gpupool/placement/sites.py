@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from gpupool.catalog.gcp import reserved_only_ahead
 from gpupool.catalog.machine import Machine
 from gpupool.catalog.regions import (
     CITIES,
@@ -75,6 +76,14 @@ def sites_in(pool: PoolSpec, choices: list[list[Machine]], regions: list[str]) -
         if not any(offered):
             kinds = " or ".join(kind for kind in choices[0][0].capacities if kind != "capacity-block")
             raise BadField(f"{pool.cloud} does not sell {need} as {capacity}. Use {kinds}", "capacity")
+        if capacity == "reserved" and pool.reservation == "create" and pool.cloud == "gcp":
+            offered = [[machine for machine in choice if not reserved_only_ahead(machine.name)] for choice in offered]
+            if not any(offered):
+                raise BadField(
+                    f"cannot be `create` for {need}, which GCP reserves only ahead of time. Ask for a future "
+                    "reservation and name it here, or use `capacity: spot`",
+                    "reservation",
+                )
         for choice in offered:
             for region in regions:
                 machine = next((each for each in choice if _zones(pool, each, capacity, region)), None)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from gpupool.catalog.machine import Machine
 from gpupool.catalog.prices import current_price
 from gpupool.clouds.contract import Landing, group_name, site_key
 from gpupool.placement import Group, Placement, PoolPlacement, Site
 from gpupool.placement.machines import named_machine
+from gpupool.spec import PoolSpec
 from gpupool.stack import plan_text
 from gpupool.units import finite
 
@@ -16,8 +18,23 @@ if TYPE_CHECKING:
     from gpupool.stack.outcome import Step
 
 
+def _network_note(pool: PoolSpec, machine: Machine, nodes: int, clustered: bool) -> str | None:
+    """Where a job on several nodes gets less than the machine is known for."""
+    if nodes == 1:
+        return None
+    if machine.cloud == "gcp" and machine.name.startswith(("a3-", "a4")):
+        return "between nodes NCCL uses TCP on one network card: GPUDirect (TCPX, TCPXO, RDMA) is not set up"
+    if machine.efa_interfaces and not clustered:
+        return "between nodes NCCL uses TCP, as the pool began with one node: for EFA, bring it down and up again"
+    if machine.efa_interfaces and pool.image and pool.image.container:
+        return "EFA needs a container with CUDA that is based on Ubuntu or has aws-ofi-nccl: in others NCCL uses TCP"
+    return None
+
+
 @dataclass(repr=False)
 class Plan:
+    """What `Stack.plan` returns. It prints as text, and `to_data` has the same facts."""
+
     name: str
     placement: Placement
     steps: list[Step] | None = None
@@ -42,14 +59,21 @@ class Plan:
         machine = keyed[0] if keyed else named_machine(pool.spec, landing.machine_type)
         return Site(machine, landing.capacity, landing.region, landing.zone)
 
+    def _is_clustered(self, pool: PoolPlacement, group: Group) -> bool:
+        """Whether a group gets EFA where its machines have it. That is settled by its size when it is first made."""
+        landing = self.landings.get(group_name(pool.name, group.region))
+        return len(group.nodes) > 1 if landing is None or landing.clustered is None else landing.clustered
+
     def _group(self, pool: PoolPlacement, group: Group) -> dict[str, Any]:
-        site = self._site(pool, group)
+        site, clustered = self._site(pool, group), self._is_clustered(pool, group)
         listed, spot = current_price(site.machine, site.region), current_price(site.machine, site.region, spot=True)
         price = spot if site.capacity == "spot" and spot.usd else listed
         return {
             "nodes": len(group.nodes),
             "machine_type": site.machine.name,
             **{key: value for key, value in site.machine.describe().items() if key not in ("regions", "note")},
+            "interconnect": site.machine.interconnect_with(efa=clustered),
+            "network_note": _network_note(pool.spec, site.machine, len(group.nodes), clustered),
             **{"capacity": site.capacity, "region": site.region, "zone": site.zone},
             "usd_per_hour": price.usd and price.usd * len(group.nodes),
             "estimate": price.estimate,

@@ -42,8 +42,10 @@ def _group_lines(group: Priced, offline: bool) -> list[str]:
     others = " ".join(zone for zone in group["zones"] if offline and zone != group["zone"])
     zone = f" ({', then '.join(filter(None, [group['zone'], others]))})" if group["zone"] else ""
     here = f"{group['machine_type']} {group['capacity']} in {group['region']}"
+    network = [f"  {group['network_note']}"] if group["network_note"] else []
     return [
         f"{group['nodes']} x {group['machine_type']}: {_hardware(group)}",
+        *network,
         f"  {group['capacity']} in {group['region']}{zone}, {_price(group)}",
         *(f"  else {each}" for each in group["fallbacks"] if each != here),
     ]

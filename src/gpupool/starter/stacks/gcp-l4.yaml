@@ -1,0 +1,7 @@
+# One L4 on GCP, in the project of your credentials.
+ttl: 4h
+pools:
+  main:
+    cloud: gcp
+    gpu: l4
+    regions: [us-central1, us-east1]
