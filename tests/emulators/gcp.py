@@ -1,4 +1,4 @@
-"""Google Cloud on loopback: Compute Engine, IAM and Cloud Storage behind one port."""
+"""Google Cloud on loopback: Compute Engine, IAM, Cloud Storage and Service Usage behind one port."""
 
 import copy
 import json
@@ -67,6 +67,7 @@ class Gcp(Emulator):
             "GOOGLE_IAM_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_IAM_BETA_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT": f"{url}/v1/",
+            "GOOGLE_SERVICE_USAGE_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_STORAGE_CUSTOM_ENDPOINT": f"{url}/storage/v1/",
             "STORAGE_EMULATOR_HOST": url,
         }
@@ -101,7 +102,8 @@ class Gcp(Emulator):
 
     def shut_down(self, instance):
         """A guest's poweroff only stops it."""
-        self.compute.get(instance.id)["status"] = "TERMINATED"
+        with self._lock:
+            self.compute.set_status(self.compute.get(instance.id), "TERMINATED")
 
     def terminate(self, instance_id):
         with self._lock:
@@ -132,7 +134,8 @@ class Gcp(Emulator):
         body = json.loads(content) if content and "uploadType" not in query else None
         api(name).check(method, values, query, body)
         region = values.get("region") or values.get("zone", "")[:-2] or None
-        request = GoogleRequest(method["id"], region, body, url.path, values, query, content)
+        action = "serviceusage.quotas.get" if name == "serviceusage" else method["id"]
+        request = GoogleRequest(action, region, body, url.path, values, query, content)
         self.record(request)
         with self._lock:
             self._authorize(token, request)
@@ -145,6 +148,8 @@ class Gcp(Emulator):
     def _service(self, path):
         if path.startswith("/compute/"):
             return self.compute, "compute"
+        if path.startswith("/v1beta1/"):
+            return self.compute.meter, "serviceusage"
         if not path.startswith("/v1/"):
             return self.storage, "storage"
         return self.iam, "iam" if path.count("/") > 3 else "cloudresourcemanager"

@@ -6,7 +6,8 @@ import itertools
 import re
 
 from gpupool.catalog.regions import known_regions
-from tests.emulators.gcp_discovery import Refusal, Violation, api, exists, not_found
+from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
+from tests.emulators.gcp_quotas import Quotas
 
 LINK = "https://www.googleapis.com/compute/v1/"
 FAMILIES = {
@@ -15,10 +16,22 @@ FAMILIES = {
         f"ubuntu-accelerator-{release}-amd64-with-nvidia-580" for release in ("2204", "2404")
     ],
 }
-PROJECT_METRICS = ("GPUS_ALL_REGIONS", "CPUS_ALL_REGIONS")
 WITH_GPUS = ("a2-", "a3-", "a4-", "g2-", "g4-")
 HYPERDISK_ONLY = ("a3-ultra", "a4-", "g4-")
 GVNIC_ONLY = ("a3-", "a4-", "g4-")
+RESERVED_ONLY_AHEAD = ("a3-ultra", "a4-")
+# What can become of a sound request for an instance: the operation's error code, and its text.
+MISHAPS = {
+    "unavailable": (
+        "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS",
+        "A {machine} VM instance is currently unavailable in the {zone} zone. Try again later.",
+    ),
+    "internal": ("INTERNAL_ERROR", "Internal error. Please try again or contact Google Support. (Code: '123')"),
+    "account not visible": (
+        "EXTERNAL_RESOURCE_NOT_FOUND",
+        "The resource '{account}' of type 'serviceAccount' was not found.",
+    ),
+}
 
 
 class Failure(Exception):
@@ -64,7 +77,10 @@ class Compute:
         """A zone, or a kind of capacity, to the most instances that it holds at once."""
         self.resources = {}
         self.operations = {}
-        self.quotas = {}
+        self.meter = Quotas(self.listing)
+        self.quotas, self.usage = self.meter.limits, self.meter.used_by_others
+        self.mishaps = []
+        """Names in MISHAPS. Each request for an instance meets the first that is left."""
         self.image_version = 1
         self.serial = itertools.count(1)
         self.hosts = itertools.count(2)
@@ -128,9 +144,20 @@ class Compute:
         elif action in ("setMetadata", "setTags", "setScheduling"):
             resource[action[3:].lower()] = _without_nulls(body)
         elif action in ("stop", "start"):
-            resource["status"] = "TERMINATED" if action == "stop" else "RUNNING"
+            self.set_status(resource, "TERMINATED" if action == "stop" else "RUNNING")
         else:
             raise Violation(f"The emulator has no {action}")
+
+    def set_status(self, instance, status):
+        instance["status"] = status
+        self._count_reserved()
+
+    def _count_reserved(self):
+        """Only an instance that runs takes room in its reservation."""
+        running = [each for each in self.listing("instances") if each["status"] == "RUNNING"]
+        taken = [self._reservation_path(each) for each in running if capacity_of(each) == "reserved"]
+        for held in self.listing("reservations"):
+            held["specificReservation"]["inUseCount"] = str(taken.count(path_of(held["selfLink"])))
 
     def _operation(self, values, target, **outcome):
         number = str(next(self.serial))
@@ -160,12 +187,7 @@ class Compute:
             link = f"{LINK}projects/{values['project']}/global/images/{name}"
             return {"name": name, "family": family, "selfLink": link, "diskSizeGb": "10", "status": "READY"}
         if collection in ("projects", "regions"):
-            metrics = api("compute").document["schemas"]["Quota"]["properties"]["metric"]["enum"]
-            described["quotas"] = [
-                {"metric": metric, "limit": self.quotas.get(metric, 10_000), "usage": 0}
-                for metric in metrics
-                if (metric in PROJECT_METRICS) == (collection == "projects")
-            ]
+            described["quotas"] = self.meter.listed(values.get("region"))
         return described
 
     def _offer(self, collection, name):
@@ -173,8 +195,11 @@ class Compute:
         zones = [f"{region}-{letter}" for region in known_regions("gcp") for letter in "ab"]
         return {"items": {f"zones/{zone}": {collection: [{"name": name, "zone": zone}]} for zone in zones}}
 
-    def reserve(self, zone, machine_type, count, **more):
-        held = {"count": str(count), "inUseCount": "0", "instanceProperties": {"machineType": machine_type}}
+    def reserve(self, zone, machine_type, count, shape=None, **more):
+        """A reservation of the user's own. `shape` is what else its instances must have."""
+        held = {"count": str(count), "instanceProperties": {"machineType": machine_type, **(shape or {})}}
+        if machine_type.startswith(RESERVED_ONLY_AHEAD):
+            more["deploymentType"] = "DENSE"
         body = {"name": f"held-{next(self.serial)}", "specificReservationRequired": True, "specificReservation": held}
         return self.insert(f"projects/my-project/zones/{zone}/reservations", {**body, **more})["name"]
 
@@ -207,14 +232,13 @@ class Compute:
             for other in self.listing("subnetworks"):
                 if all(other[key] == resource[key] for key in ("network", "ipCidrRange")):
                     raise Refusal(400, "invalid", f"The range conflicts with {other['name']}")
-        if last(collection) == "reservations":
-            resource["specificReservation"].setdefault("inUseCount", "0")
         if last(collection) == "instances":
             self._check_machine(resource)
             self._connect(resource)
             self._allot(resource, scope)
             self._boot(resource, scope)
         self.resources[path] = resource
+        self._count_reserved()
         return resource
 
     def _check_machine(self, instance):
@@ -223,6 +247,7 @@ class Compute:
         has_gpu = instance.get("guestAccelerators") or machine.startswith(WITH_GPUS)
         action = scheduling.get("instanceTerminationAction")
         spot, limit = capacity_of(instance) == "spot", scheduling.get("maxRunDuration")
+        bound = scheduling.get("provisioningModel") == "RESERVATION_BOUND"
         rules = {
             "Instances with guest accelerators do not support live migration": has_gpu
             and scheduling.get("onHostMaintenance") != "TERMINATE",
@@ -233,7 +258,10 @@ class Compute:
             and instance["networkInterfaces"][0].get("nicType") != "GVNIC",
             "Spot instances cannot restart automatically": spot and scheduling.get("automaticRestart"),
             "A run limit needs a termination action": limit and not action,
-            "A termination action needs spot or a run limit": action and not (spot or limit),
+            "A termination action needs spot, a reservation's end or a run limit": action
+            and not (spot or bound or limit),
+            "A reservation-bound instance needs a termination action": bound and not action,
+            "A reservation-bound instance must name its reservation": bound and capacity_of(instance) != "reserved",
             "A run limit lies between 30 seconds and 120 days": limit
             and not 30 <= int(limit["seconds"]) <= 120 * 86400,
             "N1 takes no compact placement": machine.startswith("n1-") and instance.get("resourcePolicies"),
@@ -268,6 +296,10 @@ class Compute:
 
     def _allot(self, instance, scope):
         zone, capacity = last(scope), capacity_of(instance)
+        if self.mishaps:
+            code, text = MISHAPS[self.mishaps.pop(0)]
+            account = instance["serviceAccounts"][0]["email"]
+            raise Failure(code, text.format(machine=last(instance["machineType"]), zone=zone, account=account))
         if self.strikes("quota", zone[:-2], [zone]):
             cards = instance.get("guestAccelerators") or [{"acceleratorType": "nvidia-l4"}]
             model = last(cards[0]["acceleratorType"]).replace("tesla-", "").upper().replace("-", "_")
@@ -281,20 +313,19 @@ class Compute:
                 "Try a different zone, or try again later.",
             )
         if capacity == "reserved":
-            held = self._reservation(instance)["specificReservation"]
-            if held["instanceProperties"]["machineType"] != last(instance["machineType"]):
-                raise Refusal(400, "invalid", "Specified reservations do not match the instance's properties")
+            reservation = self.get(self._reservation_path(instance))
+            _check_match(instance, reservation)
+            held = reservation["specificReservation"]
             if int(held["inUseCount"]) >= int(held["count"]):
                 raise Failure(
                     "ZONE_RESOURCE_POOL_EXHAUSTED",
                     "Specified reservation does not have available resources for the request.",
                 )
-            held["inUseCount"] = str(int(held["inUseCount"]) + 1)
 
-    def _reservation(self, instance):
+    def _reservation_path(self, instance):
         name = instance["reservationAffinity"]["values"][0]
         project = (name if "/" in name else path_of(instance["selfLink"])).split("/")[1]
-        return self.get(f"projects/{project}/zones/{last(instance['zone'])}/reservations/{last(name)}")
+        return f"projects/{project}/zones/{last(instance['zone'])}/reservations/{last(name)}"
 
     def _boot(self, instance, scope):
         instance.update(status="RUNNING", labelFingerprint="AA==", fingerprint="AA==")
@@ -314,7 +345,7 @@ class Compute:
                 "users": [instance["selfLink"]],
             }
             source = self.insert(f"{scope}/disks", disk)["selfLink"]
-            attached.update(source=source, type="PERSISTENT", deviceName="persistent-disk-0")
+            attached.update(source=source, type="PERSISTENT", deviceName="persistent-disk-0", diskSizeGb=disk["sizeGb"])
 
     def delete(self, path):
         resource = self.get(path)
@@ -329,9 +360,25 @@ class Compute:
                 self.get(attached["source"])["users"] = []
                 if attached.get("autoDelete"):
                     self.delete(path_of(attached["source"]))
-        if capacity_of(resource) == "reserved":
-            held = self._reservation(resource)["specificReservation"]
-            held["inUseCount"] = str(int(held["inUseCount"]) - 1)
+        self._count_reserved()
+
+
+def _check_match(instance, reservation):
+    shape = reservation["specificReservation"]["instanceProperties"]
+    bound = instance.get("scheduling", {}).get("provisioningModel") == "RESERVATION_BOUND"
+    ssds = [disk.get("interface", "SCSI") for disk in instance["disks"] if disk.get("type") == "SCRATCH"]
+    reserved_ssds = [disk.get("interface", "SCSI") for disk in shape.get("localSsds", [])]
+    matches = {
+        "machine type": last(instance["machineType"]) == shape["machineType"],
+        "provisioning model": bound == (reservation.get("deploymentType") == "DENSE"),
+        "minimum CPU platform": instance.get("minCpuPlatform") == shape.get("minCpuPlatform"),
+        # The accelerator families bring theirs along, whether or not a test's reservation lists them.
+        "local SSDs": ssds == reserved_ssds or (not reserved_ssds and shape["machineType"].startswith(WITH_GPUS)),
+        "placement policy": instance["resourcePolicies"] == [*reservation.get("resourcePolicies", {}).values()],
+    }
+    for what, same in matches.items():
+        if not same:
+            raise Refusal(400, "invalid", f"The specified reservation does not match the instance's {what}")
 
 
 def _uses(resource):

@@ -43,7 +43,8 @@ def _methods(resource):
 
 class Api:
     def __init__(self, name):
-        self.document = json.loads((DOCUMENTS / f"{name}.v1.json").read_text())
+        version = "v1beta1" if name == "serviceusage" else "v1"
+        self.document = json.loads((DOCUMENTS / f"{name}.{version}.json").read_text())
         self.routes = []
         for method in _methods(self.document):
             paths = ["/" + self.document["servicePath"] + method.get("flatPath", method["path"])]

@@ -17,6 +17,7 @@ STORED = Path(__file__).with_name("stored")
 DISRUPTIVE = {
     *("ec2:RunInstances", "ec2:TerminateInstances", "ec2:StopInstances", "ec2:StartInstances", "ec2:RebootInstances"),
     *(f"compute.instances.{method}" for method in ("insert", "delete", "stop", "start", "reset", "update")),
+    "compute.networks.patch",
 }
 
 
@@ -35,6 +36,13 @@ def pulumi_up():
     return {step["urn"].rpartition("::")[2]: step["op"] for step in steps if step["op"] not in ("same", "refresh")}
 
 
+def scheduling(project):
+    """What each GCP node is asked to have. The tests' provider is older than some of it, and would see no change."""
+    (state,) = project.parent.glob("home/state/.pulumi/stacks/*/lab.json")
+    resources = json.loads(state.read_text())["checkpoint"]["latest"]["resources"]
+    return {each["urn"]: each["inputs"].get("scheduling") for each in resources if ".node." in each["urn"]}
+
+
 @pytest.mark.long
 @samples("aws", "gcp")
 def test_a_cloud_stack_opens_and_pulumi_up_leaves_its_nodes_running(sample, project):
@@ -46,7 +54,9 @@ def test_a_cloud_stack_opens_and_pulumi_up_leaves_its_nodes_running(sample, proj
         assert {node.instance_id for node in before.nodes} == running
         assert before.limits.ttl_seconds == 6 * 3600 and before.storage[cloud.name].url.endswith(f"{before.id}/")
 
+        scheduled = scheduling(project)
         changed = pulumi_up()
+        assert scheduling(project) == scheduled
         assert not {name: op for name, op in changed.items() if ".node." in name or op not in ("create", "update")}
         assert not DISRUPTIVE & {request.action for request in cloud.requests}
         assert set(resources) <= set(cloud.leftovers())

@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
-import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from gpupool.catalog.gpus import capability
-from gpupool.clouds.contract import Found, Landing, Quota, Refusal, Unfit
-from gpupool.clouds.gcp import sweeping
+from gpupool.clouds.contract import REPLACES_TAG, Found, Landing, Quota, Refusal, Unfit
+from gpupool.clouds.gcp import refusals, sweeping
+from gpupool.clouds.gcp.quotas import Quotas
+from gpupool.clouds.gcp.reservations import Terms, problem_with
 from gpupool.clouds.gcp.session import GcpError, Session
 from gpupool.clouds.gcp.sweeping import last, moment
 from gpupool.errors import ProvisionError
 from gpupool.placement import Site
 from gpupool.spec import PoolSpec
 
-_OUT_OF_STOCK = r"ZONE_RESOURCE_POOL_EXHAUSTED|not have enough resources|not have available resources|STOCKOUT"
+
+@dataclass(frozen=True)
+class Existing:
+    """The instance that a node has now."""
+
+    id: str
+    """GCP's number for it, which no other instance of the same name has."""
+    stopped: bool
+    spot: bool
+    reservation: str | None
+    replaces: str | None
+    """The stopped instance that it took over from."""
 
 
 def split_name(name: str, project: str) -> tuple[str, str]:
     """`projects/OWNER/.../NAME` can name what another project shares."""
     return (name.split("/")[1] if name.startswith("projects/") else project), last(name)
-
-
-def _quota(site: Site, nodes: int) -> Quota:
-    machine, spot = site.machine, "PREEMPTIBLE_" * (site.capacity == "spot")
-    if not machine.accelerator:
-        return Quota("N2_CPUS" if machine.name.startswith("n2-") else "CPUS", site.region, (machine.cpus or 0) * nodes)
-    model = re.sub("tesla-|(?<=h100)-80gb|-141gb", "", machine.accelerator).upper().replace("-", "_")
-    # From the H100 on, cards that are not spot share one quota, with a limit for each.
-    by_family = not spot and (capability(machine.gpu) or 0) >= 9
-    name = f"GPUS_PER_GPU_FAMILY ({model})" if by_family else f"{spot}{model}_GPUS"
-    return Quota(name, site.region, machine.gpus * nodes)
 
 
 class Account:
@@ -83,13 +82,46 @@ class Account:
         if not (zone := next((zone for zone in found if site.zone in (None, zone)), None)):
             elsewhere = f"It is in {', '.join(found)}." if found else "Check it, and the pool's regions."
             raise Unfit(f"There is no reservation {name} in {site.zone or site.region}. {elsewhere}")
-        held = found[zone]
-        if needed > 0 and (problem := _reservation_problem(held, site, needed)):
+        if needed > 0 and (problem := problem_with(found[zone], site, needed)):
             raise Unfit(f"The reservation {name} {problem}.")
-        # A node must match its reservation in these too.
-        details["policy"] = next(iter(held.get("resourcePolicies", {}).values()), None)
-        details["ssds"] = len(held["specificReservation"]["instanceProperties"].get("localSsds", []))
         return Landing.of(pool, site, zone, **details)
+
+    def _reservation(self, named: str, zone: str) -> dict[str, Any] | None:
+        project, name = split_name(named, self.session.project)
+        return self._zones("reservations", name, zone[:-2], project).get(zone)
+
+    def reservation_terms(self, named: str, zone: str) -> Terms:
+        """There are none once it has ended, when only the nodes that still run are declared."""
+        reservation = self._reservation(named, zone)
+        return Terms.of(reservation) if reservation else Terms()
+
+    def move_reservation_end(self, name: str, zone: str, end: str) -> None:
+        """Change when a reservation of the stack's own ends, if it exists already."""
+        reservation = self._reservation(name, zone)
+        if reservation and moment(reservation["deleteAtTime"]) != moment(end):
+            operation = self.session.call(
+                "compute.reservations.update",
+                project=self.session.project,
+                zone=zone,
+                reservation=name,
+                paths="deleteAtTime",
+                body={"name": name, "deleteAtTime": end},
+            )
+            self.session.finish(operation)
+
+    def existing(self, stack_id: str) -> dict[str, Existing]:
+        """A stack's instances, running or not, by name."""
+        found = {}
+        for each in self.session.items("compute.instances.aggregatedList", project=self.session.project):
+            if sweeping.belongs_to(each, stack_id):
+                found[each["name"]] = Existing(
+                    id=each["id"],
+                    stopped=each["status"] in sweeping.STOPPED,
+                    spot=each["scheduling"].get("provisioningModel") == "SPOT",
+                    reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
+                    replaces=each["labels"].get(REPLACES_TAG),
+                )
+        return found
 
     def image(self, name: str) -> dict[str, Any]:
         project, short = split_name(name, self.session.project)
@@ -99,16 +131,13 @@ class Account:
             else:
                 image = self.session.call("compute.images.get", project=project, image=short)
         except GcpError as error:
+            if error.status not in (400, 403, 404):
+                raise
             raise ProvisionError(f"The machine image {name} was not found. {error}. Set `machine_image`.") from None
         return {"id": image["selfLink"], "gb": int(image["diskSizeGb"])}
 
     def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
-        quota = _quota(site, nodes)
-        region = self.session.call("compute.regions.get", project=self.session.project, region=site.region)
-        limits = {each["metric"]: each["limit"] for each in region["quotas"]}
-        # Spot machines draw on the ordinary quota where they have none of their own.
-        limit = limits.get(quota.name) or limits.get(quota.name.removeprefix("PREEMPTIBLE_"))
-        return [dataclasses.replace(quota, limit=limit)]
+        return Quotas(self.session, site.region, stack_id).of(pool, site, nodes)
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
         return [each for each in sweeping.listed(self.session, "instance", stack_id) if each.started]
@@ -124,28 +153,4 @@ class Account:
         sweeping.remove(self.session, found)
 
     def classify(self, error: str, site: Site, nodes: int) -> Refusal:
-        if re.search(r"QUOTA_EXCEEDED|quotaExceeded|Quota '\w+' exceeded", error):
-            quota = _quota(site, nodes)
-            if (named := re.search(r"Quota '(\w+)'", error)) and not quota.name.startswith(named[1]):
-                cpus = (site.machine.cpus or 0) * nodes
-                quota = Quota(named[1], site.region, quota.needed if "GPU" in named[1] else cpus * ("CPU" in named[1]))
-            reason = str(quota) if quota.needed else f"quota {quota.name} in {site.region} is used up"
-            return Refusal("quota", reason, everywhere="ALL_REGIONS" in quota.name)
-        return Refusal("stock", "out of stock") if re.search(_OUT_OF_STOCK, error) else Refusal("other", error)
-
-
-def _reservation_problem(held: dict[str, Any], site: Site, needed: int) -> str | None:
-    specific, machine = held["specificReservation"], site.machine
-    shape, room = specific["instanceProperties"], int(specific["count"]) - int(specific.get("inUseCount", 0))
-    cards = [(last(each["acceleratorType"]), each["acceleratorCount"]) for each in shape.get("guestAccelerators", [])]
-    if shape["machineType"] != machine.name:
-        return f"is for {shape['machineType']}, not {machine.name}. Set `machine_type: {shape['machineType']}`"
-    if machine.name.startswith("n1-") and cards != [(machine.accelerator, machine.gpus)] * bool(machine.gpus):
-        return f"has other GPUs than {machine.gpus:g} x {machine.gpu}. Match the pool's `gpu` to it"
-    if "deleteAtTime" in held and moment(held["deleteAtTime"]) <= time.time():
-        return f"ended at {held['deleteAtTime']}. Name another"
-    if held.get("status", "READY") != "READY":
-        return f"is {held['status'].lower()}. Come back when it is ready"
-    if not held.get("specificReservationRequired"):
-        return "cannot be named by a node, because any matching VM may take it. Use `capacity: on-demand`"
-    return f"has room for {room} more nodes, not {needed}. Lower `nodes`" if room < needed else None
+        return refusals.classify(error, site, nodes)

@@ -16,6 +16,8 @@ from gpupool.names import label, label_value
 from gpupool.units import NEVER
 
 STORAGE_ROLE = "roles/storage.objectUser"
+# The largest that GCP allows. At its default of 1460, TCP between nodes falls well short of the card's speed.
+MTU = 8896
 
 
 class Project:
@@ -48,9 +50,15 @@ class Project:
     def network(self, region: str) -> tuple[Any, Any]:
         """One for each region, so that address ranges never have to be shared out."""
         if region not in self._networks:
-            name, common = f"{self.prefix}-{region}", {"description": self.description(), "opts": self.options()}
+            name = f"{self.prefix}-{region}"
             network = gcp.compute.Network(
-                self._name(f"{region}.network"), name=name, auto_create_subnetworks=False, **common
+                self._name(f"{region}.network"),
+                name=name,
+                auto_create_subnetworks=False,
+                mtu=MTU,
+                description=self.description(),
+                # A network keeps the MTU that it was made with: its nodes would have to stop for another.
+                opts=self.options(ignore_changes=["mtu"]),
             )
             subnet = gcp.compute.Subnetwork(
                 self._name(f"{region}.subnet"),
@@ -58,7 +66,8 @@ class Project:
                 network=network.self_link,
                 region=region,
                 ip_cidr_range="10.77.0.0/16",
-                **common,
+                description=self.description(),
+                opts=self.options(),
             )
             self._networks[region] = network.self_link, subnet.self_link
         return self._networks[region]
@@ -107,7 +116,9 @@ class Project:
                 self.context.name_of("account", placed),
                 account_id=f"{self.prefix}-{hashlib.sha256(placed.label.encode()).hexdigest()[:8]}",
                 description=self.description(placed),
-                opts=self.options(),
+                # A refresh drops an account that IAM does not show yet, and the next update then meets it again.
+                create_ignore_already_exists=True,
+                opts=self.options(ignore_changes=["createIgnoreAlreadyExists"]),
             ).email
         )
         return email, [

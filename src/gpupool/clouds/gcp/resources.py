@@ -9,18 +9,22 @@ from typing import Any, cast
 import pulumi
 import pulumi_gcp as gcp
 
-from gpupool.catalog.gcp import SSD_GB
+from gpupool.catalog.gcp import SSD_GB, boot_disk_type
 from gpupool.clouds.context import Context, Declared, Placed
-from gpupool.clouds.contract import SETUP_TAG, shared_account
-from gpupool.clouds.gcp.account import Account
+from gpupool.clouds.contract import REPLACES_TAG, SETUP_TAG, shared_account
+from gpupool.clouds.gcp.account import Account, Existing
 from gpupool.clouds.gcp.project import Project
+from gpupool.clouds.gcp.reservations import Terms
 from gpupool.images.user_data import setup_digest
 
 _UBUNTU = {"22.04": "ubuntu-2204-lts", "24.04": "ubuntu-2404-lts-amd64"}
 _WITH_DRIVER = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-{}-amd64-with-nvidia-580"
-_HYPERDISK_ONLY = ("a3-ultra", "a4", "g4")
 # Granted on the node itself and on nothing else, so that it can delete itself.
 _SELF_ROLE = "roles/compute.instanceAdmin.v1"
+# The longest warning that GCP gives before it takes a spot machine back. Unless asked, it gives none.
+SPOT_NOTICE_SECONDS = 120
+# How an instance was launched. GCP changes none of these without stopping or replacing it.
+_LAUNCH_TERMS = ["scheduling", "reservationAffinity", "minCpuPlatform", "scratchDisks", "resourcePolicies"]
 
 
 def declare(context: Context, groups: list[Placed]) -> Declared:
@@ -43,10 +47,18 @@ def declare(context: Context, groups: list[Placed]) -> Declared:
 
 
 class Nodes:
+    """Declares one group's instances, and what they alone need."""
+
     def __init__(self, context: Context, placed: Placed, project: Project, declared: Declared) -> None:
         self.context, self.placed, self.project, self.declared = context, placed, project, declared
         self.name = functools.partial(context.name_of, placed=placed)
         self.tag = f"{project.prefix}-{placed.label}"
+        self.account = cast(Account, shared_account("gcp", placed.spec.project))
+        self.reservation = placed.spec.reservation if placed.landing.capacity == "reserved" else None
+        """An existing one's name, or `create`."""
+        self.terms = Terms()
+        if self.reservation and self.reservation != "create":
+            self.terms = self.account.reservation_terms(self.reservation, placed.landing.zone)
 
     def declare(self, buckets: dict[str, pulumi.Input[str]]) -> None:
         placed, machine, details = self.placed, self.placed.machine, self.placed.landing.details
@@ -54,7 +66,6 @@ class Nodes:
             network, subnet = details["network"], details["subnet"]
         else:
             network, subnet = self.project.network(placed.landing.region)
-        ssds = machine.local_disk_gb // SSD_GB or details.get("ssds", 0)
         email, grants = self.project.service_account(placed, buckets)
         shared = {
             "zone": placed.landing.zone,
@@ -68,18 +79,19 @@ class Nodes:
                 }
             ],
             "tags": [self.tag],
-            "labels": {**self.project.labels(placed), SETUP_TAG: setup_digest(placed.spec.image)},
             "service_account": {"email": email, "scopes": ["cloud-platform"]},
             "scheduling": self._scheduling(),
             "resource_policies": self._policy(),
-            "reservation_affinity": self._reservation(),
-            "scratch_disks": [{"interface": "NVME"}] * ssds or None,
+            "reservation_affinity": self._affinity(),
+            "min_cpu_platform": self.terms.cpu_platform,
+            "scratch_disks": self._local_ssds() or None,
         }
         if machine.name.startswith("n1-") and machine.accelerator:
             shared["guest_accelerators"] = [{"type": machine.accelerator, "count": int(machine.gpus)}]
         needs = [placed.memory, *grants, *self.project.firewalls(placed, network, self.tag)]
+        existing = self.account.existing(self.context.id)
         for name in placed.group.nodes:
-            self._node(name, shared, needs, email)
+            self._node(name, shared, needs, email, existing.get(f"{self.project.prefix}-{name}"))
 
     def _disk(self) -> dict[str, Any]:
         placed = self.placed
@@ -87,31 +99,40 @@ class Nodes:
         wanted = placed.spec.machine_image or (
             plain if placed.boots_plain_ubuntu else _WITH_DRIVER.format(placed.ubuntu.replace(".", ""))
         )
-        account = cast(Account, shared_account("gcp", placed.spec.project))
         # The stock families' names hold a driver version, which a later release of gpupool may move on.
         asked = [placed.spec.machine_image, placed.ubuntu, placed.boots_plain_ubuntu]
-        image = self.context.sticky(self.name("image"), account.image(wanted), asked)
+        image = self.context.sticky(self.name("image"), self.account.image(wanted), asked)
         return {
             "image": image["id"],
             "size": max(math.ceil(placed.spec.disk), image["gb"]),
-            "type": "hyperdisk-balanced" if placed.machine.name.startswith(_HYPERDISK_ONLY) else "pd-balanced",
+            "type": boot_disk_type(placed.machine.name),
             "labels": {key: text for key, text in self.project.labels(placed).items() if key.startswith("gpupool-")},
         }
 
+    def _local_ssds(self) -> list[dict[str, Any]]:
+        if self.terms.local_ssds:
+            return [{"interface": interface, "size": gb} for interface, gb in self.terms.local_ssds]
+        return [{"interface": "NVME"}] * (self.placed.machine.local_disk_gb // SSD_GB)
+
     def _scheduling(self) -> dict[str, Any]:
         spot, backstop = self.placed.landing.capacity == "spot", self.declared.backstop
-        return {
-            "on_host_maintenance": "TERMINATE",
-            "automatic_restart": not spot,
-            **({"provisioning_model": "SPOT", "preemptible": True} if spot else {}),
-            **({"instance_termination_action": "DELETE"} if spot or backstop else {}),
-            **({"max_run_duration": {"seconds": math.ceil(backstop)}} if backstop else {}),
-        }
+        scheduling: dict[str, Any] = {"on_host_maintenance": "TERMINATE", "automatic_restart": not spot}
+        if spot:
+            scheduling["provisioning_model"] = "SPOT"
+            scheduling["preemptible"] = True
+            scheduling["preemption_notice_duration"] = {"seconds": SPOT_NOTICE_SECONDS}
+        if self.terms.bound:
+            scheduling["provisioning_model"] = "RESERVATION_BOUND"
+        if backstop:
+            scheduling["max_run_duration"] = {"seconds": math.ceil(backstop)}
+        if spot or self.terms.bound or backstop:
+            scheduling["instance_termination_action"] = "DELETE"
+        return scheduling
 
     def _policy(self) -> pulumi.Input[str] | None:
         placed, landing = self.placed, self.placed.landing
-        if landing.capacity == "reserved":
-            return landing.details.get("policy")
+        if self.reservation:
+            return self.terms.placement_policy
         if not placed.clustered or placed.machine.name.startswith(("n1-", "e2-")):
             return None
         return gcp.compute.ResourcePolicy(
@@ -123,44 +144,74 @@ class Nodes:
             opts=self.project.options(),
         ).self_link
 
-    def _reservation(self) -> dict[str, Any] | None:
-        placed, machine, name = self.placed, self.placed.machine, cast(Any, self.placed.spec.reservation)
-        if placed.landing.capacity != "reserved":
+    def _affinity(self) -> dict[str, Any] | None:
+        if not self.reservation:
             return None
-        if name == "create":
-            card = {"accelerator_type": machine.accelerator, "accelerator_count": int(machine.gpus)}
-            shape = {
-                "machine_type": machine.name,
-                "guest_accelerators": [card] if machine.accelerator else [],
-                "local_ssds": [{"disk_size_gb": SSD_GB, "interface": "NVME"}] * (machine.local_disk_gb // SSD_GB),
-            }
-            name = self.declared.reservations[placed.pool.name] = gcp.compute.Reservation(
-                self.name("reservation"),
-                name=self.tag,
-                zone=placed.landing.zone,
-                specific_reservation_required=True,
-                specific_reservation={"count": len(placed.group.nodes), "instance_properties": shape},
-                delete_at_time=self.context.reservation_end(placed),
-                description=self.project.description(placed),
-                opts=self.project.options(),
-            ).name
+        name = self._create_reservation() if self.reservation == "create" else self.reservation
         target = {"key": "compute.googleapis.com/reservation-name", "values": [name]}
         return {"type": "SPECIFIC_RESERVATION", "specific_reservation": target}
 
-    def _node(self, name: str, shared: dict[str, Any], needs: list[pulumi.Resource], email: pulumi.Input[str]) -> None:
+    def _create_reservation(self) -> pulumi.Output[str]:
+        placed, machine = self.placed, self.placed.machine
+        card = {"accelerator_type": machine.accelerator, "accelerator_count": int(machine.gpus)}
+        shape = {
+            "machine_type": machine.name,
+            "guest_accelerators": [card] if machine.accelerator else [],
+            "local_ssds": [{"disk_size_gb": SSD_GB, "interface": "NVME"}] * (machine.local_disk_gb // SSD_GB),
+        }
+        end = self.context.reservation_end(placed)
+        # For a new end the provider would replace the reservation, and the nodes with it. GCP can just move it.
+        if not pulumi.runtime.is_dry_run():
+            self.account.move_reservation_end(self.tag, placed.landing.zone, end)
+        reservation = gcp.compute.Reservation(
+            self.name("reservation"),
+            name=self.tag,
+            zone=placed.landing.zone,
+            specific_reservation_required=True,
+            specific_reservation={"count": len(placed.group.nodes), "instance_properties": shape},
+            delete_at_time=end,
+            description=self.project.description(placed),
+            opts=self.project.options(ignore_changes=["deleteAtTime"]),
+        )
+        self.declared.reservations[placed.pool.name] = reservation.name
+        return reservation.name
+
+    def _has_same_capacity(self, existing: Existing) -> bool:
+        """Whether an instance is of the pool's kind of capacity. Any two existing reservations are one kind."""
+        reservation = "create" if existing.reservation == self.tag else existing.reservation
+        if "create" in (reservation, self.reservation):
+            return reservation == self.reservation
+        spot = self.placed.landing.capacity == "spot"
+        return existing.spot == spot and bool(reservation) == bool(self.reservation)
+
+    def _node(
+        self,
+        name: str,
+        shared: dict[str, Any],
+        needs: list[pulumi.Resource],
+        email: pulumi.Input[str],
+        existing: Existing | None,
+    ) -> None:
+        # User-data runs at the first boot alone. The label says when a node has to be made again for it.
+        labels = {**self.project.labels(self.placed), SETUP_TAG: setup_digest(self.placed.spec.image)}
+        ignored, replacing = ["metadata"], [f'labels["{SETUP_TAG}"]', "machineType", "serviceAccount"]
+        if existing and existing.stopped:
+            labels[REPLACES_TAG] = existing.id
+            replacing.append(f'labels["{REPLACES_TAG}"]')
+        elif existing and existing.replaces:
+            labels[REPLACES_TAG] = existing.replaces
+        if existing and self._has_same_capacity(existing):
+            # It stays as it was launched. A replacement is made from today's values, ignored or not.
+            ignored += _LAUNCH_TERMS
         user_data = pulumi.Output.secret(self.context.user_data(self.placed, name))
         instance = gcp.compute.Instance(
             self.name(f"node.{name}"),
             name=f"{self.project.prefix}-{name}",
             **shared,
+            labels=labels,
             # With OS Login on, the keys in user-data would not be let in.
             metadata={"user-data": user_data, "enable-oslogin": "FALSE", "block-project-ssh-keys": "TRUE"},
-            # User-data runs at the first boot alone. The label says when a node has to be made again for it.
-            opts=self.project.options(
-                ignore_changes=["metadata"],
-                replace_on_changes=[f'labels["{SETUP_TAG}"]', "machineType", "serviceAccount"],
-                depends_on=needs,
-            ),
+            opts=self.project.options(ignore_changes=ignored, replace_on_changes=replacing, depends_on=needs),
         )
         gcp.compute.InstanceIAMMember(
             self.name(f"self-delete.{name}"),

@@ -21,6 +21,13 @@ from gpupool.errors import ProvisionError
 
 NO_CREDENTIALS = "No usable GCP credentials were found. Run `gcloud auth application-default login`."
 _PROJECT_SETTINGS = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
+# Each API's version, and the provider's setting for its endpoint.
+_APIS = {
+    "compute": ("v1", "GOOGLE_COMPUTE_CUSTOM_ENDPOINT"),
+    "iam": ("v1", "GOOGLE_IAM_CUSTOM_ENDPOINT"),
+    "serviceusage": ("v1beta1", "GOOGLE_SERVICE_USAGE_CUSTOM_ENDPOINT"),
+    "storage": ("v1", "GOOGLE_STORAGE_CUSTOM_ENDPOINT"),
+}
 
 
 class GcpError(ProvisionError):
@@ -36,7 +43,8 @@ def _translated() -> Iterator[None]:
     except google.auth.exceptions.GoogleAuthError:
         raise GcpError(NO_CREDENTIALS) from None
     except HttpError as error:
-        raise GcpError(f"GCP refused: {error.reason.splitlines()[0]}", error.status_code) from None
+        reason = error.reason.partition("\n")[0]
+        raise GcpError(f"GCP refused: Error {error.status_code}: {reason}", error.status_code) from None
     except (OSError, httplib2.HttpLib2Error) as error:
         raise GcpError(f"GCP could not be reached: {error}") from None
 
@@ -69,12 +77,12 @@ class Session:
     def _collection(self, path: list[str]) -> Any:
         name, key = path[0], ".".join(path)
         if name not in self._apis:
-            endpoint = os.environ.get(f"GOOGLE_{name.upper()}_CUSTOM_ENDPOINT")
-            # IAM's methods have the version in their own paths.
-            options = (
-                {"api_endpoint": endpoint.removesuffix("v1/") if name == "iam" else endpoint} if endpoint else None
-            )
-            self._apis[name] = discovery.build(name, "v1", credentials=self._login[0], client_options=options)
+            version, setting = _APIS[name]
+            endpoint = os.environ.get(setting)
+            if endpoint and name in ("iam", "serviceusage"):
+                endpoint = endpoint.removesuffix("v1/")  # their methods have the version in their own paths
+            options = {"api_endpoint": endpoint} if endpoint else None
+            self._apis[name] = discovery.build(name, version, credentials=self._login[0], client_options=options)
         if key not in self._apis:
             self._apis[key] = getattr(self._collection(path[:-1]), path[-1])()
         return self._apis[key]

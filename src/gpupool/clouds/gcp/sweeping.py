@@ -25,6 +25,8 @@ _COMPUTE = {
     "subnet": ("subnetworks", "subnetwork"),
     "network": ("networks", "network"),
 }
+# Stopped, or on the way there. TERMINATED is GCP's word for stopped: only the disk bills.
+STOPPED = ("PENDING_STOP", "STOPPING", "STOPPED", "TERMINATED", "SUSPENDING", "SUSPENDED", "DEPROVISIONING")
 
 
 def last(link: str) -> str:
@@ -43,6 +45,10 @@ def _tags(described: dict[str, Any], stack_id: str | None) -> dict[str, str] | N
     return tags if isinstance(tags, dict) and ID_TAG in tags and stack_id in (None, tags[ID_TAG]) else None
 
 
+def belongs_to(described: dict[str, Any], stack_id: str) -> bool:
+    return _tags(described, stack_id) is not None
+
+
 def _machine_price(shape: dict[str, Any]) -> float | None:
     card = (shape.get("guestAccelerators") or [{}])[0]
     kind = last(card.get("acceleratorType", "")) or None
@@ -55,16 +61,16 @@ def listed(session: Session, kind: str, stack_id: str | None) -> Iterator[Found]
         if not (tags := _tags(each, stack_id)) or (kind == "disk" and each.get("users")):
             continue
         price, started = None if kind == "disk" else 0.0, None
-        # TERMINATED means stopped: only its disk bills.
-        if kind == "instance" and each["status"] not in ("TERMINATED", "STOPPING"):
+        if kind == "instance" and each["status"] not in STOPPED:
             price, started = _machine_price(each), moment(each["creationTimestamp"])
         elif kind == "reservation":
             held = each["specificReservation"]
             price = _machine_price(held["instanceProperties"])
             price = price and price * (int(held["count"]) - int(held.get("inUseCount", 0)))
-        region = last(each.get("zone", ""))[:-2] or last(each.get("region", "")) or None
+        zone = last(each.get("zone", ""))
+        region = zone[:-2] or last(each.get("region", "")) or None
         path = each["selfLink"][each["selfLink"].index("projects/") :]
-        yield Found("gcp", kind, path, region, tags, price, started, session.project)
+        yield Found("gcp", kind, path, region, tags, price, started, session.project, zone or None)
 
 
 def find(session: Session, stack_id: str | None) -> list[Found]:

@@ -1,0 +1,204 @@
+"""The quotas that a pool draws on, with their limits and what else in the project uses them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gpupool import catalog
+from gpupool.catalog.gcp import boot_disk_type
+from gpupool.clouds.contract import Quota
+from gpupool.clouds.gcp.session import GcpError, Session
+from gpupool.clouds.gcp.sweeping import STOPPED, belongs_to, last
+from gpupool.placement import Site
+from gpupool.spec import PoolSpec
+
+ALL_REGIONS = "the project"
+"""The place of a quota that is not regional."""
+_FAMILY_QUOTA = "GPUS_PER_GPU_FAMILY"
+_CARDS_WITH_A_QUOTA_EACH = r"nvidia-(tesla-|a100)"
+# These families need no quota for their CPUs.
+_GPU_FAMILIES = ("a2", "a3", "a4", "a4x", "g2", "g4")
+_CPU_QUOTAS = {"n1": "CPUS", "e2": "CPUS", "n2": "N2_CPUS", "n2d": "N2D_CPUS"}
+_DISK_QUOTAS = {"pd-balanced": "SSD_TOTAL_GB", "hyperdisk-balanced": "HDB_TOTAL_GB"}
+_FIREWALL_RULES = 2
+
+
+@dataclass(frozen=True)
+class Draw:
+    """An amount of one quota."""
+
+    names: tuple[str, ...]
+    """Where there are several, the first that the project has been granted is the one that counts."""
+    place: str
+    amount: float
+    shared: bool = False
+
+
+def gpu_quota_names(accelerator: str, spot: bool) -> tuple[str, ...]:
+    """Spot machines draw on the ordinary quota until the project has one for spot."""
+    model = re.sub("tesla-|(?<=h100)-80gb|(?<=mega)-80gb|-141gb", "", accelerator).upper().replace("-", "_")
+    names = [f"PREEMPTIBLE_{model}_GPUS"] if spot else []
+    has_its_own = re.match(_CARDS_WITH_A_QUOTA_EACH, accelerator)
+    if not has_its_own:
+        names.append(f"{_FAMILY_QUOTA} ({model})")
+    # The L4 had a quota of its own too, and projects that were granted that one still show it.
+    if has_its_own or accelerator == "nvidia-l4":
+        names.append(f"{model}_GPUS")
+    return tuple(names)
+
+
+def _machine_draws(
+    machine_type: str, accelerator: str | None, gpus: float, cpus: int, spot: bool, region: str
+) -> Iterator[Draw]:
+    """What CPUs and GPUs take. A reservation takes this for its machines, and they then take none."""
+    family = machine_type.partition("-")[0]
+    if accelerator:
+        yield Draw(gpu_quota_names(accelerator, spot), region, gpus)
+    if gpus:
+        yield Draw(("GPUS_ALL_REGIONS",), ALL_REGIONS, gpus)
+    if cpus and family not in _GPU_FAMILIES:
+        ordinary = _CPU_QUOTAS.get(family, "CPUS")
+        yield Draw(("PREEMPTIBLE_CPUS", ordinary) if spot else (ordinary,), region, cpus)
+        yield Draw(("CPUS_ALL_REGIONS",), ALL_REGIONS, cpus)
+
+
+def _wanted(pool: PoolSpec, site: Site, nodes: int) -> Iterator[Draw]:
+    machine, region = site.machine, site.region
+    if site.capacity != "reserved" or pool.reservation == "create":
+        gpus, cpus = machine.gpus * nodes, (machine.cpus or 0) * nodes
+        yield from _machine_draws(machine.name, machine.accelerator, gpus, cpus, site.capacity == "spot", region)
+    yield Draw((_DISK_QUOTAS[boot_disk_type(machine.name)],), region, math.ceil(pool.disk) * nodes)
+    yield Draw(("INSTANCES",), region, nodes)
+    if not pool.private:
+        yield Draw(("IN_USE_ADDRESSES",), region, nodes)
+    if not pool.subnet:
+        yield Draw(("NETWORKS",), ALL_REGIONS, 1, shared=True)
+        yield Draw(("SUBNETWORKS",), ALL_REGIONS, 1, shared=True)
+    yield Draw(("FIREWALLS",), ALL_REGIONS, _FIREWALL_RULES)
+
+
+def _shape_draws(shape: dict[str, Any], count: int, spot: bool, region: str) -> Iterator[Draw]:
+    """`shape` is an instance, or what a reservation holds."""
+    name = last(shape["machineType"])
+    known = next((each for each in catalog.machines("gcp") if each.name == name), None)
+    accelerator, gpus = None, 0.0
+    if cards := shape.get("guestAccelerators"):
+        accelerator, gpus = last(cards[0]["acceleratorType"]), cards[0]["acceleratorCount"]
+    elif known and not name.startswith("n1-"):
+        accelerator, gpus = known.accelerator, known.gpus
+    cpus = known.cpus if known and known.cpus else 0
+    yield from _machine_draws(name, accelerator, gpus * count, cpus * count, spot, region)
+
+
+def _instance_draws(instance: dict[str, Any]) -> Iterator[Draw]:
+    region, disk_type = last(instance["zone"])[:-2], boot_disk_type(last(instance["machineType"]))
+    yield Draw(("INSTANCES",), region, 1)
+    yield Draw((_DISK_QUOTAS[disk_type],), region, int(instance["disks"][0].get("diskSizeGb", 0)))
+    if instance["status"] in STOPPED:
+        return
+    if instance["networkInterfaces"][0].get("accessConfigs"):
+        yield Draw(("IN_USE_ADDRESSES",), region, 1)
+    if instance.get("reservationAffinity", {}).get("consumeReservationType") != "SPECIFIC_RESERVATION":
+        yield from _shape_draws(instance, 1, instance["scheduling"].get("provisioningModel") == "SPOT", region)
+
+
+class Quotas:
+    """One reading of a project's quotas, in one region and overall."""
+
+    def __init__(self, session: Session, region: str, stack_id: str | None) -> None:
+        self.session, self.region, self.stack_id = session, region, stack_id
+        regional = session.call("compute.regions.get", project=session.project, region=region)
+        overall = session.call("compute.projects.get", project=session.project)
+        self._listed = {
+            (each["metric"], place): each
+            for place, described in [(region, regional), (ALL_REGIONS, overall)]
+            for each in described.get("quotas", [])
+        }
+        self._unlisted_limit = functools.cache(self._ask_service_usage)
+
+    def of(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
+        quotas = []
+        for draw in _wanted(pool, site, nodes):
+            name = self._name(draw)
+            limit = self._limit(name, draw.place)
+            if limit != math.inf:
+                quotas.append(Quota(name, draw.place, draw.amount, limit, self._used(name, draw.place), draw.shared))
+        return quotas
+
+    def _name(self, draw: Draw) -> str:
+        granted = (name for name in draw.names if self._limit(name, draw.place))
+        return next(granted, draw.names[0])
+
+    def _limit(self, name: str, place: str) -> float | None:
+        if (name, place) in self._listed:
+            limit = self._listed[name, place]["limit"]
+        elif place == ALL_REGIONS:
+            return math.inf  # only some projects have a cap over all regions
+        else:
+            limit = self._unlisted_limit(name)
+        return math.inf if limit == -1 else limit
+
+    def _ask_service_usage(self, name: str) -> float | None:
+        """The Compute API shows none of the newer quotas. None if this one cannot be read either."""
+        metric, _, family = name.rstrip(")").partition(" (")
+        path = f"projects/{self.session.project}/services/compute.googleapis.com/consumerQuotaMetrics"
+        try:
+            found = self.session.call(
+                "serviceusage.services.consumerQuotaMetrics.get",
+                name=f"{path}/compute.googleapis.com%2F{metric.lower()}",
+            )
+        except GcpError as error:
+            if error.status not in (400, 403, 404):
+                raise
+            return None
+        here = {"region": self.region, "gpu_family": family}
+        # Buckets come in order from the default to the most specific.
+        limits = [
+            float(bucket.get("effectiveLimit", 0))
+            for limit in found.get("consumerQuotaLimits", [])
+            if "{region}" in limit["unit"]
+            for bucket in limit.get("quotaBuckets", [])
+            if bucket.get("dimensions", {}).items() <= here.items()
+        ]
+        return limits[-1] if limits else None
+
+    def _used(self, name: str, place: str) -> float:
+        """Service Usage gives no usage, so that of its quotas is counted from what the project runs."""
+
+        def total(ours: bool) -> float:
+            here = [draw for draw, is_ours in self._held if is_ours == ours and draw.place == place]
+            return sum(draw.amount for draw in here if name in draw.names and self._name(draw) == name)
+
+        if (name, place) in self._listed:
+            return max(self._listed[name, place].get("usage", 0) - total(ours=True), 0)
+        return total(ours=False)
+
+    @functools.cached_property
+    def _held(self) -> list[tuple[Draw, bool]]:
+        """What the project's resources take, and whether each is the stack's."""
+
+        def listed(method: str) -> Iterator[tuple[dict[str, Any], bool]]:
+            for each in self.session.items(f"compute.{method}", project=self.session.project):
+                yield each, bool(self.stack_id and belongs_to(each, self.stack_id))
+
+        held = []
+        for instance, ours in listed("instances.aggregatedList"):
+            held += [(draw, ours) for draw in _instance_draws(instance)]
+        for reservation, ours in listed("reservations.aggregatedList"):
+            if specific := reservation.get("specificReservation"):
+                region = last(reservation["zone"])[:-2]
+                draws = _shape_draws(specific["instanceProperties"], int(specific["count"]), False, region)
+                held += [(draw, ours) for draw in draws]
+        counted = {
+            "NETWORKS": "networks.list",
+            "SUBNETWORKS": "subnetworks.aggregatedList",
+            "FIREWALLS": "firewalls.list",
+        }
+        for name, method in counted.items():
+            held += [(Draw((name,), ALL_REGIONS, 1), ours) for _, ours in listed(method)]
+        return held

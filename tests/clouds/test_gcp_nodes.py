@@ -1,0 +1,64 @@
+"""How GCP's nodes are launched, and which ones a later `up` keeps, through the real engine and provider."""
+
+import pytest
+
+import gpupool as gp
+from tests.support.clouds import sent
+
+pytestmark = pytest.mark.long
+N1_SHAPE = {
+    "guestAccelerators": [{"acceleratorType": "nvidia-tesla-t4", "acceleratorCount": 1}],
+    "minCpuPlatform": "Intel Skylake",
+    "localSsds": [{"interface": "SCSI", "diskSizeGb": "375"}] * 2,
+}
+
+
+def by_node(gcp):
+    return {each["name"].split("-", 2)[2]: each for each in gcp.compute.listing("instances")}
+
+
+def test_nodes_start_on_their_reservations_terms_and_only_stopped_ones_are_replaced(gcp):
+    zone = "us-central1-a"
+    calendar = gcp.compute.reserve(zone, "a3-highgpu-8g", 1, deploymentType="DENSE")
+    first, second = (
+        gcp.compute.reserve(zone, "n1-standard-4", 2, N1_SHAPE),
+        gcp.compute.reserve(
+            zone, "n1-standard-4", 1, {**N1_SHAPE, "minCpuPlatform": "Intel Broadwell", "localSsds": []}
+        ),
+    )
+
+    def stack(reservation):
+        pools = {
+            "booked": {"cloud": "gcp", "gpu": "h100:8", "reservation": calendar},
+            "held": {"cloud": "gcp", "gpu": "t4", "nodes": 2, "reservation": reservation},
+            "spot": {"cloud": "gcp", "gpu": "l4", "capacity": "spot"},
+        }
+        return gp.Stack("lab", gp.ClusterSpec(pools=pools, storage="none"))
+
+    gcp.compute.mishaps = ["account not visible", "internal"]
+    stack(first).apply()
+    before = by_node(gcp)
+    assert sorted(before) == ["booked-0", "held-0", "held-1", "spot-0"] and not gcp.compute.mishaps
+    assert {each["zone"].rpartition("/")[2] for each in before.values()} == {zone}
+    assert [network["mtu"] for network in sent(gcp, "compute.networks.insert")] == [8896]
+    booked = before["booked-0"]["scheduling"]
+    assert (booked["provisioningModel"], booked["instanceTerminationAction"]) == ("RESERVATION_BOUND", "DELETE")
+    assert before["held-0"]["minCpuPlatform"] == "Intel Skylake"
+    assert [disk["interface"] for disk in before["held-0"]["disks"][1:]] == ["SCSI", "SCSI"]
+    # The tests' provider is older than this setting, so it is read where Pulumi hands it over.
+    (spot,) = (each for each in stack(first).engine.state().resources if each["urn"].endswith(".node.spot-0"))
+    assert spot["inputs"]["scheduling"]["preemptionNoticeDuration"] == {"seconds": 120}
+
+    gcp.compute.set_status(before["held-1"], "TERMINATED")
+    gcp.compute.set_status(before["spot-0"], "SUSPENDED")
+    plan = stack(second).plan()
+    assert sorted(plan.doomed_nodes) == ["held-1", "spot-0"]
+    stack(second).apply(plan=plan)
+    after = by_node(gcp)
+    assert sorted(name for name in after if after[name]["id"] == before[name]["id"]) == ["booked-0", "held-0"]
+    assert {each["status"] for each in after.values()} == {"RUNNING"} and not sent(gcp, "compute.instances.stop")
+    assert [after[name]["reservationAffinity"]["values"] for name in ("held-0", "held-1")] == [[first], [second]]
+    assert after["held-1"]["minCpuPlatform"] == "Intel Broadwell"
+    replaced = after["spot-0"]["selfLink"].partition("/v1/")[2]
+    assert gcp.iam.allows(after["spot-0"]["serviceAccounts"][0]["email"], "compute.instances.delete", replaced)
+    assert stack(second).plan().changes == []
