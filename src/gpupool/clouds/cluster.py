@@ -95,8 +95,11 @@ class GpuCluster(pulumi.ComponentResource):
             "idle_seconds": finite(context.placement.spec.idle_seconds(spec)),
         }
         if spec.cloud not in CLOUDS:
-            nodes = hosts.declare(context.cluster, context.id, pool, self._local_devices, self)
-            self._local_devices += spec.nodes * (pool.gpus_per_node or 0) * (spec.cloud == "local")
+            # Local pools share out this machine's GPUs in order. One with `devices` counts within its own list.
+            first_device = 0 if spec.devices else self._local_devices
+            nodes = hosts.declare(context.cluster, context.id, pool, first_device, self)
+            if spec.cloud == "local" and not spec.devices:
+                self._local_devices += spec.nodes * (pool.gpus_per_node or 0)
             return {**stored, **spec.model_dump(include={"devices"}, exclude_defaults=True), "nodes": nodes}
         groups = [placed for placed in self.placed if placed.pool is pool]
         reserved = any(placed.landing.capacity == "reserved" for placed in groups)
