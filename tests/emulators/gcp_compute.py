@@ -22,10 +22,6 @@ GVNIC_ONLY = ("a3-", "a4-", "g4-")
 RESERVED_ONLY_AHEAD = ("a3-ultra", "a4-")
 # What can become of a sound request for an instance: the operation's error code, and its text.
 MISHAPS = {
-    "unavailable": (
-        "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS",
-        "A {machine} VM instance is currently unavailable in the {zone} zone. Try again later.",
-    ),
     "internal": ("INTERNAL_ERROR", "Internal error. Please try again or contact Google Support. (Code: '123')"),
     "account not visible": (
         "EXTERNAL_RESOURCE_NOT_FOUND",
@@ -299,18 +295,24 @@ class Compute:
         if self.mishaps:
             code, text = MISHAPS[self.mishaps.pop(0)]
             account = instance["serviceAccounts"][0]["email"]
-            raise Failure(code, text.format(machine=last(instance["machineType"]), zone=zone, account=account))
+            raise Failure(code, text.format(account=account))
         if self.strikes("quota", zone[:-2], [zone]):
             cards = instance.get("guestAccelerators") or [{"acceleratorType": "nvidia-l4"}]
             model = last(cards[0]["acceleratorType"]).replace("tesla-", "").upper().replace("-", "_")
             raise Failure("QUOTA_EXCEEDED", f"Quota '{model}_GPUS' exceeded.  Limit: 0.0 in region {zone[:-2]}.")
         taken = [key for each in self.listing("instances") for key in (last(each["zone"]), capacity_of(each))]
         sold_out = any(taken.count(key) >= self.stock[key] for key in (zone, capacity) if key in self.stock)
-        if sold_out or self.strikes("stock", zone[:-2], [zone]):
+        if sold_out:
             raise Failure(
                 "ZONE_RESOURCE_POOL_EXHAUSTED",
                 f"The zone '{scope}' does not have enough resources available to fulfill the request.  "
                 "Try a different zone, or try again later.",
+            )
+        # GCP words a stockout in two ways.
+        if self.strikes("stock", zone[:-2], [zone]):
+            raise Failure(
+                "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS",
+                f"A {last(instance['machineType'])} VM instance is currently unavailable in the {zone} zone.",
             )
         if capacity == "reserved":
             reservation = self.get(self._reservation_path(instance))
