@@ -17,6 +17,7 @@ from tests.provision.conda import CHANNEL
 from tests.provision.wheels import WHEELS
 from tests.support.commands import run
 from tests.support.containers import BASE, serving, use_podman
+from tests.support.packages import forget_index_settings, source_files, write_files
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -27,6 +28,7 @@ PASSWORD = "correct-horse-battery"
 def host(project, monkeypatch):
     """An SSH host that has uv and a bare Python, and an index that wants a password."""
     tools, index = project.parent / "tools", project.parent / "index"
+    forget_index_settings(monkeypatch)
     tools.mkdir()
     (tools / "uv").symlink_to(shutil.which("uv"))
     (tools / "python{}.{}".format(*sys.version_info)).symlink_to(os.path.realpath(sys.executable))
@@ -34,7 +36,14 @@ def host(project, monkeypatch):
         folder = index / wheel.name.split("-")[0].lower().replace("_", "-").replace(".", "-")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / wheel.name).symlink_to(wheel)
-    machines = Machines(project.parent / "machines", "ssh", nodes=1, python=None, path=f"{tools}:/usr/bin:/bin")
+    machines = Machines(
+        project.parent / "machines",
+        "ssh",
+        nodes=1,
+        python=None,
+        path=f"{tools}:/usr/bin:/bin",
+        variables={"PIP_CONFIG_FILE": os.devnull},
+    )
     with serving(index, "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode()) as (url, machines.asked):
         monkeypatch.setenv("PIP_INDEX_URL", url.replace("//", f"//me:{PASSWORD}@"))
         yield machines
@@ -96,6 +105,11 @@ def test_named_pip_and_conda_environments_run_jobs_and_a_conda_caller_is_mirrore
 
     with host.runner():
         assert look.options(software="tables")()[0] == ["tabulate"]
+        write_files(project, {**source_files("mine"), "requirements.txt": "-e .\n"})
+        version = gp.function(image="requirements.txt")(lambda: (importlib.import_module("mine").VERSION, sys.prefix))
+        before = version()
+        write_files(project, {"src/mine/__init__.py": "VERSION = 'edited'"})
+        assert (before[0], version()) == ("1.0", ("edited", before[1]))
         found, prefix, activated = look.options(image=conda)()
         assert (found, activated) == (["tabulate", "toolz"], prefix)
         with pytest.raises(gp.JobError, match="(?s)could not build the environment.*no-such-package") as caught:

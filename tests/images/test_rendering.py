@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpupool as gp
-from gpupool.images.compatibility import torch_backend
 from gpupool.images.dockerfile import render_dockerfile
 from tests.provision import REPOSITORY
 from tests.provision.wheels import WHEELS
 from tests.support.commands import gpupool, run
 from tests.support.containers import BASE, inside, serving, use_podman
+from tests.support.packages import source_files, write_files
 from tests.support.user_data import files_in, user_data
 
 PIECES = [
@@ -47,7 +47,7 @@ NASTY = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join)
         ("v100", {"driver": "590"}, "driver 590 has dropped the v100. Use driver 580"),
         ("b200:8", {"driver": "550"}, "too old for the b200"),
         ("b200:8", {"pip": ["torch==2.13.0+cu126"]}, "cu126 build cannot work: Blackwell.*Use cu130"),
-        ("b200:8", {"pip": ["torch==2.6.0"]}, "has no build that can work.*Use torch==2.16.* with cu130"),
+        ("b200:8", {"pip": ["torch==2.6.0"]}, "has no build that can work.*Use torch==2.16.* with cu132"),
         ("v100", {"pip": ["torch>=2.15"]}, "Use torch==2.14.* with cu126"),
         ("t4", {"pip": ["torch==2.13.0+cu128"]}, "has no such build"),
     ],
@@ -55,20 +55,6 @@ NASTY = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join)
 def test_the_plan_refuses_what_cannot_work_and_names_what_can(gpu, image, said):
     with pytest.raises(gp.SpecError, match=said):
         user_data(image, gpu=gpu)
-
-
-def test_the_torch_build_suits_the_node():
-    nodes = [(7.0, 580, None), (7.5, 580, None), (8.0, 550, None), (10.0, 580, None), (9.0, 580, "12.8")]
-    assert [torch_backend(["torch==2.13.0"], *node, True) for node in nodes] == [
-        "cu126",
-        "cu130",
-        "cu126",
-        "cu130",
-        "cu126",
-    ]
-    assert torch_backend(["torch"], 9.0, 580, "12.8", True) == "cu128"
-    assert torch_backend(["torch"], 7.0, 580, None, True) == "cu126"
-    assert torch_backend(["torch==2.13.0"], None, None, None, False) == "cpu"
 
 
 @pytest.mark.parametrize("package", ["cuda", "cuda-12-8", "cuda-runtime-12-8", "cuda-toolkit", "cuda-toolkit-12=1"])
@@ -160,9 +146,11 @@ def test_the_dockerfile_builds_and_holds_exactly_what_was_asked(tmp_path, projec
         run("podman", "build", "--network=host", "--tag=localhost/offline", project)
         python = inside(BASE, "/usr/bin/python3", "-V").split()[1]
         tricky = "".join(piece for piece in PIECES if piece not in "\r\n") + "\\"
+        (project / "pyproject.toml").write_text('[project]\nname = "a"\nversion = "1"\ndependencies = ["tabulate"]\n')
+        write_files(project / "kernel", source_files("kernel", before="import tabulate"))
         gp.create_software_environment(
             "mine",
-            pip=["--no-index", f"--find-links {url}/wheels/", "tabulate"],
+            pip=["--no-index", f"--find-links {url}/wheels/", "pyproject.toml", "-e ./kernel"],
             python=python,
             cuda={
                 "version": "12.8",
@@ -172,7 +160,7 @@ def test_the_dockerfile_builds_and_holds_exactly_what_was_asked(tmp_path, projec
             },
             apt=["ffmpeg"],
             env={"TRICKY": tricky},
-            command=["python", "-c", "import os, sys, tabulate; print(os.environ['TRICKY'] == sys.argv[1])", tricky],
+            command=["python", "-c", "import os, sys, kernel; print(os.environ['TRICKY'] == sys.argv[1])", tricky],
         )
         gpupool("image", "build", "mine", "--base", "localhost/offline", "--engine", "podman")
     assert any("cuda-nvcc" in path for path in asked) and any("libnccl-dev_2.26.2" in path for path in asked)

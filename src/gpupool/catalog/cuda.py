@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
+
 PAIRED_DRIVERS = {
     "11.8": 520, "12.0": 525, "12.1": 530, "12.2": 535, "12.3": 545, "12.4": 550, "12.5": 555, "12.6": 560,
-    "12.8": 570, "12.9": 575, "13.0": 580, "13.1": 590, "13.2": 595, "13.3": 610,
+    "12.8": 570, "12.9": 575, "13.0": 580, "13.1": 590, "13.2": 595, "13.3": 610, "13.4": 615,
 }  # fmt: skip
+NEWEST_DRIVER = 620
 DRIVER_FLOORS = {11: 450, 12: 525, 13: 580}
 FIRST_ON_2404 = (12, 5)
 # The least that the vendors' images have, and the last branch that drives cards older than a T4.
@@ -36,7 +39,7 @@ DRIVER_PACKAGES = r"cuda-drivers|nvidia-(driver|open|dkms|headless|fabricmanager
 
 # The CUDA releases that each torch release is built for.
 TORCH_BUILDS = {
-    (2, 0): ["11.8"],
+    (2, 0): ["11.7", "11.8"],
     **dict.fromkeys([(2, 1), (2, 2), (2, 3)], ["11.8", "12.1"]),
     **dict.fromkeys([(2, 4), (2, 5)], ["11.8", "12.1", "12.4"]),
     (2, 6): ["11.8", "12.4", "12.6"],
@@ -44,12 +47,28 @@ TORCH_BUILDS = {
     (2, 8): ["12.6", "12.8", "12.9"],
     **dict.fromkeys([(2, 9), (2, 10), (2, 11)], ["12.6", "12.8", "13.0"]),
     **dict.fromkeys([(2, 12), (2, 13), (2, 14)], ["12.6", "13.0", "13.2"]),
-    **dict.fromkeys([(2, 15), (2, 16)], ["13.0", "13.2"]),
+    **dict.fromkeys([(2, 15), (2, 16)], ["13.2", "13.4"]),
 }
+# The one that PyPI's wheel is built for.
+TORCH_ON_PYPI = {
+    (2, 0): "11.7",
+    **dict.fromkeys([(2, 1), (2, 2), (2, 3), (2, 4)], "12.1"),
+    **dict.fromkeys([(2, 5), (2, 6)], "12.4"),
+    (2, 7): "12.6",
+    **dict.fromkeys([(2, 8), (2, 9), (2, 10)], "12.8"),
+    **dict.fromkeys([(2, 11), (2, 12), (2, 13), (2, 14)], "13.0"),
+    **dict.fromkeys([(2, 15), (2, 16)], "13.2"),
+}
+# Later builds of torch leave out the kernels of some or all cards older than a T4.
+LAST_TORCH_BUILD_FOR_OLD_CARDS = (12, 6)
 
 
 def number(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split("."))
+
+
+def is_newer_than_known(version: str) -> bool:
+    return bool(re.fullmatch(r"[1-9]\d\.\d{1,2}", version)) and number(version) > max(map(number, PAIRED_DRIVERS))
 
 
 def misfit(version: str, capability: float | None, driver: int | None) -> str | None:
@@ -60,6 +79,9 @@ def misfit(version: str, capability: float | None, driver: int | None) -> str | 
             return "CUDA 13 dropped cards older than a T4"
         if release < (12, 8) and capability >= 10:
             return "Blackwell cards need CUDA 12.8 or later"
-    if driver is not None and driver < DRIVER_FLOORS[release[0]]:
-        return f"CUDA {release[0]} needs driver {DRIVER_FLOORS[release[0]]} or later, not {driver}"
+        if release < (11, 8) and capability >= 9:
+            return "Hopper cards need CUDA 11.8 or later"
+    floor = max((floor for major, floor in DRIVER_FLOORS.items() if major <= release[0]), default=0)
+    if driver is not None and driver < floor:
+        return f"CUDA {release[0]} needs driver {floor} or later, not {driver}"
     return None

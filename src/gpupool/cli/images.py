@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from gpupool.spec import ImageSpec
 
 app = typer.Typer(help="Render or build an image.", no_args_is_help=True, rich_markup_mode=None)
-Image = Annotated[str, typer.Argument(metavar="IMAGE", help="A file, or a saved environment's name.")]
+Image = Annotated[
+    str, typer.Argument(metavar="IMAGE", help="An image's file or saved name, or a file that pip or conda takes.")
+]
 Base = Annotated[str | None, typer.Option(help="The image to start from. Default: Ubuntu's.")]
 
 
@@ -25,6 +27,21 @@ def _load(image: str) -> ImageSpec:
 
     with argument(f"{image!r}"):
         return find_image(image)
+
+
+def _fill_context(image: ImageSpec, context: Path) -> None:
+    """Copy the local packages that it installs, with the files that a job's snapshot would have."""
+    from gpupool.images.dockerfile import container_recipe
+    from gpupool.runner.project import folder_files
+
+    context.mkdir()
+    for sent in container_recipe(image).get("sent", []):
+        source = Path(sent["source"])
+        names = list(folder_files(source)) if source.is_dir() else [""]
+        for name in names:
+            target = context / sent["path"] / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source / name, target)
 
 
 @app.command()
@@ -59,11 +76,14 @@ def build(
     from gpupool.images.dockerfile import render_dockerfile
     from gpupool.names import label
 
-    dockerfile, tag = render_dockerfile(_load(image), base), tag or f"gpupool-{label(Path(image).stem)}"
+    spec = _load(image)
+    dockerfile, tag = render_dockerfile(spec, base), tag or f"gpupool-{label(Path(image).stem)}"
     if not (program := next(filter(shutil.which, [engine] if engine else ["docker", "podman"]), None)):
         raise GpuPoolError(f"There is no {engine or 'docker or podman'} on PATH. Install it.")
-    with tempfile.TemporaryDirectory() as context:
-        Path(context, "Dockerfile").write_text(dockerfile, encoding="utf-8")
-        if subprocess.call([program, "build", "--network=host", f"--tag={tag}", context]):
+    with tempfile.TemporaryDirectory() as folder:
+        context, file = Path(folder, "context"), Path(folder, "Dockerfile")
+        file.write_text(dockerfile, encoding="utf-8")
+        _fill_context(spec, context)
+        if subprocess.call([program, "build", "--network=host", f"--tag={tag}", f"--file={file}", context]):
             raise GpuPoolError(f"{program} could not build {image}. Its output above says why.")
     print(tag)

@@ -2,81 +2,20 @@
 
 from __future__ import annotations
 
-import re
-
 from gpupool.catalog import cuda
 from gpupool.catalog.gpus import capability as capability_of
+from gpupool.images.recipe import Card, image_recipe, remarks_on
+from gpupool.images.torch_builds import torch_backend
 from gpupool.spec import ImageSpec, PoolSpec
 from gpupool.spec.model import BadField
 
-# Newer builds exist for few releases of torch and its companions, so they are taken only when asked for.
-NEWEST_BY_DEFAULT = (13, 0)
+__all__ = ["check_image", "driver_to_install", "torch_backend"]
 
 
 def driver_to_install(image: ImageSpec | None, gpu: str | None, own_image: bool) -> str | None:
     """None leaves the driver of the machine image. The vendors' cannot drive cards older than a T4."""
     too_old = (capability_of(gpu) or 99) < cuda.FIRST_OPEN_CAPABILITY
     return (image and image.driver) or (str(cuda.LAST_PROPRIETARY_DRIVER) if too_old and not own_image else None)
-
-
-def _asked_of_torch(requirements: list[str]) -> tuple[list[tuple[int, int]] | None, str | None, str]:
-    """The known releases that the requirements admit, the build that they name, and how they put it."""
-    from packaging.requirements import Requirement
-
-    line = next((line for line in requirements if re.match(r"(?i)torch\s*([=<>~!;[]|$)", line)), None)
-    tag = re.search(r"(?:\+|/whl/)cu(\d\d)(\d)\b", " ".join(requirements))
-    named = f"{tag[1]}.{tag[2]}" if tag else None
-    if line is None:
-        return None, named, "torch"
-    allowed = Requirement(re.sub(r"\+\w+", "", line)).specifier
-    admitted = [
-        each for each in cuda.TORCH_BUILDS if any(allowed.contains(f"{each[0]}.{each[1]}.{n}") for n in range(4))
-    ]
-    return admitted or None, named, line
-
-
-def _tag(version: str) -> str:
-    return "cu" + version.replace(".", "")
-
-
-def torch_backend(
-    requirements: list[str], capability: float | None, driver: int | None, system_cuda: str | None, gpu: bool
-) -> str | None:
-    """The build for uv to install, such as cu128. None leaves it to the requirements and the index."""
-    releases, named, line = _asked_of_torch(requirements)
-    if not (gpu or named):
-        return "cpu"
-    # Each build, with the newest release that has it.
-    known = {version: release for release in releases or cuda.TORCH_BUILDS for version in cuda.TORCH_BUILDS[release]}
-    working = [version for version in known if not cuda.misfit(version, capability, driver)]
-    # Extensions are compiled by the system's CUDA, whose major version must be that of torch's.
-    matching = [version for version in working if not system_cuda or version[:2] == system_cuda[:2]]
-
-    def preference(version: str) -> tuple[bool, bool, tuple[int, int], tuple[int, ...]]:
-        usual = cuda.number(version) <= NEWEST_BY_DEFAULT
-        return version == system_cuda, usual, known[version], cuda.number(version)
-
-    best = max(matching or working, key=preference, default=None)
-    if named and (reason := cuda.misfit(named, capability, driver) or (releases and named not in known)):
-        reason = f"{line} has no such build" if reason is True else reason
-        raise ValueError(f"torch's {_tag(named)} build cannot work: {reason}. {_advice(best, capability, driver)}")
-    if named:
-        return None if any("/whl/cu" in each for each in requirements) else _tag(named)
-    if releases and not matching:
-        reason = cuda.misfit(max(known, key=cuda.number), capability, driver) or f"none is for CUDA {system_cuda}"
-        advice = f"Use CUDA {best}" if best else _advice(None, capability, driver)
-        raise ValueError(f"{line} has no build that can work: {reason}. {advice}")
-    # A release that is newer than the catalog has builds that it does not know.
-    return _tag(best) if best and (releases or line == "torch") else None
-
-
-def _advice(best: str | None, capability: float | None, driver: int | None) -> str:
-    if best:
-        return f"Use {_tag(best)}"
-    for (major, minor), builds in reversed(cuda.TORCH_BUILDS.items()):
-        if fits := [build for build in builds if not cuda.misfit(build, capability, driver)]:
-            return f"Use torch=={major}.{minor}.* with {_tag(fits[0])}"
-    return f"Use driver {cuda.VENDOR_DRIVER}"
 
 
 def _check_driver(driver: int, gpu: str | None) -> str | None:
@@ -113,10 +52,25 @@ def check_image(image: ImageSpec | None, gpu: str | None, pool: PoolSpec | None)
     if problem := (chosen and driver and _check_driver(driver, gpu)) or _check_cuda(image, gpu, driver):
         raise BadField(problem, "image")
     try:
-        system_cuda = image.cuda.version if image.cuda else None
-        torch_backend(image.requirements, capability_of(gpu), driver, system_cuda, bool(gpu))
+        notes = remarks_on(image)
+    except ValueError as error:
+        raise BadField(str(error), "image") from None
+    try:
+        image_recipe(image, Card(bool(gpu), capability_of(gpu), driver))
     except ValueError as error:
         raise BadField(f"on {gpu or 'this node'}, {error}", "image") from None
-    if image.cuda and driver and driver < (paired := cuda.PAIRED_DRIVERS[image.cuda.version]):
-        return [f"Driver {driver} runs CUDA {image.cuda.version} without its newest features. {paired} has them."]
-    return []
+    return notes + _notes_on_versions(image, driver)
+
+
+def _notes_on_versions(image: ImageSpec, driver: int | None) -> list[str]:
+    notes = []
+    if driver and driver > cuda.NEWEST_DRIVER:
+        notes.append(f"Driver {driver} is newer than gpupool knows, and is installed as asked.")
+    if image.cuda:
+        version = image.cuda.version
+        paired = cuda.PAIRED_DRIVERS.get(version)
+        if paired is None:
+            notes.append(f"CUDA {version} is newer than gpupool knows. Check which driver and cards it needs.")
+        elif driver and driver < paired:
+            notes.append(f"Driver {driver} runs CUDA {version} without its newest features. {paired} has them.")
+    return notes

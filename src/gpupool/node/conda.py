@@ -17,7 +17,9 @@ async def create(prefix: str, recipe: dict[str, Any]) -> None:
         version = rattler.Version(recipe["cuda"])
         virtual.append(rattler.GenericVirtualPackage(rattler.PackageName("__cuda"), version, "0"))  # type: ignore[arg-type]
     channels = [os.path.expandvars(channel) for channel in recipe["channels"]]
-    records = await rattler.solve(channels, recipe["dependencies"], virtual_packages=virtual)
+    # As in conda, a later channel serves a package when an earlier one has no version that fits.
+    priority = rattler.ChannelPriority.Flexible
+    records = await rattler.solve(channels, recipe["dependencies"], virtual_packages=virtual, channel_priority=priority)
     await rattler.install(records, prefix, show_progress=False, execute_link_scripts=True)
 
 

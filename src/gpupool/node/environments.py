@@ -6,19 +6,25 @@ import collections
 import contextlib
 import json
 import os
+import re
 import shutil
-import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from urllib.parse import quote
 
-from gpupool.errors import hide_credentials
+from gpupool.node import efa, indexes, installing
+from gpupool.node.build import Build
 from gpupool.node.files import digest_of, modified, read_json, write_json
+from gpupool.node.installing import Recipe
+from gpupool.node.sent import SentFiles
 from gpupool.node.wire import Refused
+
+__all__ = ["Build", "Environment", "Environments"]
 
 _PROBE = "import json, site, sys; print(json.dumps([sys.executable, site.getsitepackages()]))"
 _ACTIVATE = 'for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$script"; done >/dev/null 2>&1; env -0'
@@ -26,6 +32,8 @@ _ACTIVATE = 'for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$scr
 
 @dataclass
 class Environment:
+    """A Python or a container that is ready for jobs."""
+
     python: str = "python3"
     variables: dict[str, str] = field(default_factory=dict)
     site: list[str] = field(default_factory=list)
@@ -33,63 +41,23 @@ class Environment:
     engine: str = ""
 
 
-class Build:
-    """Runs one job's build commands, with their output in its log and its credentials kept out.
-
-    `secrets` is None when the job had some and they were lost. `snapshot` names the job's files in the node's store.
-    """
-
-    def __init__(self, secrets: dict[str, str] | None, say: Callable[[str], None], snapshot: str | None = None) -> None:
-        self.secrets, self.secrets_lost = secrets or {}, secrets is None
-        self.say, self.snapshot = say, snapshot
-        self._process: subprocess.Popen[str] | None = None
-        self.stopped = False
-
-    def stop(self) -> None:
-        self.stopped = True
-        if (process := self._process) and process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-    def _scrubbed(self, line: str) -> str:
-        line = hide_credentials(line)
-        for secret in self.secrets.values():
-            line = line.replace(secret, "***") if len(secret) > 3 else line
-        return line
-
-    def run(self, *command: str | Path, cwd: Path | None = None) -> None:
-        last: collections.deque[str] = collections.deque(maxlen=15)
-        with subprocess.Popen(
-            command,
-            env={**os.environ, **self.secrets, "NO_COLOR": "1"},
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            start_new_session=True,
-        ) as self._process:
-            if self.stopped:
-                self.stop()
-            for line in self._process.stdout or ():
-                last.append(self._scrubbed(line.rstrip()))
-                self.say(last[-1])
-        if self._process.returncode:
-            raise Refused("could not build the environment. Mend what this names:\n" + "\n".join(last), "setup")
-
-
 class Environments:
+    """A node's environments, each in a folder named by the digest of what it is built from."""
+
     def __init__(self, root: Path) -> None:
-        self.folder, self._tools = root / "envs", root / "tools"
+        self.folder, self._tools, self._blobs = root / "envs", root / "tools", root / "blobs"
         self._known: dict[str, Environment] = {}
         self._locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
-    def prepare(self, recipe: dict[str, Any], build: Build) -> Environment:
-        key = digest_of(recipe)
+    def prepare(self, asked: dict[str, Any], build: Build) -> Environment:
+        recipe = cast(Recipe, asked)
+        sent = SentFiles(recipe, self._blobs, build.snapshot)
+        stamps = sent.stamps()
+        key = digest_of([recipe, stamps] if stamps else recipe)
         prefix = self.folder / key
         with self._locked(key, build):
             if key not in self._known:
-                self._known[key] = self._make(recipe, prefix, build)
+                self._known[key] = self._make(recipe, sent, prefix, build)
             with contextlib.suppress(FileNotFoundError):
                 os.utime(prefix / "gpupool.json")
             return self._known[key]
@@ -110,7 +78,7 @@ class Environments:
         finally:
             self._locks[key].release()
 
-    def _make(self, recipe: dict[str, Any], prefix: Path, build: Build) -> Environment:
+    def _make(self, recipe: Recipe, sent: SentFiles, prefix: Path, build: Build) -> Environment:
         if recipe["kind"] == "given":
             return _probe(os.path.expanduser(recipe["python"]), {})
         if recipe["kind"] == "container":
@@ -125,38 +93,67 @@ class Environments:
             build.say("Building the environment. Later jobs reuse it.")
             shutil.rmtree(prefix, ignore_errors=True)
             self.folder.mkdir(exist_ok=True)
-            if recipe["kind"] == "conda":
-                script = Path(__file__).with_name("conda.py")
-                uv_run = [self._uv(build), "run", "--quiet", "--no-project", "--python", sys.executable]
-                build.run(*uv_run, "--with", "py-rattler", "python", "-I", script, prefix, json.dumps(recipe))
-            else:
-                build.run(self._uv(build), "venv", "--quiet", "--no-project", "--python", recipe["python"], prefix)
-            if recipe["requirements"]:
-                self._install(recipe, prefix, build)
+            self._build(recipe, sent, prefix, build)
             write_json(prefix / "gpupool.json", recipe)
         variables = _activated(prefix) if recipe["kind"] == "conda" else {"VIRTUAL_ENV": str(prefix)}
         return _probe(str(prefix / "bin" / "python"), variables)
 
-    def _install(self, recipe: dict[str, Any], prefix: Path, build: Build) -> None:
-        (prefix / "requirements.txt").write_text("\n".join(recipe["requirements"]))
-        # Relative names, because uv splits the paths of overrides at spaces.
-        options = ["--python", "bin/python", "--compile-bytecode", "-r", "requirements.txt"]
-        # A mirror holds what the caller has, even where its packages disagree.
-        options += ["--override", "requirements.txt"] if recipe.get("exact") else []
-        options += ["--torch-backend", recipe["torch_build"]] if recipe.get("torch_build") else []
-        build.run(self._uv(build), "pip", "install", *options, cwd=prefix)
+    def _build(self, recipe: Recipe, sent: SentFiles, prefix: Path, build: Build) -> None:
+        variables = indexes.for_build(recipe, build.secrets, build.say)
+        no_index = ["--no-index"] if indexes.is_on(variables.get("UV_NO_INDEX")) else []
+        uv, scripts = self._uv(build, variables), Path(__file__).parent
+        if recipe["kind"] == "conda":
+            uv_run = [uv, "run", "--quiet", "--no-project", "--python", sys.executable, *no_index]
+            create: list[str | Path] = ["python", "-I", scripts / "conda.py", prefix, installing.conda_order(recipe)]
+            build.run(*uv_run, "--with", installing.RATTLER, *create, variables=variables)
+        else:
+            build.run(uv, "venv", "--quiet", "--no-project", "--python", recipe["python"], prefix)
+        root = sent.lay_out(prefix)
+        for name, lines in installing.requirement_files(recipe).items():
+            (prefix / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        variables |= {installing.SENT: quote(str(root)), "UV_PROJECT_ENVIRONMENT": str(prefix)}
+        for step in installing.steps(recipe, str(prefix), str(prefix), str(root)):
+            command = [uv, *step.arguments, *no_index]
+            build.run(sys.executable, "-I", scripts / "uv_retry.py", *command, cwd=step.folder, variables=variables)
+        site = next(prefix.glob("lib/python3*/site-packages"))
+        sent.follow_edits(prefix, site)
+        _write_scripts(recipe.get("scripts", {}), prefix)
+        if "newest_cuda" in recipe:
+            _check_torch(site, recipe["newest_cuda"])
 
-    def _uv(self, build: Build) -> str:
+    def _uv(self, build: Build, variables: dict[str, str]) -> str:
         folders = [os.environ.get("PATH", ""), f"{self._tools}/bin", os.path.expanduser("~/.local/bin")]
         path = os.pathsep.join(folders)
         with self._locked("uv", build):
             if not shutil.which("uv", path=path):
                 try:
                     build.run(sys.executable, "-m", "venv", "--clear", self._tools)
-                    build.run(self._tools / "bin" / "python", "-m", "pip", "install", "--quiet", "uv")
+                    install = [self._tools / "bin" / "python", "-m", "pip", "install", "--quiet", "uv"]
+                    build.run(*map(str, install), variables=indexes.for_pip(variables))
                 except Refused as error:
                     raise Refused(f"needs uv, or python3-venv to get it with. It {error}", "setup") from None
         return shutil.which("uv", path=path) or "uv"
+
+
+def _write_scripts(scripts: dict[str, str], prefix: Path) -> None:
+    """The commands of packages that no installer saw, because they travel as files. The job's PATH finds the Python."""
+    for name, function in scripts.items():
+        path = prefix / "bin" / name
+        path.unlink(missing_ok=True)
+        path.write_text(f"#!/usr/bin/env python\nimport pkgutil, sys\nsys.exit(pkgutil.resolve_name({function!a})())\n")
+        path.chmod(0o755)
+
+
+def _check_torch(site: Path, newest_cuda: int) -> None:
+    """A lock file, or an index other than PyTorch's, may give a build that cannot use this node's GPUs."""
+    path = site / "torch" / "version.py"
+    built = re.search(r"(?m)^cuda\b.*= ['\"](\d+)", path.read_text()) if path.is_file() else None
+    if built and int(built[1]) > newest_cuda:
+        raise Refused(
+            f"got a torch that is built for CUDA {built[1]}, and its card or driver runs CUDA {newest_cuda} at most. "
+            "Take torch 2.14 or older from PyTorch's cu126 index",
+            "setup",
+        )
 
 
 def _probe(python: str, variables: dict[str, str]) -> Environment:
@@ -184,4 +181,4 @@ def _pull(image: str, build: Build) -> Environment:
         raise Refused("has no working docker or podman, which a container needs. Install one", "setup")
     if not (engine := next((name for name in engines if works(name, "image", "inspect", image)), None)):
         build.run(engine := engines[0], "pull", image)
-    return Environment(container=image, engine=engine)
+    return Environment(container=efa.image_with_plugin(engine, image, build), engine=engine)

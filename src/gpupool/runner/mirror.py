@@ -14,19 +14,35 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gpupool.errors import hide_credentials
-from gpupool.runner.packages import is_compiled, is_from_conda, is_local, origin_of
+from gpupool.images.torch_builds import NODE_PLATFORM
+from gpupool.runner.indexes import may_hold_credential
+from gpupool.runner.packages import (
+    TORCH_PACKAGES,
+    archive_of,
+    is_compiled,
+    is_from_conda,
+    is_local,
+    origin_of,
+    runs_on_nodes,
+)
+from gpupool.spec.locations import sent_url
 
-NODE_PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64", "extra": ""}
 NOT_FOR_LINUX = r"appnope|pyobjc.*|py2app|macholib|tensorflow-(macos|metal)|jax-metal|mlx(-.*)?|pywin32.*|pywinpty"
 GPU_LIBRARIES = r"nvidia-(?!ml-py).*|(pytorch-)?triton|cuda-(bindings|toolkit|pathfinder)"
 
 
 @dataclass
 class Mirror:
+    """What a node installs to have the caller's packages, and notes on what it cannot have."""
+
     requirements: list[str] = field(default_factory=list)
     conda: list[str] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    scripts: dict[str, str] = field(default_factory=dict)
+    """The commands of the packages that travel as files."""
+    private_urls: dict[str, str] = field(default_factory=dict)
+    """URLs that must not be stored, by the variable that stands for each in the requirements."""
 
 
 def _needs(distribution: Distribution) -> list[Requirement]:
@@ -57,14 +73,32 @@ def _follows_torch(installed: dict[str, Distribution]) -> set[str]:
     return set(found[1:])
 
 
-def _pin(name: str, distribution: Distribution) -> str:
+def _by_version(name: str, distribution: Distribution) -> str:
+    """A label such as +cu126 or +cpu chooses a build for this machine, and the node chooses its own."""
+    public, _, label = distribution.version.partition("+")
+    return f"{name}=={public if re.search(r'cpu|cu[0-9]|rocm|xpu|pt[0-9]', label) else distribution.version}"
+
+
+def _pin(name: str, distribution: Distribution, mirror: Mirror) -> str:
+    """The requirement that gets a node this very package, from wherever it came."""
     origin = origin_of(distribution)
     url = str(origin.get("url", ""))
-    if "vcs_info" in origin and not url.startswith("file:"):
-        folder = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
-        url = url if "://git@" in url else hide_credentials(url, "")
+    folder = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+    if not url or (name in TORCH_PACKAGES and url.endswith(".whl")):
+        return _by_version(name, distribution)
+    if archive := archive_of(distribution):
+        return f"{name} @ {sent_url(archive)}{folder}"
+    if url.startswith("file:") or (url.partition("?")[0].endswith(".whl") and not runs_on_nodes(distribution)):
+        mirror.notes.append(f"{name} came from a file that only this platform can use. Nodes look it up by version.")
+        return _by_version(name, distribution)
+    if "vcs_info" in origin:
+        url = url if re.search(r"://(git|[^/]*\$\{[^/]*)@", url) else hide_credentials(url, "")
         return f"{name} @ {origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}{folder}"
-    return f"{name}=={distribution.version.partition('+')[0]}"
+    if may_hold_credential("", url) and "${" not in url:
+        variable = "GPUPOOL_URL_" + name.upper().replace("-", "_")
+        mirror.private_urls[variable] = url
+        url = f"${{{variable}}}"
+    return f"{name} @ {url}{folder}"
 
 
 def _conda_packages(prefix: Path, mirror: Mirror) -> None:
@@ -108,8 +142,10 @@ def read_mirror(site_stamps: tuple[tuple[str, float], ...], prefix: str = sys.pr
         if name in dropped:
             mirror.notes.append(f"{name} is only for this machine's platform, and is left out.")
         elif is_local(distribution):
+            commands = distribution.entry_points.select(group="console_scripts")
+            mirror.scripts |= {each.name: f"{each.module}:{each.attr}" for each in commands}
             if is_compiled(distribution):
                 mirror.notes.append(f"{name} is sent as it is. Its compiled code runs only on a like platform.")
         elif name not in with_torch:
-            mirror.requirements.append(_pin(name, distribution))
+            mirror.requirements.append(_pin(name, distribution, mirror))
     return mirror

@@ -6,10 +6,15 @@ import functools
 import importlib.util
 import json
 import os
+import platform
 import sys
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
+
+# Each node gets the build of these that suits it.
+TORCH_PACKAGES = ("torch", "torchvision", "torchaudio")
 
 
 def site_folders() -> list[str]:
@@ -29,11 +34,26 @@ def is_from_conda(distribution: Distribution) -> bool:
 
 
 def is_local(distribution: Distribution) -> bool:
-    """conda's packages name a folder too: the one that they were built in."""
+    """Whether its installed files travel. conda's packages name a folder too: the one that they were built in."""
     origin = origin_of(distribution)
     if not origin.get("url", "").startswith("file:") or is_from_conda(distribution):
         return False
-    return "dir_info" in origin or not is_compiled(distribution)
+    if "dir_info" in origin or not is_compiled(distribution):
+        return True
+    return distribution.name not in TORCH_PACKAGES and not archive_of(distribution) and runs_on_nodes(distribution)
+
+
+def runs_on_nodes(distribution: Distribution) -> bool:
+    return not is_compiled(distribution) or (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
+def archive_of(distribution: Distribution) -> Path | None:
+    """The local wheel or source archive that it came from, if that is still here and a node can install it."""
+    origin = origin_of(distribution)
+    if "archive_info" not in origin or not origin["url"].startswith("file:"):
+        return None
+    path = Path(unquote(urlsplit(origin["url"]).path))
+    return path if path.is_file() and (path.suffix != ".whl" or runs_on_nodes(distribution)) else None
 
 
 def is_compiled(distribution: Distribution) -> bool:

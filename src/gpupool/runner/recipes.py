@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from gpupool.errors import SpecError, argument
 from gpupool.inventory import Pool
+from gpupool.node.installing import SENT, Recipe
 from gpupool.node.wire import Message
 from gpupool.options import Options
 from gpupool.terminal import say_once
 
 if TYPE_CHECKING:
+    from gpupool.images.recipe import Card
     from gpupool.spec import ImageSpec
 
 PYTHON = "{}.{}".format(*sys.version_info)
-# pip's names for index settings, and uv's.
-_INDEX_SETTINGS = {"PIP_INDEX_URL": "UV_INDEX_URL", "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL"}
 
 
 def image_of(options: Options, stored: dict[str, Any] | None = None) -> ImageSpec | None:
@@ -32,14 +32,15 @@ def image_of(options: Options, stored: dict[str, Any] | None = None) -> ImageSpe
     return image if isinstance(image, ImageSpec) else ImageSpec(**image)
 
 
-def stated_python(image: ImageSpec) -> str | None:
-    pins = [re.match(r"python\s*=+\s*(3\.\d+)", entry) for entry in (image.conda.dependencies if image.conda else [])]
-    return image.python or next((pin[1] for pin in pins if pin), None)
-
-
 def check_python(image: ImageSpec | None) -> None:
     """A pickled function runs only under the minor version that it was pickled by."""
-    if image and (python := stated_python(image)) and python.split(".")[:2] != PYTHON.split("."):
+    if image is None:
+        return
+    from gpupool.images.python import python_of
+
+    with argument("In the image,"):
+        python = python_of(image)
+    if python.split(".")[:2] != PYTHON.split("."):
         raise SpecError(
             f"The image has Python {python}, and a function from this Python {PYTHON} cannot run there. "
             "Leave out the image's python, or run a script with `gpupool run`."
@@ -52,39 +53,66 @@ def recipe_for(pool: Pool, image: ImageSpec | None, facts: Message) -> Message:
         return {"kind": "given", "python": pool.python or sys.executable}
     if image and image.container:
         return {"kind": "container", "image": image.container}
-    from gpupool.images.compatibility import torch_backend
+    from gpupool.images.recipe import Card, image_recipe, remarks_on, with_sent_paths
 
-    python = (image and stated_python(image)) or PYTHON
-    recipe = _named(image, python) if image and image.names_environment else _mirrored(python)
-    gpu = bool(facts["devices"]) if not image or image.gpu_enabled is None else image.gpu_enabled
-    system_cuda = image.cuda.version if image and image.cuda else None
+    card = Card(bool(facts["devices"]), facts["capability"], facts["driver"])
     with argument(f"On pool {pool.name},"):
-        backend = torch_backend(recipe["requirements"], facts["capability"], facts["driver"], system_cuda, gpu)
-    recipe |= {"python": python, "torch_build": backend}
-    if recipe["kind"] == "conda":
-        older = (facts["driver"] or 580) < 580 or (facts["capability"] or 10) < 7.5
-        recipe["cuda"] = (system_cuda or ("12.9" if older else "13.0")) if gpu else None
-    return recipe
+        if image and named:
+            for note in remarks_on(image):
+                say_once(note)
+            recipe = image_recipe(image, card)
+        else:
+            recipe = _mirrored(image, card)
+        recipe = with_sent_paths(_with_indexes(recipe))
+    _place_in_project(recipe)
+    return dict(recipe)
 
 
-def _named(image: ImageSpec, python: str) -> Message:
-    if image.conda:
-        listed = {"channels": image.conda.channels, "dependencies": image.conda.with_python(python)}
-        return {"kind": "conda", "requirements": image.requirements, **listed}
-    return {"kind": "pip", "requirements": image.requirements}
-
-
-def _mirrored(python: str) -> Message:
+def _mirrored(image: ImageSpec | None, card: Card) -> Recipe:
+    from gpupool.images.recipe import image_recipe, remarks_on
     from gpupool.runner.mirror import read_mirror
     from gpupool.runner.packages import site_stamps
+    from gpupool.spec import CondaSpec, ImageSpec
 
     mirror = read_mirror(site_stamps())
-    for note in mirror.notes:
+    conda = CondaSpec.model_construct(channels=mirror.channels, dependencies=mirror.conda) if mirror.channels else None
+    image = (image or ImageSpec()).model_copy(update={"pip": mirror.requirements, "conda": conda})
+    for note in [*mirror.notes, *remarks_on(image)]:
         say_once(note)
-    recipe = {"kind": "pip", "requirements": mirror.requirements, "exact": True}
-    if mirror.channels:
-        recipe |= {"kind": "conda", "channels": mirror.channels, "dependencies": [*mirror.conda, f"python={python}"]}
+    recipe = image_recipe(image, card)
+    recipe["exact"] = True
+    if mirror.scripts:
+        recipe["scripts"] = mirror.scripts
     return recipe
+
+
+def _with_indexes(recipe: Recipe) -> Recipe:
+    """Add the caller's index settings that may be stored. A small folder of wheels among them travels."""
+    from gpupool.node.indexes import is_on
+    from gpupool.runner import indexes
+
+    settings = indexes.index_settings(recipe["requirements"])
+    plain = {name: value for name, value in settings.items() if not indexes.may_hold_credential(name, value)}
+    pins = recipe["requirements"] if recipe.get("exact") else None
+    recipe["requirements"] = indexes.local_wheels(plain, pins) + recipe["requirements"]
+    if recipe.get("exact"):
+        # The caller has these very versions, so an index that lacks one is not where it came from.
+        plain.setdefault("UV_INDEX_STRATEGY", "unsafe-first-match")
+    if plain:
+        recipe["indexes"] = plain
+    if is_on(settings.get("UV_NO_INDEX")):
+        recipe["torch_build"] = None
+    return recipe
+
+
+def _place_in_project(recipe: Recipe) -> None:
+    """What lies in the project is in its snapshot already, and is not sent a second time."""
+    from gpupool.runner.project import project_root
+
+    for sent in recipe.get("sent", []):
+        source, root = Path(sent["source"]).resolve(), project_root().resolve()
+        if source.is_relative_to(root):
+            sent["place"] = str("project" / source.relative_to(root))
 
 
 def sent_paths(recipe: Message) -> dict[str, Path]:
@@ -93,13 +121,22 @@ def sent_paths(recipe: Message) -> dict[str, Path]:
 
 
 def build_secrets(recipe: Message) -> dict[str, str]:
-    """The caller's index settings, and the variables that the recipe refers to. They may hold credentials."""
+    """What the build needs and must not be stored: index settings with a credential, and the recipe's variables."""
     if "requirements" not in recipe:
         return {}
-    secrets = {uv: os.environ[pip] for pip, uv in _INDEX_SETTINGS.items() if pip in os.environ}
-    secrets |= {name: value for name, value in os.environ.items() if re.match("UV_(DEFAULT_|EXTRA_)?INDEX", name)}
-    for name in re.findall(r"\$\{(\w+)\}", " ".join([*recipe["requirements"], *recipe.get("channels", [])])):
-        if name not in os.environ:
+    from gpupool.runner import indexes
+
+    settings = indexes.index_settings(recipe["requirements"])
+    secrets = {name: value for name, value in settings.items() if indexes.may_hold_credential(name, value)}
+    known = dict(os.environ)
+    if recipe.get("exact"):
+        from gpupool.runner.mirror import read_mirror
+        from gpupool.runner.packages import site_stamps
+
+        known |= read_mirror(site_stamps()).private_urls
+    lines = [*recipe["requirements"], *recipe.get("constraints", []), *recipe.get("channels", [])]
+    for name in sorted(set(re.findall(r"\$\{(\w+)\}", " ".join(lines))) - {SENT}):
+        if name not in known:
             raise SpecError(f"The image refers to ${{{name}}}, which is not set. Export it.")
-        secrets[name] = os.environ[name]
+        secrets[name] = known[name]
     return secrets

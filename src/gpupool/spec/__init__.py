@@ -1,6 +1,7 @@
 """What users declare, and reading it."""
 
 from gpupool.spec.cluster import ClusterSpec, PoolSpec
-from gpupool.spec.image import CondaSpec, CudaSpec, ImageSpec, find_image
+from gpupool.spec.conda import CondaSpec
+from gpupool.spec.image import CudaSpec, ImageSpec, find_image
 
 __all__ = ["ClusterSpec", "CondaSpec", "CudaSpec", "ImageSpec", "PoolSpec", "find_image"]

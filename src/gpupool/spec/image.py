@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from gpupool.catalog import cuda
 from gpupool.errors import suggest
 from gpupool.home import home
+from gpupool.spec.conda import CondaSpec, Line, read_conda
 from gpupool.spec.model import BadField, Model, OneOrMany, Text, VariableName, beside_definition, matching
+from gpupool.spec.requirements import ARCHIVE, PROJECT_FILE, Requirements
 
 SOFTWARE_NAME = r"[A-Za-z0-9][\w.-]{0,99}"
 _SELECTIVE = "List only what you need, as in `cuda: {version: '12.8', libraries: [cublas, cudnn, nccl]}`"
@@ -37,30 +40,6 @@ def _library(name: str) -> str:
     return name
 
 
-def _one_line(text: str) -> str:
-    if not text.strip() or len(text.strip().splitlines()) > 1:
-        raise ValueError("must be one line. Give each package its own entry")
-    if re.search(r"://(?!git@)(?!(\w+:)?\$\{\w+\}(:\$\{\w+\})?@)[^/\s]+@", text):
-        raise ValueError(
-            "holds a credential, which would be stored. Write ${TOKEN} in its place and export that variable"
-        )
-    return text.strip()
-
-
-def _requirement(line: str) -> str:
-    from packaging.requirements import InvalidRequirement, Requirement
-
-    options = r"(-i|-f|--index-url|--extra-index-url|--find-links)[ =]\S+|--no-index|--pre"
-    if not re.fullmatch(rf"{options}|(git\+)?\w+://\S+", line):
-        try:
-            Requirement(line)
-        except InvalidRequirement:
-            raise ValueError("is not a requirement. Write it like torch or numpy>=2,<3") from None
-    return line
-
-
-Line = Annotated[Text, AfterValidator(_one_line)]
-Requirement = Annotated[Line, AfterValidator(_requirement)]
 Libraries = Annotated[list[Annotated[str, AfterValidator(_library)]], OneOrMany]
 
 
@@ -77,47 +56,26 @@ class CudaSpec(Model):
     @classmethod
     def _known_version(cls, version: str) -> str:
         version = ".".join(version.split(".")[:2])
-        if version not in cuda.PAIRED_DRIVERS:
+        if version not in cuda.PAIRED_DRIVERS and not cuda.is_newer_than_known(version):
             raise ValueError(f"is not a known CUDA release. Choose from: {', '.join(cuda.PAIRED_DRIVERS)}")
         return version
 
 
-class CondaSpec(Model):
-    channels: Annotated[list[Line], OneOrMany] = Field(["conda-forge"], description="In order of priority.")
-    dependencies: list[Line] = Field(description="Conda packages.")
-    pip: list[Requirement] = Field([], description="Installed with pip afterwards.")
-
-    def with_python(self, version: str) -> list[str]:
-        named = any(re.match(r"python\s*([=<>]|$)", entry) for entry in self.dependencies)
-        return self.dependencies if named else [*self.dependencies, f"python={version}"]
-
-
-def _read_conda(value: Any) -> Any:
-    """Accept a list of packages, and environment.yml as a path or as a mapping."""
+def _read_pip(value: Any, requirements: Requirements) -> Any:
     if isinstance(value, str | os.PathLike):
-        from gpupool.spec.document import Document
-
-        value = Document(beside_definition(value)).data
-    if isinstance(value, list):
-        value = {"dependencies": value}
-    if not isinstance(value, dict) or not isinstance(entries := value.get("dependencies"), list):
+        path = beside_definition(value)
+        # Any file counts, whatever it is called, but for an archive: that is a package itself.
+        if os.path.isfile(path) and not re.fullmatch(ARCHIVE, path.name):
+            try:
+                requirements.add_file(path)
+            except ValueError as problem:
+                raise BadField(f"{os.fspath(value)!r} {problem}", "pip") from None
+            return requirements.take_lines()
+        value = [value]
+    if not isinstance(value, list | tuple | set):
         return value
-    value = {key: field for key, field in value.items() if key not in ("name", "prefix")}
-    nested = [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("pip"), list)]
-    value["dependencies"] = [entry for entry in entries if entry not in nested]
-    return {**value, "pip": [line for entry in nested for line in entry["pip"]]} if nested else value
-
-
-def _read_pip(value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike):
-        return value
-    if not os.fspath(value).endswith((".txt", ".in")):
-        return [value]
-    from gpupool.spec.document import read_text
-
-    text = re.sub(r"\\\r?\n", " ", read_text(beside_definition(value)))
-    lines = [re.sub(r"(^|\s)#.*|\s--hash=\S+", "", line).strip() for line in text.splitlines()]
-    return [line for line in lines if line]
+    requirements.add_entries(value, beside_definition("."), "pip")
+    return requirements.take_lines()
 
 
 class ImageSpec(Model):
@@ -135,10 +93,12 @@ class ImageSpec(Model):
     apt: Annotated[list[Annotated[str, AfterValidator(_apt_package)]], OneOrMany] = Field(
         [], description="Ubuntu packages."
     )
-    pip: Annotated[list[Requirement], BeforeValidator(_read_pip)] | None = Field(
-        None, description="Requirements, or the path of a requirements.txt."
+    pip: list[Line] | None = Field(
+        None, description="Requirements, or the path of a requirements.txt, pyproject.toml, uv.lock or pylock.toml."
     )
-    conda: Annotated[CondaSpec, BeforeValidator(_read_conda)] | None = Field(
+    constraints: list[Line] = Field([], description="Limits on versions, as in a file that pip's -c names.")
+    files: dict[str, Text] = Field({}, description="Filled in by gpupool: the text of the TOML files that pip names.")
+    conda: CondaSpec | None = Field(
         None, description="Channels and dependencies, a list of packages, or the path of an environment.yml."
     )
     container: Annotated[str, matching(r"\w[\w.:/@-]*", "a container image's name")] | None = Field(
@@ -148,9 +108,33 @@ class ImageSpec(Model):
     env: dict[VariableName, Text] = Field({}, description="Variables for every job. Not for secrets.")
     command: list[Text] | Text | None = Field(None, description="The CMD of the rendered Dockerfile.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_files(cls, data: Any) -> Any:
+        """Put what files say in place of their names, so that the image is whole wherever it is sent or stored."""
+        if not isinstance(data, dict):
+            return data
+        data, requirements = dict(data), Requirements()
+        data["pip"] = _read_pip(data.get("pip"), requirements)
+        data["conda"], variables = read_conda(data.get("conda"), requirements)
+        if variables and isinstance(data.get("env") or {}, dict):
+            data["env"] = {**variables, **(data.get("env") or {})}
+        if requirements.constraints and isinstance(data.get("constraints") or [], list):
+            data["constraints"] = [*(data.get("constraints") or []), *requirements.constraints]
+        if requirements.files:
+            data["files"] = requirements.files
+        return {key: value for key, value in data.items() if value is not None}
+
+    @field_validator("files")
+    @classmethod
+    def _only_project_files(cls, files: dict[str, str]) -> dict[str, str]:
+        if not all(os.path.isabs(path) and re.fullmatch(PROJECT_FILE, os.path.basename(path)) for path in files):
+            raise ValueError("is filled in by gpupool. Name the file as `pip`, or send it with `include`")
+        return files
+
     @model_validator(mode="after")
     def _one_environment(self) -> ImageSpec:
-        if self.container and (self.pip or self.conda):
+        if self.container and (self.pip or self.files or self.conda):
             raise BadField("runs as it is, so it takes no pip or conda. Keep one of them", "container")
         return self
 
@@ -172,15 +156,36 @@ def software_path(name: str) -> Path:
     return home("software") / f"{name}.yaml"
 
 
+def _load_file(path: Path) -> ImageSpec:
+    """An image's own file, an environment.yml, or any file that `pip` takes."""
+    if re.fullmatch(r"(?i).*\.(txt|in|pip|toml|lock|py|cfg)|requirements[^.]*|Pipfile", path.name):
+        return ImageSpec(pip=path.absolute())
+    from gpupool.spec.document import Document
+
+    data = Document(path).data
+    if isinstance(data, dict) and "dependencies" in data:
+        return ImageSpec(conda=path.absolute())
+    return ImageSpec.load(path)
+
+
+def _load_saved(path: Path) -> ImageSpec:
+    """It is saved as JSON, and with a lock file in it is larger than a definition may be."""
+    try:
+        return ImageSpec.model_validate(json.loads(path.read_bytes()))
+    except ValueError:
+        # Someone has edited it. This reads any YAML, and names the line of a mistake.
+        return ImageSpec.load(path)
+
+
 def find_image(image: Any) -> Any:
     """Turn a path, or a saved environment's name, into its ImageSpec."""
     if not isinstance(image, str | os.PathLike):
         return image
     name = os.fspath(image)
     if os.path.isfile(beside_definition(name)):
-        return ImageSpec.load(beside_definition(name))
+        return _load_file(beside_definition(name))
     if re.fullmatch(SOFTWARE_NAME, name) and software_path(name).exists():
-        return ImageSpec.load(software_path(name))
+        return _load_saved(software_path(name))
     raise ValueError(
         "is neither a file nor a saved environment. Check the path, save one with "
         "gp.create_software_environment, or name a container as `{container: NAME}`"

@@ -31,4 +31,7 @@ def json_schema(image: bool = False) -> dict[str, Any]:
     for model in (schema, *schema["$defs"].values()):
         model["properties"] = {name: _loosened(name, field) for name, field in model["properties"].items()}
         model["patternProperties"] = {"^x-": {}}
+    # An environment.yml may be pasted in whole.
+    pasted = {"name": {"type": "string"}, "prefix": {"type": "string"}, "variables": {"type": "object"}}
+    schema["$defs"]["CondaSpec"]["properties"] |= pasted
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,147 @@
+"""An image's environment as a recipe: the plain data from which a node or a Dockerfile builds it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from gpupool.catalog import cuda
+from gpupool.images.python import CALLERS_PYTHON, python_of
+from gpupool.images.torch_builds import Asked, torch_backend
+from gpupool.node.installing import SENT_URL, Recipe
+from gpupool.spec import CondaSpec, ImageSpec
+from gpupool.spec.conda import package_name
+from gpupool.spec.project import Project
+
+_SENT_PATH = re.escape(SENT_URL) + r"([^\s\[]+)"
+
+
+@dataclass(frozen=True)
+class Card:
+    """What is known of a node's GPUs."""
+
+    present: bool
+    capability: float | None = None
+    driver: int | None = None
+
+
+def remarks_on(image: ImageSpec) -> list[str]:
+    """What its user should hear before it is built. A clash of Pythons raises ValueError."""
+    notes = []
+    python = python_of(image)
+    if not image.python and python != CALLERS_PYTHON:
+        notes.append(f"The image has Python {python} and you have {CALLERS_PYTHON}: it runs scripts, but no function.")
+    asked = Asked(_all_requirements(image))
+    if asked.is_newer_than_known:
+        notes.append(f"{asked.line} is newer than gpupool knows, and is installed as its index has it.")
+    return notes
+
+
+def _all_requirements(image: ImageSpec) -> list[str]:
+    return [*(Project(image.files).requirements if image.files else []), *image.requirements, *image.constraints]
+
+
+def image_recipe(image: ImageSpec, card: Card) -> Recipe:
+    """It raises ValueError if the image cannot work on such a card."""
+    python = python_of(image)
+    recipe: Recipe = {"kind": "pip", "python": python, "requirements": image.requirements}
+    if image.constraints:
+        recipe["constraints"] = image.constraints
+    if image.files:
+        recipe["files"] = image.files
+    gpu = card.present if image.gpu_enabled is None else image.gpu_enabled
+    system_cuda = image.cuda.version if image.cuda else None
+    requirements = _all_requirements(image)
+    # Such a card or driver cannot run what PyPI's newest torch is built for.
+    older = cuda.misfit("13.0", card.capability, card.driver) is not None
+    if image.conda:
+        channels, dependencies = image.conda.for_solver()
+        if f"python={python}" not in dependencies:
+            dependencies.append(f"python={python}")
+        recipe["kind"], recipe["channels"], recipe["dependencies"] = "conda", channels, dependencies
+        recipe["cuda"] = (system_cuda or ("12.9" if older else "13.0")) if gpu else None
+        backend = _backend_beside_conda(image.conda, requirements, card, system_cuda, gpu)
+    else:
+        backend = torch_backend(requirements, card.capability, card.driver, system_cuda, gpu)
+    own_source = image.files and Project(image.files).chooses_source_of("torch")
+    recipe["torch_build"] = None if own_source or "--no-index" in requirements else backend
+    if gpu and older:
+        recipe["newest_cuda"] = 12
+    return recipe
+
+
+def _conda_version(conda: CondaSpec, *names: str) -> str | None:
+    """The major and minor version that one of these packages is held to."""
+    for entry in conda.entries_for(*names):
+        if version := re.match(r"\s*=*\s*(\d+\.\d+)", entry.rpartition("::")[2][len(package_name(entry)) :]):
+            return version[1]
+    return None
+
+
+def _backend_beside_conda(
+    conda: CondaSpec, requirements: list[str], card: Card, system_cuda: str | None, gpu: bool
+) -> str | None:
+    """The pip part gets the build of torch that the conda part has."""
+    if conda.entries_for("cpuonly", "pytorch-cpu"):
+        return torch_backend(requirements, None, None, None, False)
+    toolkit = _conda_version(conda, "cudatoolkit", "cuda-version", "cuda-toolkit", "cuda", "cuda-nvcc")
+    named = _conda_version(conda, "pytorch-cuda")
+    if not named:
+        if toolkit and conda.entries_for("pytorch") and (reason := cuda.misfit(toolkit, card.capability, card.driver)):
+            raise ValueError(f"conda's pytorch for CUDA {toolkit} cannot work: {reason}. Name another CUDA")
+        # torch's wheels bring their own CUDA, so conda's is only a preference.
+        with contextlib.suppress(ValueError):
+            return torch_backend(requirements, card.capability, card.driver, system_cuda or toolkit, gpu)
+        return torch_backend(requirements, card.capability, card.driver, system_cuda, gpu)
+    asked, tag = Asked(requirements), "cu" + named.replace(".", "")
+    if reason := cuda.misfit(named, card.capability, card.driver):
+        raise ValueError(f"pytorch-cuda={named} cannot work: {reason}. Name another, or list torch under pip")
+    if system_cuda and system_cuda[:2] != named[:2]:
+        raise ValueError(f"pytorch-cuda={named} clashes with the image's CUDA {system_cuda}. Give both one version")
+    known = [release for release in asked.releases if release in cuda.TORCH_BUILDS]
+    has_build = any(named in cuda.TORCH_BUILDS[release] for release in known) or len(known) < len(asked.releases)
+    if asked.cuda not in (None, named) or (asked.releases and not has_build):
+        raise ValueError(f"pytorch-cuda={named} clashes with pip's {asked.line}, which is no {tag} build. Keep one")
+    return None if asked.has_source else tag
+
+
+def with_sent_paths(recipe: Recipe) -> Recipe:
+    """List the caller's files and folders that it names, and make their paths relative to the folder of them all."""
+    files = recipe.get("files", {})
+    editable = Project(files).local_paths() if files else {}
+    for line in [*recipe["requirements"], *recipe.get("constraints", [])]:
+        for path in re.findall(_SENT_PATH, line):
+            editable[unquote(path)] = line.startswith("-e ")
+    if not editable and not files:
+        return recipe
+    if missing := [path for path in editable if not os.path.exists(path)]:
+        raise ValueError(
+            f"the image installs from {missing[0]}, which is not on this machine. "
+            "Give the image again from where its files are now: with `image=`, `--image` or `gpupool up`"
+        )
+    sources: dict[str, bool] = {}
+    for path, is_editable in editable.items():
+        if os.path.isdir(path) and not {"pyproject.toml", "setup.py"} & set(os.listdir(path)):
+            # A folder of wheels goes file by file, since git often ignores them.
+            sources |= {entry.path: False for entry in os.scandir(path) if entry.is_file()}
+        else:
+            sources[path] = is_editable
+    root = os.path.commonpath([path if os.path.isdir(path) else os.path.dirname(path) for path in [*editable, *files]])
+
+    def relative(lines: list[str]) -> list[str]:
+        return [line.replace(SENT_URL + quote(root.rstrip("/")), SENT_URL) for line in lines]
+
+    return {
+        **recipe,
+        "requirements": relative(recipe["requirements"]),
+        "constraints": relative(recipe.get("constraints", [])),
+        "files": {os.path.relpath(path, root): text for path, text in files.items()},
+        "root": root,
+        "sent": [
+            {"source": path, "path": os.path.relpath(path, root), "place": f"build/{index}", "editable": sources[path]}
+            for index, path in enumerate(sorted(sources))
+        ],
+    }

@@ -1,0 +1,116 @@
+"""The caller's index settings, from pip's and uv's files and variables, as uv's variables for a node's build."""
+
+from __future__ import annotations
+
+import netrc
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
+
+from gpupool.node.indexes import config_folders, local_path, pip_settings
+from gpupool.runner.project import project_root
+from gpupool.spec.locations import is_small, sent_url
+from gpupool.spec.project import Table, parse_toml
+
+_UV_VARIABLES = r"UV_((DEFAULT_|EXTRA_)?INDEX.*|FIND_LINKS|NO_INDEX|INSECURE_HOST)"
+_URL = r"https?://[^\s,]+"
+
+
+def _uv_tables() -> list[tuple[Path, Table]]:
+    """uv's settings, each with the folder of its file. A later one overrides."""
+    root = project_root()
+    own = root / "uv.toml" if (root / "uv.toml").is_file() else root / "pyproject.toml"
+    files = [*(folder / "uv" / "uv.toml" for folder in config_folders()), own]
+    if named := os.environ.get("UV_CONFIG_FILE"):
+        files = [Path(named)]
+    tables = []
+    for path in files:
+        if path.is_file() and not os.environ.get("UV_NO_CONFIG"):
+            table = parse_toml(path.read_text("utf-8-sig", "replace"), str(path))
+            table = table.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else table
+            tables += [(path.parent, table), (path.parent, table.get("pip", {}))]
+    return tables
+
+
+def _uv_settings() -> dict[str, str]:
+    variables = {}
+    for folder, table in _uv_tables():
+        for key in ("index-url", "extra-index-url", "index-strategy", "no-index"):
+            if key in table:
+                value = " ".join(table[key]) if isinstance(table[key], list) else str(table[key])
+                variables["UV_" + key.upper().replace("-", "_")] = value
+        if links := table.get("find-links"):
+            variables["UV_FIND_LINKS"] = ",".join(link if "://" in link else str(folder / link) for link in links)
+        # The node chooses its own build of torch, so an index that only chooses one stays here.
+        for index in reversed([each for each in table.get("index", []) if "download.pytorch.org" not in each["url"]]):
+            named = f"{index['name']}={index['url']}" if "name" in index else index["url"]
+            if index.get("default"):
+                variables["UV_DEFAULT_INDEX"] = named
+            elif "://" in named:
+                variables["UV_INDEX"] = f"{named} {variables.get('UV_INDEX', '')}".strip()
+    return variables
+
+
+def _with_login(match: re.Match[str]) -> str:
+    """The URL, with the login that the caller's .netrc has for its host by name."""
+    url = urlsplit(match[0])
+    try:
+        login = netrc.netrc(os.environ.get("NETRC")).hosts.get(url.hostname or "")
+    except (OSError, netrc.NetrcParseError):
+        return match[0]  # pip and uv also go on without it.
+    if not login or url.username:
+        return match[0]
+    return url._replace(netloc=f"{quote(login[0], safe='')}:{quote(login[2] or '', safe='')}@{url.netloc}").geturl()
+
+
+def index_settings(requirements: list[str]) -> dict[str, str]:
+    """As with pip, requirements that name their own index take the place of the caller's."""
+    variables = pip_settings() | _uv_settings()
+    variables |= {name: value for name, value in os.environ.items() if re.fullmatch(_UV_VARIABLES, name) and value}
+    own = [urlsplit(line.split()[1]).netloc for line in requirements if line.startswith("--index-url ")]
+    for name in ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX") if own else ():
+        # One for the same server stays, since that is how a login is given for the requirements' index.
+        if own[0] not in re.findall(r"@([^/\s]+)", variables.get(name, "")):
+            variables.pop(name, None)
+    return {name: re.sub(_URL, _with_login, value) for name, value in variables.items()}
+
+
+def may_hold_credential(name: str, value: str) -> bool:
+    """Some services put their token in the URL's path, so a long word there that is not plain counts too."""
+    if name.endswith(("_USERNAME", "_PASSWORD")):
+        return True
+    for url in map(urlsplit, re.findall(_URL, value)):
+        words = re.findall(r"[\w=-]{12,}", url.path)
+        if "@" in url.netloc or url.query or any(re.search("[A-Z0-9]", word) for word in words):
+            return True
+    return False
+
+
+def local_wheels(settings: dict[str, str], pins: list[str] | None) -> list[str]:
+    """Requirement lines that send the caller's small find-links folders, which this takes out of `settings`.
+
+    With the `pins` of a mirror, only a folder that has one of those packages is sent.
+    """
+    lines, kept = [], []
+    for location in filter(None, settings.pop("UV_FIND_LINKS", "").split(",")):
+        folder = local_path(location)
+        files = list(folder.iterdir()) if folder and folder.is_dir() else []
+        wanted = pins is None or any(_pin_of(file) in pins for file in files)
+        if folder and files and wanted and is_small(files):
+            lines.append(f"--find-links {sent_url(folder)}")
+        else:
+            kept.append(location)
+    if kept:
+        settings["UV_FIND_LINKS"] = ",".join(kept)
+    return lines
+
+
+def _pin_of(archive: Path) -> str | None:
+    try:
+        name, version, *_ = (parse_wheel_filename if archive.suffix == ".whl" else parse_sdist_filename)(archive.name)
+    except ValueError:
+        return None
+    return f"{name}=={version}"
