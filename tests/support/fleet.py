@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests.provision import REPOSITORY
+from tests.support.cards import IDLE, Cards
 from tests.support.commands import run
 from tests.support.processes import wait_for
 
@@ -42,9 +43,10 @@ class Host:
         folder.mkdir(parents=True)
         (folder / "user-data").write_text(instance.user_data)
         (folder / "settings").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        self.cards = Cards(folder / "cards", [IDLE] * settings["GPUS"])
         unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
         with open(folder / "console", "w") as console:
-            command = [*unshare, BOOT, folder, sys.base_prefix, sys.prefix]
+            command = [*unshare, BOOT, folder, sys.base_prefix, sys.prefix, self.cards.folder]
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=console, stderr=console)
         self._nspawn = wait_for(psutil.Process(self.process.pid).children)[0]
         self._control_group = new_control_group()
