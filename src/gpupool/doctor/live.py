@@ -1,0 +1,157 @@
+"""Tries a definition for real: one node of each pool, in a stack of its own that is always torn down."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from gpupool.doctor.node_checks import NodeChecks
+from gpupool.doctor.results import Result, attempt
+from gpupool.errors import GpuPoolError
+from gpupool.node.bucket import BucketError
+from gpupool.runner import Runner
+from gpupool.spec import ClusterSpec, PoolSpec
+from gpupool.stack import attachment, recovery, teardown
+from gpupool.stack.stack import Stack
+from gpupool.stack.temporary import temporary_name
+from gpupool.terminal import say
+from gpupool.units import count
+
+# Room for installing a driver and building an environment.
+TTL_SECONDS = 45 * 60
+Handler = Callable[[int, FrameType | None], None]
+
+
+def _one_node(pool: PoolSpec) -> PoolSpec:
+    changes = {"nodes": 1, "hosts": pool.hosts[:1], "private_hosts": pool.private_hosts[:1], "reserve_for": None}
+    return pool.model_copy(update=changes)
+
+
+def trial_of(spec: ClusterSpec) -> ClusterSpec:
+    """The same definition with one node in each pool, for a short time. A pool may idle while another is checked."""
+    pools = {name: _one_node(pool) for name, pool in spec.pools.items()}
+    return spec.model_copy(update={"pools": pools, "ttl": TTL_SECONDS, "idle_timeout": TTL_SECONDS})
+
+
+@contextlib.contextmanager
+def _on_signals(handler: Handler) -> Iterator[None]:
+    """Handle Ctrl-C, `kill` and a closed terminal alike. One that is ignored, as under nohup, stays so."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGHUP:
+            # Printing to a terminal that is gone would fail, and stop the teardown.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, 1)
+            os.dup2(nowhere, 2)
+        handler(number, frame)
+
+    heard = [
+        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    ]
+    before = {number: signal.signal(number, handle) for number in heard}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+class Trial:
+    def __init__(self, spec: ClusterSpec) -> None:
+        # A temporary stack has a name, a Pulumi project, an id and so resources that no other stack has.
+        self.stack = Stack(temporary_name(), trial_of(spec))
+        self.results: list[Result] = []
+        self.runner: Runner | None = None
+        self.interrupted = False
+        self._stopping = False
+
+    def run(self) -> list[Result]:
+        with _on_signals(self._interrupt):
+            try:
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._check_all()
+            finally:
+                self._stopping = True
+                self._step("teardown", self._tear_down)
+        return self.results
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Only the first signal interrupts, and none interrupts the teardown."""
+        if self._stopping:
+            os.write(2, f"gpupool: Still removing {self.stack.name}, so that nothing is left billing.\n".encode())
+        else:
+            self._stopping = self.interrupted = True
+            raise KeyboardInterrupt
+
+    def _check_all(self) -> None:
+        self._step("up", self._up)
+        if self.runner:
+            for group in self.runner.groups:
+                self._check_node(NodeChecks(self.runner, group))
+
+    def _check_node(self, node: NodeChecks) -> None:
+        def step(name: str, work: Callable[[], str], *needs: Result) -> Result:
+            return self._step(f"{node.pool.name}: {name}", work, *needs)
+
+        boot = step("boot", node.boot)
+        driver = step("driver", node.driver, boot)
+        environment = step("environment", node.environment, boot, driver)
+        step("CUDA", node.cuda, boot, driver, environment)
+        step("all-reduce", node.all_reduce, boot, driver, environment)
+        step("bucket", node.bucket, boot)
+        step("watchdog", node.watchdog, boot)
+
+    def _step(self, name: str, work: Callable[[], str], *needs: Result) -> Result:
+        began = time.monotonic()
+        failed = [each.check for each in needs if each.failed]
+        try:
+            if failed:
+                result = Result(name, "not run", f"{failed[0]} failed")
+            else:
+                say(f"{name} ...")
+                result = attempt(name, work)
+        except KeyboardInterrupt:
+            self.results.append(Result(name, "FAILED", "interrupted", round(time.monotonic() - began, 2)))
+            raise
+        self.results.append(result)
+        return result
+
+    def _up(self) -> str:
+        self.stack.apply()
+        self.runner = attachment.runner_of(self.stack.engine)
+        return f"{count(len(self.runner.nodes), 'node')} in the stack {self.stack.name}"
+
+    def _tear_down(self) -> str:
+        attachment.forget(self.stack.engine)
+        try:
+            self._destroy()
+        except GpuPoolError:
+            # Ctrl-C at a terminal also reaches the engine's short commands.
+            self._destroy()
+        return "nothing is left" if self._empty_own_bucket() else f"its jobs' records stay in {self.stack.spec.storage}"
+
+    def _destroy(self) -> None:
+        """Unlike `down`, it brings no job home first, so no node or bucket that has failed can hold it up."""
+        engine = self.stack.engine
+        with recovery.exclusive(engine) as note:
+            state = engine.state(secrets=True)
+            if state or note.crashed:
+                teardown.destroy(note, state)
+            if state:
+                engine.call("stack", "rm", "--yes")
+
+    def _empty_own_bucket(self) -> bool:
+        """Remove the stack's folder from a bucket of the user's own, which outlives it. False if that is refused."""
+        if self.runner is None or self.stack.spec.storage == "auto":
+            return True
+        try:
+            for bucket in self.runner.directory.buckets:
+                for name in list(bucket.names("")):
+                    bucket.delete(name)
+        except BucketError:
+            return False
+        return True

@@ -1,0 +1,129 @@
+"""The live checks of one pool's node. Each returns what it found, or raises."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from gpupool.doctor.results import NotRun, Skipped
+from gpupool.errors import JobError, NodeError
+from gpupool.node import checkup
+from gpupool.node.folders import ACTIVE
+from gpupool.runner import Runner
+from gpupool.runner.group import Group
+from gpupool.runner.sources import bucket_errors
+from gpupool.units import count, show_duration
+
+JOB_SECONDS = 300
+QUEUE_SECONDS = 60
+BUCKET_SECONDS = 60
+# Shorter than the watchdog keeps trying to delete a GCP node. After that it only powers off, and the disk bills on.
+WATCHDOG_SECONDS = 180
+
+
+def _within(seconds: float, condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True
+
+
+class NodeChecks:
+    def __init__(self, runner: Runner, group: Group) -> None:
+        self.runner, self.group, self.pool = runner, group, group.pool
+        (self.door,) = group.doors
+        self._has_torch = False
+        self._last_job: str | None = None
+
+    def boot(self) -> str:
+        """The node lets us in, its set-up has passed, and its agent answers."""
+        self.group.reach(self.door, booting=True).greet(afresh=True)
+        facts, node = self.door.facts, self.door.node
+        machine = f"{self.pool.machine_type} {node.capacity} in {node.zone}, " if self.pool.on_cloud else ""
+        return f"{machine}{facts['platform']}, {count(facts['cpus'], 'CPU')}"
+
+    def driver(self) -> str:
+        facts = self.door.facts
+        if facts["unfit"]:
+            raise NodeError(f"The node {facts['unfit']}.")
+        # A local pool would go on with the CPU.
+        if facts["driver_fault"] and facts["slots"]["gpu"]:
+            raise NodeError(f"The node cannot use its GPUs: {facts['driver_fault']}")
+        self._require_gpus()
+        return f"{facts['real_gpus']} x {facts['gpu_name']}, driver {facts['driver']}"
+
+    def environment(self) -> str:
+        """The pool's image, or the mirror of this environment, builds and imports."""
+        found = self._run("environment", gpus=0, torch=False)
+        self._has_torch = checkup.NO_TORCH not in found
+        return found
+
+    def cuda(self) -> str:
+        self._require_gpus()
+        found = self._run("cuda_with_torch" if self._has_torch else "cuda_with_driver", torch=self._has_torch)
+        return f"{found}, on {count(self.door.facts['real_gpus'], 'GPU')}"
+
+    def all_reduce(self) -> str:
+        if not self._has_torch:
+            raise Skipped("the environment has no torch")
+        facts = self.door.facts
+        found = self._run("all_reduce", "nccl" if facts["real_gpus"] else "gloo")
+        return f"{found}, {count(facts['slots']['gpu'] or 1, 'rank')} on one node"
+
+    def bucket(self) -> str:
+        """The node saves a job with its own identity, and this machine reads it with the user's."""
+        if not self.pool.on_cloud:
+            raise Skipped(f"{self.pool.cloud} pools have no bucket")
+        if self.pool.cloud not in self.runner.inventory.storage:
+            raise Skipped("the definition has `storage: none`")
+        if not self._last_job:
+            raise NotRun("no job reached the node, so it had nothing to save")
+
+        def is_saved() -> bool:
+            with bucket_errors():
+                records = [bucket.read_json(f"records/{self._last_job}") for bucket in self.runner.directory.buckets]
+            return any(record and record["state"] not in ACTIVE for record in records)
+
+        if not _within(BUCKET_SECONDS, is_saved):
+            raise NodeError(
+                f"The node saved no job to the bucket in {show_duration(BUCKET_SECONDS)}. "
+                "Check that its identity may write there, and that its network reaches the bucket."
+            )
+        return "the node saved a job, and this machine read it back"
+
+    def watchdog(self) -> str:
+        """The node ends itself once its deadline has passed. So this check comes last."""
+        if not self.pool.on_cloud:
+            raise Skipped(f"{self.pool.cloud} pools have no watchdog: their machines stay on")
+        # By the node's own clock.
+        started = self.door.ask("limits")["started"]
+        self.door.ask("limits", deadline=started, extension=0)
+        self.door.close()
+        if not _within(WATCHDOG_SECONDS, lambda: self.group.gone(self.door)):
+            raise NodeError(
+                f"The node still ran {show_duration(WATCHDOG_SECONDS)} past its deadline. A node waits up to 10m to "
+                "save its jobs, so mend the bucket first if that failed. Otherwise its limits cannot be relied on."
+            )
+        return "the node ended itself at its deadline"
+
+    def _require_gpus(self) -> None:
+        if not self.door.facts["real_gpus"]:
+            slots = self.door.facts["slots"]["gpu"]
+            raise Skipped("the node has fewer GPUs than slots, so ranks run on the CPU" if slots else "no GPU is used")
+
+    def _run(self, *check: str, gpus: int | None = None, torch: bool = True) -> str:
+        """Run one of `checkup`'s functions as a job, by default with a rank on every GPU."""
+        job = self.runner.launch(
+            "-m", [checkup.__name__, *check], pool=self.pool.name, gpus=gpus, torch=torch, timeout=JOB_SECONDS
+        )
+        self._last_job = job.id
+        if not _within(QUEUE_SECONDS, lambda: job.status() != "queued"):
+            job.cancel()
+            raise NodeError("The job found no free GPU. Try again when nobody else uses the node's.")
+        job.result()
+        _, marker, found = job.logs(rank=0).rpartition(checkup.MARKER)
+        if not marker:
+            raise JobError(f"The job ended without its finding. Its log:\n{found}")
+        return found.splitlines()[0]

@@ -1,0 +1,63 @@
+"""A live check's results, in a form that can be pasted into a bug."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+import textwrap
+from dataclasses import dataclass
+
+import gpupool
+from gpupool.doctor.live import Trial
+from gpupool.doctor.redaction import Redactor
+from gpupool.doctor.results import Result
+from gpupool.spec import ClusterSpec, PoolSpec
+from gpupool.spec.cluster import CLOUDS
+from gpupool.units import show_duration
+
+_SHOWN_KEYS = {"cloud", "nodes", "gpu", "gpus_per_node", "machine_type", "capacity", "regions", "zones", "placement"}
+_SHOWN_OF_IMAGE = {"ubuntu", "python", "driver"}
+
+
+@dataclass(frozen=True)
+class Report:
+    ok: bool
+    versions: dict[str, str]
+    pools: dict[str, str]
+    steps: list[Result]
+
+    def __str__(self) -> str:
+        lines = [", ".join(f"{name} {version}" for name, version in self.versions.items())]
+        lines += [f"Pool {name}: {shape}" for name, shape in self.pools.items()]
+        for step in self.steps:
+            lines.append(f"[{step.state}] {step.check} ({show_duration(step.seconds)})")
+            lines.append(textwrap.indent(step.detail, "    "))
+        return "\n".join(lines)
+
+
+def _shape(pool: PoolSpec) -> str:
+    """Values for the keys that say nothing about an account, and for the rest only that they are set."""
+    given = pool.to_data()
+    image = given.pop("image", {})
+    words = [f"{key}={value}" if key in _SHOWN_KEYS else key for key, value in given.items()]
+    words += [f"image.{key}={value}" if key in _SHOWN_OF_IMAGE else f"image.{key}" for key, value in image.items()]
+    return ", ".join(words) or "the defaults"
+
+
+def make_report(spec: ClusterSpec, results: list[Result], trial: Trial) -> Report:
+    # Credentials are described as `project NAME`, or by an ARN that ends in a name.
+    identities = [each for each in results if each.check in CLOUDS and each.passed]
+    known = [each.detail.split()[-1].rpartition("/")[2] for each in identities]
+    if trial.runner:
+        known += [host or "" for node in trial.runner.nodes for host in (node.host, node.private_host)]
+    redact = Redactor(spec, known)
+    steps = [
+        dataclasses.replace(each, detail="credentials found" if each in identities else redact(each.detail))
+        for each in results
+    ]
+    return Report(
+        ok=not trial.interrupted and not any(each.failed for each in results),
+        versions={"gpupool": gpupool.__version__, "Python": platform.python_version(), "platform": platform.platform()},
+        pools={name: _shape(pool) for name, pool in spec.pools.items()},
+        steps=steps,
+    )
