@@ -1,6 +1,6 @@
 """Keeps strangers out of torch's store, which has no authentication and whose values the ranks unpickle. Linux only.
 
-The store listens on a socket that takes connections from the proxy alone, and the proxy listens on MASTER_ADDR. Each
+The store listens on a Unix socket in the job's private folder, and the proxy in its place on MASTER_ADDR. Each
 node's supervisor signs in there with the job's token. When a connection comes, the proxy asks the supervisors at its
 address whether one of their own processes opened it, and passes it on only then. So the ranks need no change.
 """
@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import hmac
-import ipaddress
-import itertools
+import os
 import socket
 import struct
 import threading
@@ -23,13 +21,9 @@ from functools import partial
 from gpupool.node import hardware
 from gpupool.node.job import connections
 
-# The store must have the proxy's port, so it gets an address of its own on loopback.
-STORE_ADDRESS = "127.103.112.1"
-FIRST_SOURCE = ipaddress.IPv4Address("127.104.0.1")
 SIGN_IN_SECONDS = 10
 _SIGN_IN = b"S"  # torch's own messages start with a small number
 _PORT = struct.Struct("!H")
-SO_ATTACH_FILTER = 26
 
 
 def _in_background(work: Callable[[], None]) -> None:
@@ -46,17 +40,36 @@ def _shut(stream: socket.socket) -> None:
         stream.shutdown(socket.SHUT_RDWR)
 
 
-def _admit_only(listener: socket.socket, source_port: int) -> None:
-    """Have the kernel drop every packet from another port."""
-    steps = [
-        (0x28, 0, 0, 0),  # load the source port
-        (0x15, 0, 1, source_port),  # skip a step unless it is this one
-        (0x06, 0, 0, 0xFFFFFFFF),  # accept
-        (0x06, 0, 0, 0),  # drop
-    ]
-    code = b"".join(struct.pack("HBBI", *step) for step in steps)
-    program = ctypes.create_string_buffer(code)
-    listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(program)))
+def _listen(hosts: list[str]) -> list[socket.socket]:
+    """On one port: where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT."""
+    addresses = [hardware.address_towards(hosts[-1])]
+    with contextlib.suppress(socket.gaierror):
+        addresses += hardware.addresses_of(hosts[0])
+    listeners: list[socket.socket] = []
+    for address in dict.fromkeys(filter(None, addresses)):
+        with contextlib.suppress(OSError):
+            listeners.append(hardware.listen(address, listeners[0].getsockname()[1] if listeners else 0))
+    if not listeners:
+        raise OSError(f"this node cannot listen on {hosts[0]}. Check the pool's `private_hosts`")
+    if {0, ord("/")}.isdisjoint(_PORT.pack(listeners[0].getsockname()[1])):
+        return listeners
+    for listener in listeners:
+        listener.close()  # this port cannot be a file's name
+    return _listen(hosts)
+
+
+def _store_socket(folder: str, port: int) -> tuple[socket.socket, bytes]:
+    """A Unix socket and its path. torch checks the port of a socket that it is handed, and in a Unix socket's
+    address that field is the first two bytes of the name. So the name is the port.
+    """
+    name, store, before = _PORT.pack(port), socket.socket(socket.AF_UNIX), os.getcwd()
+    os.chdir(folder)
+    try:
+        store.bind(name)
+    finally:
+        os.chdir(before)
+    store.listen(4096)
+    return store, os.path.join(os.fsencode(folder), name)
 
 
 def _pump(source: socket.socket, sink: socket.socket) -> None:
@@ -71,36 +84,14 @@ def _pump(source: socket.socket, sink: socket.socket) -> None:
 class StoreProxy:
     """The first node's side."""
 
-    def __init__(self, hosts: list[str], token: str, on_refusal: Callable[[str], None]) -> None:
+    def __init__(self, hosts: list[str], token: str, folder: str, on_refusal: Callable[[str], None]) -> None:
         self._token, self._on_refusal = token.encode(), on_refusal
-        # Only this user can bind a port that is held so, on any address.
-        self._source_port = socket.socket()
-        self._source_port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self._source_port.bind(("", 0))
-        self.store = socket.socket()
-        """What torch's store is to listen on."""
-        _admit_only(self.store, self._source_port.getsockname()[1])
-        self.store.bind((STORE_ADDRESS, 0))
-        self.store.listen(4096)
-        self.port: int = self.store.getsockname()[1]
-        self._listeners = self._listen(hosts)
+        self._listeners = _listen(hosts)
+        self.port: int = self._listeners[0].getsockname()[1]
+        self.store, self._store_path = _store_socket(folder, self.port)
         self._supervisors: dict[tuple[str, str], list[socket.socket]] = collections.defaultdict(list)
         self._signed_in = threading.Condition()
-        self._sources = itertools.count()
         self._closed = False
-
-    def _listen(self, hosts: list[str]) -> list[socket.socket]:
-        """Where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT's address."""
-        addresses = [hardware.address_towards(hosts[-1])]
-        with contextlib.suppress(socket.gaierror):
-            addresses += hardware.addresses_of(hosts[0])
-        listeners = []
-        for address in dict.fromkeys(filter(None, addresses)):
-            with contextlib.suppress(OSError):
-                listeners.append(hardware.listen(address, self.port))
-        if not listeners:
-            raise OSError(f"this node cannot listen on {hosts[0]}. Check the pool's `private_hosts`")
-        return listeners
 
     def start(self) -> None:
         for listener in self._listeners:
@@ -110,7 +101,7 @@ class StoreProxy:
         self._closed = True
         with self._signed_in:
             supervisors = [stream for streams in self._supervisors.values() for stream in streams]
-        for stream in [self.store, self._source_port, *self._listeners, *supervisors]:
+        for stream in [*self._listeners, *supervisors]:
             _shut(stream)
             stream.close()
 
@@ -156,18 +147,10 @@ class StoreProxy:
         return False
 
     def _relay(self, client: socket.socket) -> None:
-        with self._connect_to_store() as store:
+        with socket.socket(socket.AF_UNIX) as store:
+            store.connect(self._store_path)
             _in_background(partial(_pump, store, client))
             _pump(client, store)
-
-    def _connect_to_store(self) -> socket.socket:
-        """All these connections share one source port, and differ in their source address."""
-        store = socket.socket()
-        store.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        store.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        store.bind((str(FIRST_SOURCE + next(self._sources)), self._source_port.getsockname()[1]))
-        store.connect((STORE_ADDRESS, self.port))
-        return store
 
 
 def vouch(host: str, port: int, token: str) -> None:

@@ -65,7 +65,6 @@ class Supervisor:
         if plan.launcher == "elastic" and not importlib.util.find_spec("torch"):
             plan.launcher = "plain"
         listener = self._listen() if plan.node_rank == 0 else None
-        plan.port = listener.getsockname()[1] if listener else 0
         self.agent.send(event="ready", port=plan.port)
         if len(plan.ranks) > 1:
             if (order := self.agent.receive())["do"] == "stop":
@@ -82,9 +81,12 @@ class Supervisor:
         """The socket of torch's store. Other launchers only take its port."""
         hosts = self.plan.hosts
         if self._guards_store:
-            self._proxy = store_proxy.StoreProxy(hosts, self.plan.token, self._on_stranger)
+            self._proxy = store_proxy.StoreProxy(hosts, self.plan.token, self.plan.scratch, self._on_stranger)
+            self.plan.port = self._proxy.port
             return self._proxy.store
-        return hardware.listen(hardware.addresses_of(hosts[0])[0] if hardware.is_loopback(hosts[0]) else "")
+        listener = hardware.listen(hardware.addresses_of(hosts[0])[0] if hardware.is_loopback(hosts[0]) else "")
+        self.plan.port = listener.getsockname()[1]
+        return listener
 
     def _on_stranger(self, address: str) -> None:
         if address not in self._strangers:
@@ -116,7 +118,7 @@ class Supervisor:
             return processes.fork(child)
 
         if plan.launcher == "elastic":
-            self._launcher = start(lambda: importlib.import_module("gpupool.node.job.elastic").run(plan, listener))
+            self._launcher = start(partial(self._run_elastic_agent, listener))
         if listener:
             listener.close()
         if self._proxy:
@@ -127,6 +129,12 @@ class Supervisor:
             # macOS's own libraries, Metal among them, do not work after a fork with no exec.
             run_rank = rank.main if processes.LINUX else rank.start_afresh
             self._pids = {local: start(partial(run_rank, plan, local)) for local in range(plan.local_ranks)}
+
+    def _run_elastic_agent(self, listener: socket.socket | None) -> None:
+        # Not into start.log, where any text counts as a failure to start: torch warns of each Unix connection.
+        with open(f"{self.plan.scratch}/elastic.log", "ab") as log:
+            os.dup2(log.fileno(), STDERR)
+        importlib.import_module("gpupool.node.job.elastic").run(self.plan, listener)
 
     def _watch(self) -> None:
         # A job that is over at once pays for no reading.
@@ -186,7 +194,8 @@ class Supervisor:
             if pid in ended:
                 self._on_report(local, rank.death(ended[pid]))
         if self._launcher in ended and len(self._settled) < self.plan.local_ranks:
-            said = Path(self.plan.scratch, "start.log").read_text(errors="replace")[-3000:]
+            lines = Path(self.plan.scratch, "elastic.log").read_text(errors="replace").splitlines(keepends=True)
+            said = "".join(line for line in lines if "[c10d] The " not in line)[-3000:]
             self._pids.clear()
             self.agent.send(event="failed", kind="died", message=f"lost torch's elastic agent. {said}".strip())
 
