@@ -7,10 +7,11 @@ import subprocess
 import pytest
 
 import gpupool as gp
-from gpupool.doctor.live import TTL_SECONDS, trial_of
+from gpupool.doctor.live import TTL_SECONDS, Trial, trial_of
 from gpupool.doctor.node_checks import NodeChecks
 from gpupool.doctor.results import attempt
 from gpupool.placement import place
+from gpupool.stack.project import init
 from tests.provision import REPOSITORY
 from tests.support.cards import DRIVER_MISMATCH, show_cards
 from tests.support.clouds import definition, emulated
@@ -39,6 +40,14 @@ def test_a_reservation_that_a_trial_makes_ends_with_it():
     pool = gp.PoolSpec(cloud="aws", gpu="t4", reservation="create", reserve_for="30d")
     priced = gp.Stack("trial", trial_of(gp.ClusterSpec(pools={"a": pool}))).plan(offline=True).to_data()
     assert priced["most_usd"] < priced["usd_per_hour"]
+
+
+def test_a_trial_shares_neither_name_nor_state_with_the_users_stack(project):
+    init(project)
+    own = gp.Stack("local")
+    first, second = Trial(own.spec).stack, Trial(own.spec).stack
+    assert len({own.name, first.name, second.name}) == 3
+    assert first.engine.project.folder != own.engine.project.folder
 
 
 def test_it_needs_a_stack(project):

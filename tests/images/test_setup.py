@@ -102,6 +102,12 @@ def test_a_missing_package_fails_at_once_when_every_repository_answers(host):
     assert log.count("Unable to locate package no-such-package") == 1
 
 
+def test_ubuntus_own_nccl_is_not_taken_while_nvidias_repository_is_out_of_order(host, tmp_path):
+    publish(host, "libnccl2", tmp_path)
+    log = set_up(host, {"cuda": {"version": "12.8", "libraries": ["nccl"]}}, "failed")
+    assert log.count("NVIDIA has no libnccl2 for CUDA 12.8") > 1
+
+
 def test_a_node_with_efa_gets_the_plugin_and_the_runtime_that_it_opens(host, tmp_path, monkeypatch):
     # This machine may have CUDA, which plain Ubuntu has not.
     host.run("sh", "-c", "rm -f /etc/ld.so.conf.d/*cuda* && ldconfig")
