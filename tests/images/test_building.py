@@ -197,6 +197,13 @@ def test_the_callers_index_settings_reach_a_node_that_has_none(node, web, projec
     assert Path(node.prepare(recipe, {}).site[0], "inhouse.py").exists()
 
 
+def test_a_mirror_finds_each_version_on_the_index_that_has_it(node, web, project, monkeypatch):
+    wheel(web.private / "common", "common", "0.5")
+    caller_with(project.parent / "caller", monkeypatch, ["-i", f"{web.url}/public", "common"])
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{web.url}/private")
+    assert node.versions(None) == {"common": "2.0"}
+
+
 def test_a_nodes_own_pip_conf_counts(node, web, project, monkeypatch):
     wheel(web.private / "inhouse", "inhouse")
     recipe = node.recipe({"pip": ["inhouse"]})

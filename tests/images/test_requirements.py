@@ -111,7 +111,8 @@ def test_a_line_that_cannot_work_is_refused_where_it_stands(project, line, said)
 
 
 @pytest.mark.parametrize(
-    "name", ["poetry.lock", "Pipfile", "Pipfile.lock", "setup.py", "environment.yml", "uv.lock", "deps.txt", "x.toml"]
+    "name",
+    ["poetry.lock", "Pipfile", "Pipfile.lock", "setup.py", "environment.yml", "uv.lock", "deps.txt", "requirements"],
 )
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_files_name_is_never_a_packages(project, name, listed):
@@ -207,6 +208,12 @@ def test_the_plan_finds_a_clash(project, image, said):
 @pytest.mark.parametrize(("entry", "build"), [("pytorch-cuda=11.7", "cu117"), ("cpuonly", "cpu"), ("scipy", None)])
 def test_the_pip_part_gets_condas_build_of_torch(entry, build):
     assert conda_recipe(dependencies=[entry, {"pip": ["timm"]}])["torch_build"] == build
+
+
+def test_a_locked_torch_is_checked_against_the_card(project):
+    image = read(project, 'lock-version = "1.0"\n[[packages]]\nname = "torch"\nversion = "2.13.0"\n', "pylock.toml")
+    with pytest.raises(ValueError, match="the locked torch==2.13.0 is built for CUDA 13.0"):
+        image_recipe(image, Card(True, 7.0, 580))
 
 
 def test_condas_cuda_is_checked_against_the_card():

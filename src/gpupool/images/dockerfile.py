@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from gpupool.errors import SpecError, argument
 from gpupool.images.compatibility import check_image
-from gpupool.images.recipe import Card, image_recipe, with_sent_paths
+from gpupool.images.recipe import Card, image_recipe
+from gpupool.images.sending import with_sent_paths
 from gpupool.images.templating import NODE_SOURCES, render, system_values
 from gpupool.node import installing
 from gpupool.spec import ImageSpec

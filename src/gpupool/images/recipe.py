@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from dataclasses import dataclass
-from urllib.parse import quote, unquote
 
 from gpupool.catalog import cuda
 from gpupool.images.python import CALLERS_PYTHON, python_of
 from gpupool.images.torch_builds import Asked, torch_backend
-from gpupool.node.installing import SENT_URL, Recipe
+from gpupool.node.installing import Recipe
 from gpupool.spec import CondaSpec, ImageSpec
 from gpupool.spec.conda import package_name
 from gpupool.spec.project import Project
-
-_SENT_PATH = re.escape(SENT_URL) + r"([^\s\[]+)"
 
 
 @dataclass(frozen=True)
@@ -68,9 +64,21 @@ def image_recipe(image: ImageSpec, card: Card) -> Recipe:
         backend = torch_backend(requirements, card.capability, card.driver, system_cuda, gpu)
     own_source = image.files and Project(image.files).chooses_source_of("torch")
     recipe["torch_build"] = None if own_source or "--no-index" in requirements else backend
+    if gpu and image.files and Project(image.files).is_lock:
+        _check_locked_torch(Asked(requirements), card)
     if gpu and older:
         recipe["newest_cuda"] = 12
     return recipe
+
+
+def _check_locked_torch(asked: Asked, card: Card) -> None:
+    """A locked version with no label is PyPI's build, and the node cannot choose another."""
+    build = cuda.TORCH_ON_PYPI.get(asked.releases[0]) if asked.releases and "+" not in asked.line else None
+    if build and (reason := cuda.misfit(build, card.capability, card.driver)):
+        raise ValueError(
+            f"the locked {asked.line} is built for CUDA {build}: {reason}. "
+            "Lock another build from PyTorch's index, or name the pyproject.toml instead"
+        )
 
 
 def _conda_version(conda: CondaSpec, *names: str) -> str | None:
@@ -106,42 +114,3 @@ def _backend_beside_conda(
     if asked.cuda not in (None, named) or (asked.releases and not has_build):
         raise ValueError(f"pytorch-cuda={named} clashes with pip's {asked.line}, which is no {tag} build. Keep one")
     return None if asked.has_source else tag
-
-
-def with_sent_paths(recipe: Recipe) -> Recipe:
-    """List the caller's files and folders that it names, and make their paths relative to the folder of them all."""
-    files = recipe.get("files", {})
-    editable = Project(files).local_paths() if files else {}
-    for line in [*recipe["requirements"], *recipe.get("constraints", [])]:
-        for path in re.findall(_SENT_PATH, line):
-            editable[unquote(path)] = line.startswith("-e ")
-    if not editable and not files:
-        return recipe
-    if missing := [path for path in editable if not os.path.exists(path)]:
-        raise ValueError(
-            f"the image installs from {missing[0]}, which is not on this machine. "
-            "Give the image again from where its files are now: with `image=`, `--image` or `gpupool up`"
-        )
-    sources: dict[str, bool] = {}
-    for path, is_editable in editable.items():
-        if os.path.isdir(path) and not {"pyproject.toml", "setup.py"} & set(os.listdir(path)):
-            # A folder of wheels goes file by file, since git often ignores them.
-            sources |= {entry.path: False for entry in os.scandir(path) if entry.is_file()}
-        else:
-            sources[path] = is_editable
-    root = os.path.commonpath([path if os.path.isdir(path) else os.path.dirname(path) for path in [*editable, *files]])
-
-    def relative(lines: list[str]) -> list[str]:
-        return [line.replace(SENT_URL + quote(root.rstrip("/")), SENT_URL) for line in lines]
-
-    return {
-        **recipe,
-        "requirements": relative(recipe["requirements"]),
-        "constraints": relative(recipe.get("constraints", [])),
-        "files": {os.path.relpath(path, root): text for path, text in files.items()},
-        "root": root,
-        "sent": [
-            {"source": path, "path": os.path.relpath(path, root), "place": f"build/{index}", "editable": sources[path]}
-            for index, path in enumerate(sorted(sources))
-        ],
-    }

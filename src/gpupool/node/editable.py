@@ -45,7 +45,7 @@ class EditableFinder:
 
 def _from_both(spec: ModuleSpec, built: str, live: str) -> ModuleSpec:
     folders = list(spec.submodule_search_locations or ())
-    both = []
+    both: list[str] = []
     for folder in folders:
         both += filter(None, [_moved(folder, built, live), folder, _moved(folder, live, built)])
     source = _moved(spec.origin, built, live) if spec.origin and spec.origin.endswith(".py") else None

@@ -46,8 +46,19 @@ def _pip_variable(key: str) -> str:
     return "PIP_" + key.upper().replace("-", "_")
 
 
-def pip_settings() -> dict[str, str]:
-    """What pip's files and variables say."""
+def _for_uv(settings: dict[str, str]) -> dict[str, str]:
+    return {
+        variable: separator.join(settings[key].split())
+        for key, (variable, separator) in _SETTINGS.items()
+        if settings.get(key, "").strip()
+    }
+
+
+def from_pip_variables() -> dict[str, str]:
+    return _for_uv({key: os.environ.get(_pip_variable(key), "") for key in _SETTINGS})
+
+
+def from_pip_files() -> dict[str, str]:
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
     for path in _pip_files():
         parser = configparser.RawConfigParser()
@@ -58,13 +69,7 @@ def pip_settings() -> dict[str, str]:
             raise SpecError(f"{path} is not a valid pip.conf. `pip config list` says where: mend it.") from None
         for name in sections.keys() & parser.sections():
             sections[name] |= {key.replace("_", "-").removeprefix("--"): value for key, value in parser.items(name)}
-    configured = sections["global"] | sections["install"]
-    variables = {}
-    for key, (variable, separator) in _SETTINGS.items():
-        value = os.environ.get(_pip_variable(key)) or configured.get(key, "")
-        if value.split():
-            variables[variable] = separator.join(value.split())
-    return variables
+    return _for_uv(sections["global"] | sections["install"])
 
 
 def is_on(value: str | None) -> bool:
@@ -80,7 +85,7 @@ def local_path(location: str) -> Path | None:
 
 def for_build(recipe: Recipe, secrets: dict[str, str], say: Callable[[str], None]) -> dict[str, str]:
     """A build's variables on this node. The caller's settings go before the node's own."""
-    own = pip_settings()
+    own = from_pip_files() | from_pip_variables()
     for path in (folder / "uv" / "uv.toml" for folder in config_folders()):
         if path.is_file() and re.search(rb"(?m)^\s*(index-url|default)\b", path.read_bytes()):
             # A variable would override the index that uv's own file names.

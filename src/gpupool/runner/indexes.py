@@ -10,7 +10,8 @@ from urllib.parse import quote, urlsplit
 
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
-from gpupool.node.indexes import config_folders, local_path, pip_settings
+from gpupool.node.indexes import config_folders, from_pip_files, from_pip_variables, local_path
+from gpupool.node.installing import Recipe
 from gpupool.runner.project import project_root
 from gpupool.spec.locations import is_small, sent_url
 from gpupool.spec.project import Table, parse_toml
@@ -35,7 +36,7 @@ def _uv_tables() -> list[tuple[Path, Table]]:
     return tables
 
 
-def _uv_settings() -> dict[str, str]:
+def _from_uv_files(with_explicit: bool) -> dict[str, str]:
     variables = {}
     for folder, table in _uv_tables():
         for key in ("index-url", "extra-index-url", "index-strategy", "no-index"):
@@ -44,8 +45,10 @@ def _uv_settings() -> dict[str, str]:
                 variables["UV_" + key.upper().replace("-", "_")] = value
         if links := table.get("find-links"):
             variables["UV_FIND_LINKS"] = ",".join(link if "://" in link else str(folder / link) for link in links)
-        # The node chooses its own build of torch, so an index that only chooses one stays here.
-        for index in reversed([each for each in table.get("index", []) if "download.pytorch.org" not in each["url"]]):
+        for index in reversed(table.get("index", [])):
+            # The node chooses its own build of torch, so an index that only chooses one stays here.
+            if "download.pytorch.org" in index["url"] or (index.get("explicit") and not with_explicit):
+                continue
             named = f"{index['name']}={index['url']}" if "name" in index else index["url"]
             if index.get("default"):
                 variables["UV_DEFAULT_INDEX"] = named
@@ -66,11 +69,18 @@ def _with_login(match: re.Match[str]) -> str:
     return url._replace(netloc=f"{quote(login[0], safe='')}:{quote(login[2] or '', safe='')}@{url.netloc}").geturl()
 
 
-def index_settings(requirements: list[str]) -> dict[str, str]:
-    """As with pip, requirements that name their own index take the place of the caller's."""
-    variables = pip_settings() | _uv_settings()
-    variables |= {name: value for name, value in os.environ.items() if re.fullmatch(_UV_VARIABLES, name) and value}
-    own = [urlsplit(line.split()[1]).netloc for line in requirements if line.startswith("--index-url ")]
+def index_settings(recipe: Recipe) -> dict[str, str]:
+    """Variables go before files and, as with pip, an index that the requirements name goes before both.
+
+    An index that uv keeps for some packages counts only for a mirror, which has those packages.
+    """
+    variables = from_pip_files() | _from_uv_files(with_explicit=recipe.get("exact", False))
+    exported = from_pip_variables()
+    exported |= {name: value for name, value in os.environ.items() if re.fullmatch(_UV_VARIABLES, name) and value}
+    if "UV_INDEX_URL" in exported:
+        variables.pop("UV_DEFAULT_INDEX", None)
+    variables |= exported
+    own = [urlsplit(line.split()[1]).netloc for line in recipe["requirements"] if line.startswith("--index-url ")]
     for name in ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX") if own else ():
         # One for the same server stays, since that is how a login is given for the requirements' index.
         if own[0] not in re.findall(r"@([^/\s]+)", variables.get(name, "")):

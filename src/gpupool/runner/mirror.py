@@ -148,4 +148,7 @@ def read_mirror(site_stamps: tuple[tuple[str, float], ...], prefix: str = sys.pr
                 mirror.notes.append(f"{name} is sent as it is. Its compiled code runs only on a like platform.")
         elif name not in with_torch:
             mirror.requirements.append(_pin(name, distribution, mirror))
+    if any(line.startswith("torch==") for line in mirror.requirements):
+        # pip has replaced conda's torch, so conda's choice of a build no longer holds.
+        mirror.conda = [entry for entry in mirror.conda if not entry.startswith(("pytorch==", "pytorch-cuda=="))]
     return mirror

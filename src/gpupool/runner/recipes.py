@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gpupool.errors import SpecError, argument
 from gpupool.inventory import Pool
@@ -53,7 +53,8 @@ def recipe_for(pool: Pool, image: ImageSpec | None, facts: Message) -> Message:
         return {"kind": "given", "python": pool.python or sys.executable}
     if image and image.container:
         return {"kind": "container", "image": image.container}
-    from gpupool.images.recipe import Card, image_recipe, remarks_on, with_sent_paths
+    from gpupool.images.recipe import Card, image_recipe, remarks_on
+    from gpupool.images.sending import with_sent_paths
 
     card = Card(bool(facts["devices"]), facts["capability"], facts["driver"])
     with argument(f"On pool {pool.name},"):
@@ -91,7 +92,7 @@ def _with_indexes(recipe: Recipe) -> Recipe:
     from gpupool.node.indexes import is_on
     from gpupool.runner import indexes
 
-    settings = indexes.index_settings(recipe["requirements"])
+    settings = indexes.index_settings(recipe)
     plain = {name: value for name, value in settings.items() if not indexes.may_hold_credential(name, value)}
     pins = recipe["requirements"] if recipe.get("exact") else None
     recipe["requirements"] = indexes.local_wheels(plain, pins) + recipe["requirements"]
@@ -126,7 +127,7 @@ def build_secrets(recipe: Message) -> dict[str, str]:
         return {}
     from gpupool.runner import indexes
 
-    settings = indexes.index_settings(recipe["requirements"])
+    settings = indexes.index_settings(cast(Recipe, recipe))
     secrets = {name: value for name, value in settings.items() if indexes.may_hold_credential(name, value)}
     known = dict(os.environ)
     if recipe.get("exact"):

@@ -21,13 +21,16 @@ MAX_BYTES = 8 << 20
 MAX_FILES = 200
 PROJECT_FILE = r"pyproject\.toml|uv\.lock|pylock(\.[^.]+)?\.toml"
 ARCHIVE = r".*\.(whl|zip|tar(\.\w+)?|tgz)"
-_FILE_NAME = r"(?i)[^@]*\.(txt|in|pip|toml|lock|cfg|json|yml|yaml)|(.*/)?(setup\.py|Pipfile|Dockerfile)"
+_FILE_NAME = (
+    r"[^@]*\.(?i:txt|in|pip|toml|lock|cfg|json|yml|yaml)"
+    r"|(.*/)?(setup\.py|Pipfile|Dockerfile|requirements([-_](dev|test))?)"
+)
 _CREDENTIAL = r"://(?!git@)(?!([\w-]+:)?\$\{\w+\}(:\$\{\w+\})?@)[^/\s]+@"
 _USE_INSTEAD = {
     r"poetry\.lock|pdm\.lock|Pipfile(\.lock)?": "Export it to a requirements.txt or a pylock.toml, and name that",
     r"setup\.(py|cfg)": "Name its folder, as in `pip: [-e .]`",
     r".*\.ya?ml|pixi\..*": "If it is an environment.yml, give it as `conda`",
-    r".*\.(toml|lock|json|cfg|py)|Dockerfile": "Name a requirements.txt, pyproject.toml, uv.lock or pylock.toml",
+    r".*\.(toml|json|cfg|py)|Dockerfile": "Name a requirements.txt, pyproject.toml, uv.lock or pylock.toml",
 }
 
 
@@ -95,7 +98,8 @@ class Requirements:
         if len(entry.strip().splitlines()) != 1:
             raise ValueError("must be one line. Give each package its own entry")
         entry = entry.strip()
-        if not entry.startswith("-") and is_file_name(entry):
+        is_script = entry.endswith(".py") and os.path.isfile(folder / entry)
+        if not entry.startswith("-") and (is_file_name(entry) or is_script):
             self.add_file(folder / os.path.expanduser(entry))
         else:
             self._add_line(re.sub(r"\s#.*", "", entry), folder, self.lines)
