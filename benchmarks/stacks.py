@@ -8,9 +8,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.measure import Row, medians, under, within
+import gpupool as gp
+from benchmarks.measure import Row, medians, seconds, under, within
 from tests.provision import REPOSITORY
-from tests.support.clouds import emulated
+from tests.support.clouds import definition, emulated
 from tests.support.commands import gpupool, run
 
 
@@ -47,6 +48,29 @@ def preview(folder):
     return [within("`pulumi preview` of 100 AWS nodes", first, "a hand-written program", second, 1.2)]
 
 
+def throttled(folder):
+    gpupool("init")
+    ways = {
+        "`gpupool up`": lambda: gp.Stack("big").apply(),
+        # The engine takes four steps a core at once, so this is its default on a 16-core laptop.
+        "`pulumi up --parallel=64`": lambda: gpupool("pulumi", "up", "--yes", "--skip-preview", "--parallel=64"),
+    }
+    rows = []
+    with emulated("aws") as aws:
+        (folder / "stacks" / "big.yaml").write_text(json.dumps(definition(aws, nodes=50).to_data()))
+        aws.ec2.limits_rates = True
+        for name, bring_up in ways.items():
+            took = seconds(bring_up)
+            running = {each.id for each in aws.instances()}
+            whole = len(running) == 50 and running == {node.instance_id for node in gp.attach("big").nodes}
+            figure = f"{len(running)} nodes in {took:.0f} s, with {len(aws.ec2.throttled)} requests throttled"
+            rows.append(Row(f"{name} of 50 AWS nodes, at EC2's rate limits", figure, "all 50", whole))
+            aws.ec2.throttled.clear()
+            for instance in running:
+                aws.terminate(instance)
+    return rows
+
+
 def crashes(folder):
     """Each point in a process of its own, several at once, since they mostly wait for the providers."""
     code = (
@@ -67,4 +91,4 @@ def crashes(folder):
     return [Row("`up` and `down` interrupted at 20 seeded points", f"{clean} left nothing", "all", clean == 20)]
 
 
-ROWS = {"startup": startup, "preview": preview, "crashes": crashes}
+ROWS = {"startup": startup, "preview": preview, "throttled": throttled, "crashes": crashes}

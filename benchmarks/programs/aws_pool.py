@@ -30,7 +30,6 @@ subnet = aws.ec2.Subnet("subnet", vpc_id=vpc.id, cidr_block="10.77.0.0/20", avai
 anything = {"protocol": "-1", "from_port": 0, "to_port": 0, "self": True}
 ssh = {"protocol": "tcp", "from_port": 22, "to_port": 22, "cidr_blocks": ["0.0.0.0/0"]}
 firewall = aws.ec2.SecurityGroup("firewall", vpc_id=vpc.id, ingress=[ssh, anything], egress=[anything], opts=on)
-group = aws.ec2.PlacementGroup("group", strategy="cluster", tags=tags, opts=on)
 nodes = [
     aws.ec2.Instance(
         f"node-{index}",
@@ -41,10 +40,9 @@ nodes = [
         vpc_security_group_ids=[firewall.id],
         associate_public_ip_address=True,
         iam_instance_profile=profile.name,
-        placement_group=group.name,
         instance_initiated_shutdown_behavior="terminate",
         metadata_options={"http_tokens": "required", "http_endpoint": "enabled"},
-        root_block_device={"volume_size": 200, "volume_type": "gp3", "encrypted": True},
+        root_block_device={"volume_size": 200, "volume_type": "gp3", "throughput": 500, "encrypted": True},
         user_data_base64=pulumi.Output.secret(base64.b64encode(os.urandom(4500)).decode()),
         tags=tags,
         volume_tags=tags,

@@ -26,7 +26,7 @@ def test_a_pool_comes_up_whole_past_a_full_region_and_throttling(aws, capfd):
 
 
 def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_replace_halted_ones(aws, capfd):
-    first, second = (aws.ec2.reserve("us-east-2a", "g6.xlarge", 3, tenancy="dedicated") for _ in range(2))
+    first, second = (aws.ec2.reserve("us-east-2a", "g6.xlarge", size, tenancy="dedicated") for size in (3, 2))
     stack_of(aws, nodes=3, reservation=first, limits={"storage": "none"}).apply()
     before = by_name(aws)
     aws.stop(before["train-1"].id)
@@ -47,4 +47,17 @@ def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_repla
     }
     assert len(aws.ec2.live()) == 3
     assert "running nodes outside its reservation" in capfd.readouterr().err
-    assert changed.plan().changes == []
+
+    # Now the reservation is full, and the place of a node that ends is free only once it is gone.
+    aws.ec2.ends_slowly = True
+    aws.terminate(after["train-2"].id)
+    launches = len(sent(aws, "ec2:RunInstances"))
+
+    def finish_after_the_refusal(request):
+        if request.action == "ec2:DescribeInstances" and len(sent(aws, "ec2:RunInstances")) > launches:
+            aws.finish_ending()
+
+    aws.on_request = finish_after_the_refusal
+    changed.apply(plan=changed.plan(offline=True))
+    assert "Waiting for the nodes that are ending" in capfd.readouterr().err
+    assert [name for name, each in by_name(aws).items() if each.id != after[name].id] == ["train-2"]

@@ -15,9 +15,9 @@ from gpupool.clouds.context import Context, Placed
 # The provider retries a zone that is out of stock for most of an hour. This lets failover move on.
 # It also cuts short the retries of a throttled request, so launches are paced and failover runs the update again.
 MAX_RETRIES = 3
-# What EC2 allows an account in each region.
-LAUNCH_BURST = 5
-LAUNCHES_PER_SECOND = 2
+# EC2 allows 5 launches at once in a region, then 2 a second. The slack is for those that bunch up in the engine.
+LAUNCH_BURST = 3
+LAUNCHES_PER_SECOND = 1.5
 
 
 class Region:

@@ -84,7 +84,6 @@ class Nodes:
         self.name = functools.partial(context.name_of, placed=placed)
         self.tags = context.tags(placed)
         self.cards = efa_interfaces(placed.machine.name, placed.machine.efa_interfaces)
-        self.uses_efa = placed.clustered and bool(placed.machine.efa_interfaces)
         self.first_site = context.sticky(self.name("first-site"), [placed.landing.region, placed.landing.zone])
         self.firewall = functools.cache(self._declare_firewall)
         self.placement_group = functools.cache(self._declare_placement_group)
@@ -160,7 +159,7 @@ class Nodes:
         subnet = self.placed.spec.subnet or self.region.subnet(self.placed.landing.zone)
         firewall = self.firewall(self.region.name)
         public = not self.placed.spec.private
-        if not self.uses_efa:
+        if not self.placed.uses_efa:
             return {"subnet_id": subnet, "vpc_security_group_ids": [firewall], "associate_public_ip_address": public}
         # Only a launch template can ask for EFA. With several cards, AWS gives no public address by itself.
         each = {"subnet_id": subnet, "security_groups": [firewall], "delete_on_termination": "true"}
@@ -180,7 +179,7 @@ class Nodes:
         arguments: dict[str, Any] = {"placement_group": landing.details.get("placement_group") or None}
         group = None
         # A group makes a lack of stock likelier, which only EFA's speed is worth.
-        grouped = self.uses_efa if landing.details.get("group_only_with_efa") else placed.clustered
+        grouped = placed.uses_efa if landing.details.get("group_only_with_efa") else placed.clustered
         # An existing reservation already says where its machines stand.
         if grouped and (landing.capacity != "reserved" or reservation == "create"):
             group = self.placement_group(landing.region, landing.zone)
@@ -263,7 +262,7 @@ class Nodes:
             ),
         )
         host = instance.private_ip if placed.spec.private else instance.public_ip
-        if self.uses_efa and len(self.cards) > 1 and not placed.spec.private:
+        if placed.uses_efa and len(self.cards) > 1 and not placed.spec.private:
             host = aws.ec2.Eip(
                 self.name(f"address.{name}"),
                 domain="vpc",
