@@ -27,11 +27,11 @@ def test_nodes_start_on_their_reservations_terms_and_only_stopped_ones_are_repla
         ),
     )
 
-    def stack(reservation):
+    def stack(reservation, capacity="spot"):
         pools = {
             "booked": {"cloud": "gcp", "gpu": "h100:8", "reservation": calendar},
             "held": {"cloud": "gcp", "gpu": "t4", "nodes": 2, "reservation": reservation},
-            "spot": {"cloud": "gcp", "gpu": "l4", "capacity": "spot"},
+            "spot": {"cloud": "gcp", "gpu": "l4", "capacity": capacity},
         }
         return gp.Stack("lab", gp.ClusterSpec(pools=pools, storage="none"))
 
@@ -61,4 +61,7 @@ def test_nodes_start_on_their_reservations_terms_and_only_stopped_ones_are_repla
     assert after["held-1"]["minCpuPlatform"] == "Intel Broadwell"
     replaced = after["spot-0"]["selfLink"].partition("/v1/")[2]
     assert gcp.iam.allows(after["spot-0"]["serviceAccounts"][0]["email"], "compute.instances.delete", replaced)
-    assert stack(second).plan().changes == []
+
+    # Another kind of capacity still takes a new node, and nothing else is left to change.
+    plan = stack(second, "on-demand").plan()
+    assert plan.doomed_nodes == ["spot-0"] and all(".pool.spot." in step.name for step in plan.changes)

@@ -9,9 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.emulators import Emulator, Instance, Request, plugin_environment
-from tests.emulators.gcp_compute import Compute, last, path_of
+from tests.emulators.gcp_compute import Compute
 from tests.emulators.gcp_discovery import Refusal, Violation, api
 from tests.emulators.gcp_iam import Iam
+from tests.emulators.gcp_rules import last, path_of
 from tests.emulators.gcp_storage import Storage
 
 PROJECT = "my-project"

@@ -3,11 +3,11 @@
 import copy
 import datetime
 import itertools
-import re
 
 from gpupool.catalog.regions import known_regions
 from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
 from tests.emulators.gcp_quotas import Quotas
+from tests.emulators.gcp_rules import capacity_of, check_instance, check_labels, check_match, last, path_of
 
 LINK = "https://www.googleapis.com/compute/v1/"
 FAMILIES = {
@@ -16,9 +16,6 @@ FAMILIES = {
         f"ubuntu-accelerator-{release}-amd64-with-nvidia-580" for release in ("2204", "2404")
     ],
 }
-WITH_GPUS = ("a2-", "a3-", "a4-", "g2-", "g4-")
-HYPERDISK_ONLY = ("a3-ultra", "a4-", "g4-")
-GVNIC_ONLY = ("a3-", "a4-", "g4-")
 RESERVED_ONLY_AHEAD = ("a3-ultra", "a4-")
 # What can become of a sound request for an instance: the operation's error code, and its text.
 MISHAPS = {
@@ -36,26 +33,6 @@ class Failure(Exception):
     def __init__(self, code, message):
         super().__init__(message)
         self.code = code
-
-
-def last(link):
-    return link.rpartition("/")[2]
-
-
-def path_of(link):
-    return link[link.index("projects/") :] if "projects/" in link else link
-
-
-def capacity_of(instance):
-    if instance.get("reservationAffinity", {}).get("consumeReservationType") == "SPECIFIC_RESERVATION":
-        return "reserved"
-    return "spot" if instance.get("scheduling", {}).get("provisioningModel") == "SPOT" else "on-demand"
-
-
-def check_labels(labels):
-    for key, value in (labels or {}).items():
-        if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", key) or not re.fullmatch(r"[a-z0-9_-]{0,63}", value):
-            raise Violation(f"Invalid label {key!r}: {value!r}")
 
 
 def _without_nulls(value):
@@ -238,33 +215,7 @@ class Compute:
         return resource
 
     def _check_machine(self, instance):
-        machine, scheduling = last(instance["machineType"]), instance.get("scheduling", {})
-        disk_type = last(instance["disks"][0]["initializeParams"].get("diskType", "pd-standard"))
-        has_gpu = instance.get("guestAccelerators") or machine.startswith(WITH_GPUS)
-        action = scheduling.get("instanceTerminationAction")
-        spot, limit = capacity_of(instance) == "spot", scheduling.get("maxRunDuration")
-        bound = scheduling.get("provisioningModel") == "RESERVATION_BOUND"
-        rules = {
-            "Instances with guest accelerators do not support live migration": has_gpu
-            and scheduling.get("onHostMaintenance") != "TERMINATE",
-            f"{disk_type} disk type cannot be used by {machine} machine type": (
-                machine.startswith(HYPERDISK_ONLY) and not disk_type.startswith("hyperdisk")
-            ),
-            f"{machine} needs gVNIC": machine.startswith(GVNIC_ONLY)
-            and instance["networkInterfaces"][0].get("nicType") != "GVNIC",
-            "Spot instances cannot restart automatically": spot and scheduling.get("automaticRestart"),
-            "A run limit needs a termination action": limit and not action,
-            "A termination action needs spot, a reservation's end or a run limit": action
-            and not (spot or bound or limit),
-            "A reservation-bound instance needs a termination action": bound and not action,
-            "A reservation-bound instance must name its reservation": bound and capacity_of(instance) != "reserved",
-            "A run limit lies between 30 seconds and 120 days": limit
-            and not 30 <= int(limit["seconds"]) <= 120 * 86400,
-            "N1 takes no compact placement": machine.startswith("n1-") and instance.get("resourcePolicies"),
-        }
-        for message, broken in rules.items():
-            if broken:
-                raise Violation(message)
+        check_instance(instance)
         for account in instance.get("serviceAccounts", []):
             self.iam.account(account["email"])
         instance["resourcePolicies"] = [self.get(policy)["selfLink"] for policy in instance.get("resourcePolicies", [])]
@@ -316,7 +267,7 @@ class Compute:
             )
         if capacity == "reserved":
             reservation = self.get(self._reservation_path(instance))
-            _check_match(instance, reservation)
+            check_match(instance, reservation)
             held = reservation["specificReservation"]
             if int(held["inUseCount"]) >= int(held["count"]):
                 raise Failure(
@@ -363,24 +314,6 @@ class Compute:
                 if attached.get("autoDelete"):
                     self.delete(path_of(attached["source"]))
         self._count_reserved()
-
-
-def _check_match(instance, reservation):
-    shape = reservation["specificReservation"]["instanceProperties"]
-    bound = instance.get("scheduling", {}).get("provisioningModel") == "RESERVATION_BOUND"
-    ssds = [disk.get("interface", "SCSI") for disk in instance["disks"] if disk.get("type") == "SCRATCH"]
-    reserved_ssds = [disk.get("interface", "SCSI") for disk in shape.get("localSsds", [])]
-    matches = {
-        "machine type": last(instance["machineType"]) == shape["machineType"],
-        "provisioning model": bound == (reservation.get("deploymentType") == "DENSE"),
-        "minimum CPU platform": instance.get("minCpuPlatform") == shape.get("minCpuPlatform"),
-        # The accelerator families bring theirs along, whether or not a test's reservation lists them.
-        "local SSDs": ssds == reserved_ssds or (not reserved_ssds and shape["machineType"].startswith(WITH_GPUS)),
-        "placement policy": instance["resourcePolicies"] == [*reservation.get("resourcePolicies", {}).values()],
-    }
-    for what, same in matches.items():
-        if not same:
-            raise Refusal(400, "invalid", f"The specified reservation does not match the instance's {what}")
 
 
 def _uses(resource):

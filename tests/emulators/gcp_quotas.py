@@ -4,6 +4,7 @@ import collections
 
 from gpupool import catalog
 from tests.emulators.gcp_discovery import api, not_found
+from tests.emulators.gcp_rules import last
 
 DEFAULT_LIMIT = 10_000
 PROJECT_METRICS = ("GPUS_ALL_REGIONS", "CPUS_ALL_REGIONS", "NETWORKS", "SUBNETWORKS", "FIREWALLS")
@@ -23,10 +24,6 @@ MODELS = {
 FAMILIES = ("NVIDIA_L4", "NVIDIA_RTX_PRO_6000", "NVIDIA_H100", "NVIDIA_H100_MEGA")
 
 
-def _last(link):
-    return link.rpartition("/")[2]
-
-
 class Quotas:
     def __init__(self, listing):
         self.listing = listing
@@ -38,10 +35,10 @@ class Quotas:
         return self.limits.get(metric, DEFAULT_LIMIT)
 
     def _machines(self, shape, count, spot):
-        name = _last(shape["machineType"])
+        name = last(shape["machineType"])
         known = next((each for each in catalog.machines("gcp") if each.name == name), None)
         cards = [
-            (_last(each["acceleratorType"]), each["acceleratorCount"]) for each in shape.get("guestAccelerators", [])
+            (last(each["acceleratorType"]), each["acceleratorCount"]) for each in shape.get("guestAccelerators", [])
         ]
         taken = {}
         if name.startswith(("n1-", "n2-")):
@@ -78,7 +75,7 @@ class Quotas:
         """As a region shows them, or with None the project."""
         usage = collections.Counter(self.used_by_others)
         for metric, amount, resource in self._taken():
-            if metric in PROJECT_METRICS or _last(resource["zone"])[:-2] == region:
+            if metric in PROJECT_METRICS or last(resource["zone"])[:-2] == region:
                 usage[metric] += amount
         metrics = api("compute").document["schemas"]["Quota"]["properties"]["metric"]["enum"]
         return [
@@ -89,7 +86,7 @@ class Quotas:
 
     def handle(self, request):
         """Service Usage gives limits alone, leaves out a limit of 0, and has buckets for zones as well."""
-        metric = _last(request.values["consumerQuotaMetricsId"]).upper()
+        metric = last(request.values["consumerQuotaMetricsId"]).upper()
         if metric == "GPUS_PER_GPU_FAMILY":
             granted = [({"gpu_family": family}, self.limit(f"{family}_GPUS")) for family in FAMILIES]
             buckets = [{}, *({"dimensions": where, "effectiveLimit": str(n)} for where, n in granted if n)]

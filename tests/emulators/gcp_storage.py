@@ -5,8 +5,8 @@ import datetime
 import hashlib
 import re
 
-from tests.emulators.gcp_compute import check_labels
 from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
+from tests.emulators.gcp_rules import check_labels
 
 PAGE = 5  # short, so that a client that reads only the first page is found out
 
