@@ -14,6 +14,7 @@ import gpupool as gp
 from gpupool.inventory import Inventory
 from gpupool.node.environments import Environment
 from gpupool.node.job import connections
+from gpupool.node.job.store_proxy import STORE_ADDRESS
 from gpupool.node.starter import _in_container
 from tests.support.commands import run
 from tests.support.pools import Machines
@@ -53,6 +54,8 @@ def test_only_the_jobs_own_processes_can_write_to_its_store(pool, signals):
     host, port = wait_for(lambda: (log := job.logs()).count("\n") == 2 and log).split()[-2:]
     with socket.create_connection((host, port)) as stranger:
         stranger.sendall(GREETING + PLANT)
+        with pytest.raises(TimeoutError):
+            socket.create_connection((STORE_ADDRESS, port), timeout=1)
         wait_for(lambda: "Refused a connection to torch's store from 127.0.0.1" in job.logs())
     (signals / "go").touch()
     assert job.result() == [(False, b"value")] * 2
@@ -98,7 +101,7 @@ def test_ranks_meet_on_the_peers_interface_and_listen_on_no_other(project, lan, 
         processes = [psutil.Process(), *psutil.Process().parents()[:2]]  # the rank, its agent and the supervisor
         sockets = [each for process in processes for each in process.net_connections()]
         listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
-        return total, os.environ["NCCL_SOCKET_IFNAME"], listening - {"198.51.100.1", "2001:db8::1"}
+        return total, os.environ["NCCL_SOCKET_IFNAME"], listening - {"198.51.100.1", "2001:db8::1", STORE_ADDRESS}
 
     with gp.Runner(Inventory.load(stored)) as runner:
         runner.wait_ready()

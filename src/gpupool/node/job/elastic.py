@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+import torch
 from torch.distributed import TCPStore
 from torch.distributed.elastic.agent.server import api
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
@@ -57,8 +58,8 @@ def run(plan: Plan, listener: socket.socket | None) -> None:
     rendezvous = StaticTCPRendezvous(plan.hosts[0], plan.port, plan.node_rank, nodes, plan.job, RENDEZVOUS_SECONDS)
     if listener:
         # The socket has been listening since before any rank started, so none has to back off.
-        # torch's libuv server takes no Unix socket, and before 2.8 no socket at all that it did not make.
-        handed = {"master_listen_fd": listener.detach(), "use_libuv": False}
+        # Before torch 2.8, the libuv server refuses a socket that it is handed.
+        handed = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= (2, 8)}
         rendezvous._store = TCPStore(plan.hosts[0], plan.port, nodes, True, timeout, multi_tenant=True, **handed)
     spec = api.WorkerSpec(
         role="default",

@@ -1,8 +1,9 @@
 """Keeps strangers out of torch's store, which has no authentication and whose values the ranks unpickle. Linux only.
 
-The store listens on a Unix socket in the job's private folder, and the proxy in its place on MASTER_ADDR. Each
-node's supervisor signs in there with the job's token. When a connection comes, the proxy asks the supervisors at its
-address whether one of their own processes opened it, and passes it on only then. So the ranks need no change.
+The store listens on loopback, for packets that are signed with a key which only the proxy has. (It would not take a
+Unix socket.) The proxy listens in its place on MASTER_ADDR. Each node's supervisor signs in there with the job's
+token. When a connection comes, the proxy asks the supervisors at its address whether one of their own processes
+opened it, and passes it on only then. So the ranks need no change.
 """
 
 from __future__ import annotations
@@ -21,9 +22,14 @@ from functools import partial
 from gpupool.node import hardware
 from gpupool.node.job import connections
 
+# The store must have the proxy's port, so it gets an address of its own.
+STORE_ADDRESS = "127.103.112.1"
 SIGN_IN_SECONDS = 10
 _SIGN_IN = b"S"  # torch's own messages start with a small number
 _PORT = struct.Struct("!H")
+# From linux/tcp.h.
+TCP_MD5SIG_EXT, TCP_MD5SIG_FLAG_PREFIX = 32, 1
+_SIGNATURE_KEY = struct.Struct("=H126xBBHi80s")
 
 
 def _in_background(work: Callable[[], None]) -> None:
@@ -40,36 +46,24 @@ def _shut(stream: socket.socket) -> None:
         stream.shutdown(socket.SHUT_RDWR)
 
 
-def _listen(hosts: list[str]) -> list[socket.socket]:
-    """On one port: where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT."""
+def _sign_packets(stream: socket.socket, key: bytes) -> None:
+    """Have the kernel sign what this socket sends, and drop what any address sends it unsigned (RFC 2385)."""
+    option = _SIGNATURE_KEY.pack(socket.AF_INET, TCP_MD5SIG_FLAG_PREFIX, 0, len(key), 0, key)
+    stream.setsockopt(socket.IPPROTO_TCP, TCP_MD5SIG_EXT, option)
+
+
+def _listen(hosts: list[str], port: int) -> list[socket.socket]:
+    """Where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT's address."""
     addresses = [hardware.address_towards(hosts[-1])]
     with contextlib.suppress(socket.gaierror):
         addresses += hardware.addresses_of(hosts[0])
-    listeners: list[socket.socket] = []
+    listeners = []
     for address in dict.fromkeys(filter(None, addresses)):
         with contextlib.suppress(OSError):
-            listeners.append(hardware.listen(address, listeners[0].getsockname()[1] if listeners else 0))
+            listeners.append(hardware.listen(address, port))
     if not listeners:
         raise OSError(f"this node cannot listen on {hosts[0]}. Check the pool's `private_hosts`")
-    if {0, ord("/")}.isdisjoint(_PORT.pack(listeners[0].getsockname()[1])):
-        return listeners
-    for listener in listeners:
-        listener.close()  # this port cannot be a file's name
-    return _listen(hosts)
-
-
-def _store_socket(folder: str, port: int) -> tuple[socket.socket, bytes]:
-    """A Unix socket and its path. torch checks the port of a socket that it is handed, and in a Unix socket's
-    address that field is the first two bytes of the name. So the name is the port.
-    """
-    name, store, before = _PORT.pack(port), socket.socket(socket.AF_UNIX), os.getcwd()
-    os.chdir(folder)
-    try:
-        store.bind(name)
-    finally:
-        os.chdir(before)
-    store.listen(4096)
-    return store, os.path.join(os.fsencode(folder), name)
+    return listeners
 
 
 def _pump(source: socket.socket, sink: socket.socket) -> None:
@@ -84,11 +78,21 @@ def _pump(source: socket.socket, sink: socket.socket) -> None:
 class StoreProxy:
     """The first node's side."""
 
-    def __init__(self, hosts: list[str], token: str, folder: str, on_refusal: Callable[[str], None]) -> None:
-        self._token, self._on_refusal = token.encode(), on_refusal
-        self._listeners = _listen(hosts)
-        self.port: int = self._listeners[0].getsockname()[1]
-        self.store, self._store_path = _store_socket(folder, self.port)
+    def __init__(self, hosts: list[str], token: str, remark: Callable[[str], None]) -> None:
+        self._token, self._remark = token.encode(), remark
+        with hardware.listen("") as probe:
+            self.port: int = probe.getsockname()[1]  # free on every address
+        self._listeners = _listen(hosts, self.port)
+        self.store = socket.socket()
+        """What torch's store is to listen on."""
+        self._key: bytes | None = os.urandom(32)
+        try:
+            _sign_packets(self.store, self._key)
+        except OSError as error:
+            self._key = None
+            remark(f"This kernel cannot sign packets ({error.strerror}), so other users here can reach the store.")
+        self.store.bind((STORE_ADDRESS, self.port))
+        self.store.listen(4096)
         self._supervisors: dict[tuple[str, str], list[socket.socket]] = collections.defaultdict(list)
         self._signed_in = threading.Condition()
         self._closed = False
@@ -124,7 +128,7 @@ class StoreProxy:
                 stream.settimeout(None)
                 self._relay(stream)
             elif first and not self._closed:
-                self._on_refusal(address)
+                self._remark(f"Refused a connection to torch's store from {address}, which the job had not opened.")
 
     def _sign_in(self, stream: socket.socket, route: tuple[str, str]) -> None:
         stream.settimeout(None)
@@ -147,8 +151,11 @@ class StoreProxy:
         return False
 
     def _relay(self, client: socket.socket) -> None:
-        with socket.socket(socket.AF_UNIX) as store:
-            store.connect(self._store_path)
+        with socket.socket() as store:
+            store.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._key:
+                _sign_packets(store, self._key)
+            store.connect((STORE_ADDRESS, self.port))
             _in_background(partial(_pump, store, client))
             _pump(client, store)
 

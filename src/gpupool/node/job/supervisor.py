@@ -37,7 +37,7 @@ class Supervisor:
         self._stop_at: float | None = None
         self._failed = False
         self._proxy: store_proxy.StoreProxy | None = None
-        self._strangers: set[str] = set()
+        self._remarked: set[str] = set()
 
     def run(self) -> None:
         with open(f"{self.plan.scratch}/start.log", "ab") as log:
@@ -81,17 +81,16 @@ class Supervisor:
         """The socket of torch's store. Other launchers only take its port."""
         hosts = self.plan.hosts
         if self._guards_store:
-            self._proxy = store_proxy.StoreProxy(hosts, self.plan.token, self.plan.scratch, self._on_stranger)
+            self._proxy = store_proxy.StoreProxy(hosts, self.plan.token, self._remark_once)
             self.plan.port = self._proxy.port
             return self._proxy.store
         listener = hardware.listen(hardware.addresses_of(hosts[0])[0] if hardware.is_loopback(hosts[0]) else "")
         self.plan.port = listener.getsockname()[1]
         return listener
 
-    def _on_stranger(self, address: str) -> None:
-        if address not in self._strangers:
-            self._strangers.add(address)
-            text = f"Refused a connection to torch's store from {address}, which no process of this job had opened."
+    def _remark_once(self, text: str) -> None:
+        if text not in self._remarked:
+            self._remarked.add(text)
             with contextlib.suppress(LinkLost):
                 self.agent.send(remark(text), event="log")
 
@@ -131,7 +130,7 @@ class Supervisor:
             self._pids = {local: start(partial(run_rank, plan, local)) for local in range(plan.local_ranks)}
 
     def _run_elastic_agent(self, listener: socket.socket | None) -> None:
-        # Not into start.log, where any text counts as a failure to start: torch warns of each Unix connection.
+        # Not into start.log, where any text counts as a failure to start: torch warns of harmless things.
         with open(f"{self.plan.scratch}/elastic.log", "ab") as log:
             os.dup2(log.fileno(), STDERR)
         importlib.import_module("gpupool.node.job.elastic").run(self.plan, listener)
@@ -194,8 +193,7 @@ class Supervisor:
             if pid in ended:
                 self._on_report(local, rank.death(ended[pid]))
         if self._launcher in ended and len(self._settled) < self.plan.local_ranks:
-            lines = Path(self.plan.scratch, "elastic.log").read_text(errors="replace").splitlines(keepends=True)
-            said = "".join(line for line in lines if "[c10d] The " not in line)[-3000:]
+            said = Path(self.plan.scratch, "elastic.log").read_text(errors="replace")[-3000:]
             self._pids.clear()
             self.agent.send(event="failed", kind="died", message=f"lost torch's elastic agent. {said}".strip())
 
