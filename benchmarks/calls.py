@@ -69,7 +69,7 @@ def over_ssh(folder):
         started = []
         for rank, node in enumerate(runner.nodes):
             command = [sys.executable, "-m", "torch.distributed.run", f"--node-rank={rank}", *map(str, options)]
-            line = [*ssh_command(runner.inventory.pools[0], node), node.host, shlex.join(command)]
+            line = ssh_command(runner.inventory.pools[0], node, shlex.join(command))
             started.append(subprocess.Popen(line, stdin=subprocess.DEVNULL))
         assert [each.wait() for each in started] == [0, 0]
 

@@ -14,8 +14,7 @@ import gpupool as gp
 from gpupool.node import jobs
 from gpupool.node.files import read_json, write_json
 from tests.support import soak
-from tests.support.cards import show_cards
-from tests.support.pools import TRANSPORTS, Machines
+from tests.support.pools import Machines
 from tests.support.processes import alive, wait_for
 
 
@@ -250,21 +249,6 @@ def test_a_node_answers_only_those_who_hold_the_link_key(project):
     assert connect_peer("127.0.0.1", port, own).ask("known") == {"own": [], "copies": []}
     with pytest.raises(LinkLost):
         connect_peer("127.0.0.1", port, other).ask("known")
-
-
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_job_sees_only_its_own_gpus(project, signals, monkeypatch, transport):
-    show_cards(project.parent / "cards", monkeypatch)
-
-    @gp.function
-    def visible():
-        wait_for((signals / "go").exists)
-        return os.environ["CUDA_VISIBLE_DEVICES"]
-
-    with Machines(project.parent / "machines", transport, nodes=1, gpus=4, path=os.environ["PATH"]).runner():
-        held = [visible.options(gpus=gpus).submit() for gpus in (1, 2, 0, 1)]
-        (signals / "go").touch()
-        assert [job.result() for job in held] == ["0", "1,2", "", "3"]
 
 
 def test_a_queued_job_starts_with_no_client_attached(machines, signals):

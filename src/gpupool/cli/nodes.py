@@ -28,7 +28,10 @@ def ssh(
     node: NodeOption = None,
     local: Local = False,
 ) -> None:
-    """Open a shell on a node. The pool is not idle while it is open."""
+    """Open a shell on a node, or run a command there. The pool is not idle meanwhile.
+
+    Several words are a program and its arguments. One word alone is a line for the node's shell: "pwd; ls".
+    """
     door = attach(stack, local).door(node)
     line = door.shell(command or [])
     try:

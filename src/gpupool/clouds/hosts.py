@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,17 @@ import pulumi.dynamic
 
 from gpupool.clouds.contract import group_name
 from gpupool.clouds.dynamic import HostProvider
+from gpupool.errors import NodeError
 from gpupool.home import home
 from gpupool.inventory import Node, Pool
 from gpupool.node import retire as retirement
 from gpupool.placement import PoolPlacement
+from gpupool.session import NoAnswer, Session
 from gpupool.spec.cluster import split_address
-from gpupool.ssh import explain, remote_python, ssh_command, ssh_program
+from gpupool.ssh import host_settings
+
+# Environments hold many files, and a home folder is often on a slow network disk.
+REMOVAL_SECONDS = 900
 
 
 class Host(pulumi.dynamic.Resource, module="gpupool", name="Host"):
@@ -37,7 +41,7 @@ def declare(
         else:
             node["user"], node["host"], node["port"] = split_address(spec.hosts[index])
             node["root"] = f".gpupool/nodes/{stack_id}/{name}"
-            node["private_host"] = spec.private_hosts[index] if spec.private_hosts else _real_name(node["host"])
+            node["private_host"] = spec.private_hosts[index] if spec.private_hosts else _real_name(spec.hosts[index])
         props = {key: node.get(key) for key in ("root", "user", "host", "port")}
         props |= {"gpus": pool.gpus_per_node, **spec.model_dump(include={"python", "identity_file", "jump"})}
         logical = f"{cluster}.{group_name(pool.name, None)}.node.{name}"
@@ -46,10 +50,10 @@ def declare(
     return nodes
 
 
-def _real_name(host: str) -> str:
+def _real_name(address: str) -> str:
     """An alias from the user's SSH settings means nothing to the other hosts."""
-    settings = subprocess.run([*ssh_program(), "-G", "--", host], capture_output=True, text=True, check=False).stdout
-    return next((line.split()[1] for line in settings.splitlines() if line.startswith("hostname ")), host)
+    user, host, port = split_address(address)
+    return host_settings(host, user, port).get("hostname", host)
 
 
 def retire(props: dict[str, Any]) -> None:
@@ -58,8 +62,18 @@ def retire(props: dict[str, Any]) -> None:
         return retirement.retire(props["root"])
     node = Node.model_validate({**props, "name": props["host"]})
     pool = Pool.model_validate({**props, "name": "", "cloud": "ssh", "nodes": []})
-    command = [*ssh_command(pool, node), "-T", "--", props["host"], remote_python(pool, node.root)]
-    code = json.dumps(Path(retirement.__file__).read_text()) + "\n"
-    done = subprocess.run(command, input=code, capture_output=True, text=True, check=False)
-    if done.returncode:
-        print(f"gpupool: ~/{node.root} stays on {node.host}: {explain(done.stderr)}", file=sys.stderr, flush=True)
+    for _ in range(3):
+        try:
+            return _retire_over_ssh(pool, node)
+        except (NoAnswer, NodeError) as error:
+            cause = str(error)
+            if not (isinstance(error, NoAnswer) and error.dropped):
+                break
+    print(f"gpupool: ~/{node.root} stays on {node.host}: {cause}", file=sys.stderr, flush=True)
+
+
+def _retire_over_ssh(pool: Pool, node: Node) -> None:
+    with contextlib.closing(Session(pool, node, Path(retirement.__file__).read_text())) as session:
+        session.send_line(node.root)
+        session.receive()
+        session.receive(REMOVAL_SECONDS)

@@ -1,51 +1,67 @@
 """The first thing that runs on a node: installs the node program and starts its agent.
 
-It travels as the text of `python -c`, and speaks JSON lines on its standard streams. Its syntax is
-old enough for an unfit Python to say so.
+It travels as text, and speaks JSON lines on its standard streams. Over SSH, it then carries the client's
+channels on them. Its syntax is old enough for an unfit Python to say so.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+import types
 
 # The path of a socket has at most 104 bytes.
 MAX_FOLDER_BYTES = 80
+# Less than the client waits, so that it hears the cause.
+START_SECONDS = 50
 
 
 def say(**fields: object) -> None:
-    print("\ngpupool " + json.dumps(fields), flush=True)
+    # In one write, so that nothing that the login prints can come between.
+    sys.stdout.write("\ngpupool " + json.dumps(fields) + "\n")
+    sys.stdout.flush()
+
+
+def folders() -> "list[str]":
+    """Where the user's sockets may lie, the best place first."""
+    parents = ["/tmp", "/var/tmp", os.environ.get("TMPDIR", ""), os.path.expanduser("~"), "/dev/shm"]
+    paths = [os.path.join(parent, f"gpupool-{os.getuid()}") for parent in parents]
+    return [path for path in paths if os.path.isabs(path) and len(os.fsencode(path)) <= MAX_FOLDER_BYTES]
+
+
+def is_private(folder: str) -> bool:
+    try:
+        status = os.lstat(folder)
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077
 
 
 def short_folder() -> str:
     """The user's private, writable folder on this machine whose path is short enough to hold sockets."""
-    parents = ["/tmp", "/var/tmp", os.environ.get("TMPDIR", ""), os.path.expanduser("~"), "/dev/shm"]
-    for parent in parents:
-        folder = os.path.join(parent, f"gpupool-{os.getuid()}")
-        if os.path.isabs(folder) and len(os.fsencode(folder)) <= MAX_FOLDER_BYTES and make_private(folder):
+    for folder in folders():
+        with contextlib.suppress(OSError):
+            os.mkdir(folder, 0o700)
+        if is_private(folder) and os.access(folder, os.W_OK):
             return folder
     raise OSError("it has no folder for sockets. Make /tmp writable, or set TMPDIR there to a short path that is.")
 
 
-def make_private(folder: str) -> bool:
-    """Make the folder if it is missing. Returns whether it is the user's alone, and can be written."""
-    try:
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        status = os.lstat(folder)
-    except OSError:
-        return False
-    return status.st_uid == os.getuid() and not status.st_mode & 0o077 and os.access(folder, os.W_OK)
-
-
 def socket_path(root: str) -> str:
-    """Where the agent of `root` listens. Not under the root, whose path may be too long for a socket."""
-    place = os.stat(root)
-    return f"{short_folder()}/{hashlib.sha256(os.fsencode(f'{root} {place.st_dev}')).hexdigest()[:16]}"
+    """Where the agent of `root` listens, or is to. Not under the root, whose path may be too long for a socket."""
+    name = hashlib.sha256(os.fsencode(f"{root} {os.stat(root).st_dev}")).hexdigest()[:16]
+    # The best folder may have been another when the agent started.
+    for folder in folders():
+        if is_private(folder) and answers(f"{folder}/{name}"):
+            return f"{folder}/{name}"
+    return f"{short_folder()}/{name}"
 
 
 def answers(path: str) -> bool:
@@ -59,6 +75,7 @@ def wait_for_setup(root: str, patient: bool) -> None:
     while not os.path.exists(root + "/setup"):
         if time.monotonic() > deadline:
             raise OSError("its set-up has not finished. See /var/log/cloud-init-output.log there.")
+        say(waiting=True)
         time.sleep(0.5)
     with open(root + "/setup") as status:
         if status.read().strip() != "ok":
@@ -84,11 +101,19 @@ def start_agent(root: str, program: str, path: str) -> None:
         agent = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=root, start_new_session=True
         )
-    while not answers(path):
-        if agent.poll() is not None:
-            with open(root + "/agent.log", errors="replace") as text:
-                raise OSError("its agent did not start:\n" + text.read()[-2000:])
-        time.sleep(0.005)
+    try:
+        while not answers(path):
+            if agent.poll() is not None:
+                with open(root + "/agent.log", errors="replace") as text:
+                    raise OSError("its agent did not start:\n" + text.read()[-2000:])
+            time.sleep(0.005)
+    except OSError:
+        agent.kill()
+        raise
+
+
+def give_up(*_: object) -> None:
+    raise OSError(f"its agent did not start in {START_SECONDS} s. Check its load and its disk, and see its agent.log.")
 
 
 def main() -> None:
@@ -96,22 +121,31 @@ def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         raise OSError(f"its python3 is {sys.version.split()[0]}. Put 3.10 or newer on its PATH, or set `python`.")
     root = os.path.join(os.path.expanduser("~"), order["root"])
+    # The client's limit for a login stops here.
+    say(started=True)
     if order["boots"]:
         wait_for_setup(root, order["patient"])
         # NVIDIA's packages put nvcc on no PATH. Builds and jobs inherit this one.
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
+    # A disk that hangs, or a client that vanishes while it sends the program, must not keep the lock for ever.
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(START_SECONDS)
     os.makedirs(root, mode=0o700, exist_ok=True)
     os.makedirs(root + "/programs", exist_ok=True)
-    program, path = root + "/programs/" + order["program"], socket_path(root)
+    program = root + "/programs/" + order["program"]
     with open(root + "/start.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        path = socket_path(root)
         if not answers(path):
             if not os.path.exists(program):
                 install(program)
             start_agent(root, program, path)
-    say(socket=path)
-    # Over SSH, this holds the connection for as long as the client lives.
-    sys.stdin.buffer.read()
+    signal.alarm(0)
+    say(socket=path, shell=os.environ.get("SHELL", "sh"))
+    if "channels" in order:
+        channels = types.ModuleType("channels")
+        exec(order["channels"], vars(channels))
+        channels.serve(path, order["body_size"])
 
 
 if __name__ == "__main__":

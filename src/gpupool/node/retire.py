@@ -1,7 +1,8 @@
-"""Ends a node's agent and removes its folder. It travels as the text of `python -c`, given the folder."""
+"""Ends a node's agent and removes its folder. Over SSH it travels as text, and its input names the folder."""
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import signal
@@ -41,4 +42,6 @@ def retire(root: str) -> None:
 
 
 if __name__ == "__main__":
-    retire(sys.argv[1])
+    print('\ngpupool {"started": true}', flush=True)
+    retire(json.loads(sys.stdin.buffer.readline()))
+    print('\ngpupool {"done": true}', flush=True)

@@ -1,104 +1,145 @@
-"""The process that holds the way to a node's agent open: ssh, or for a local node the bootstrap itself."""
+"""The way to one node's agent and ports: its socket for a local node, and else channels over one SSH command."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import re
-import shlex
-import shutil
-import subprocess
+import socket
 import sys
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 
+from gpupool import forks
 from gpupool.inventory import Node, Pool
-from gpupool.proxy import exempt_loopback
+from gpupool.node import channels
+from gpupool.node.members import connect_socket
+from gpupool.node.wire import Link, LinkLost, Message
 from gpupool.runner import program
 from gpupool.runner.faults import Dropped, Unfit, Unreachable
-from gpupool.ssh import RUN_FROM_INPUT, explain, remote_python, ssh_command, ssh_program
-
-# A local agent outlives its client and serves others, so it inherits the machine's settings and no secrets.
-_INHERITED = re.compile(
-    r"(PATH|HOME|USER|LOGNAME|SHELL|LANG|TZ|TMPDIR|LD_LIBRARY_PATH|HF_HOME|TORCH_HOME|DOCKER_HOST|DO_NOT_TRACK)$"
-    r"|(LC|XDG|CUDA|NCCL|GLOO|SSL_CERT|CONTAINERS)_|\w+_CA_BUNDLE$|(?i:(https?|no)_proxy$)"
-)
-
-
-def _end(process: subprocess.Popen[bytes], scratch: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        process.terminate()
-        process.communicate()
-        shutil.rmtree(scratch, ignore_errors=True)
+from gpupool.session import NoAnswer, Session
+from gpupool.ssh import command_line, ssh_command
 
 
 class Connection:
-    def __init__(self, pool: Pool, node: Node, client_key: str) -> None:
-        self.pool, self.node = pool, node
-        # Short, because it holds sockets.
-        self._scratch = scratch = Path(tempfile.mkdtemp(prefix="gp-", dir="/tmp"))
-        env = None
+    """Logs in, and starts the node's agent if there is none.
+
+    `patient` waits for a cloud node's set-up. `noisy` is for a login that goes on printing, and is slower.
+    """
+
+    def __init__(self, pool: Pool, node: Node, client_key: str, patient: bool, noisy: bool) -> None:
+        self.pool, self.node, self._client_key = pool, node, client_key
+        self._streams: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._offered: set[tuple[str, ...]] = set()
+        self._channels: channels.Channels | None = None
+        forks.watch(self)
+        self._session = Session(pool, node, program.source("bootstrap"), client_key)
+        try:
+            self._found = self._bootstrap(patient, noisy)
+        except BaseException:
+            self.close()
+            raise
         if node.host:
-            command = ssh_command(pool, node, client_key, scratch)
-            command += ["-T", "-M", "-S", f"{scratch}/ssh", "-oClearAllForwardings=yes"]
-            command += ["--", node.host, remote_python(pool)]
+            self._start_channels()
         else:
-            command = [sys.executable, *RUN_FROM_INPUT]
-            env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
-            exempt_loopback(env)
-        with open(scratch / "errors", "wb") as errors:
-            # In its own session, so that Ctrl-C leaves it there to cancel the job through.
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=env, start_new_session=True
-            )
-        self.close = weakref.finalize(self, _end, self._process, scratch, os.getpid())
+            self._session.close()
 
-    def agent_socket(self, patient: bool) -> str:
-        """Start the agent if there is none, and return the socket on this machine that leads to it."""
-        path = self._bootstrap(patient)
-        if not self.node.host:
-            return path
-        (self._scratch / "key").unlink(missing_ok=True)
-        self.forward("-L", f"{self._scratch}/agent:{path}")
-        return f"{self._scratch}/agent"
-
-    def _bootstrap(self, patient: bool) -> str:
-        node = self.node
+    def _bootstrap(self, patient: bool, noisy: bool) -> Message:
+        node, session = self.node, self._session
         order = {"root": node.root, "program": program.digest(), "boots": self.pool.on_cloud, "patient": patient}
-        self._write(f"{json.dumps(program.bootstrap())}\n{json.dumps(order)}\n".encode())
-        # A login shell may print lines of its own.
-        for line in self._process.stdout or ():
-            answer = json.loads(line.removeprefix(b"gpupool ")) if line.startswith(b"gpupool {") else {}
+        if node.host:
+            order["channels"] = program.source("channels")
+            order["body_size"] = channels.SMALL_BODY if noisy else channels.LARGE_BODY
+        session.send_line(order)
+        while True:
+            try:
+                answer = session.receive()
+            except NoAnswer as silence:
+                fault = Dropped if silence.dropped else Unreachable
+                raise fault(f"Node {node.name} ({node.host or 'local'}) cannot be reached: {silence}") from None
             if answer.get("send"):
-                self._write(b"%d\n%s" % (len(program.archive()), program.archive()))
+                session.send(b"%d\n%s" % (len(program.archive()), program.archive()))
             elif "error" in answer:
                 raise Unfit(f"Node {node.name} is unfit: {answer['error']}")
             elif "socket" in answer:
-                return answer["socket"]
-        self._process.wait()
-        said = (self._scratch / "errors").read_text(errors="replace")
-        fault = Dropped if re.search(r"Connection (closed|reset)|\A\s*\Z", said) else Unreachable
-        raise fault(f"Node {node.name} ({node.host or 'local'}) cannot be reached: {explain(said)}")
+                return answer
 
-    def _write(self, data: bytes) -> None:
-        if self._process.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(data)
-                self._process.stdin.flush()
+    def _start_channels(self) -> None:
+        # The thread must not refer to this object, which closes its session when it is dropped.
+        stream, offered = self._session.stream, self._offered
 
-    def forward(self, flag: str, route: str) -> str:
-        """Add a tunnel, as ssh's `-L` or `-R` describes it. Returns the port, if the node chose one."""
-        command = ["ssh", "-F", os.devnull, "-S", f"{self._scratch}/ssh", "-O", "forward", flag, route, "node"]
-        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
-        if done.returncode:
-            problem = f"would not open a tunnel: {done.stderr.strip()}"
-            raise Unreachable(f"Node {self.node.name} {problem}. The port must be free, and forwarding allowed.")
-        return done.stdout
+        def dial(target: channels.Target) -> socket.socket:
+            if tuple(target) not in offered:
+                raise PermissionError("A node reaches only the ports that `reverse` has offered it.")
+            return channels.connect(target[0], int(target[1]))
+
+        stream.settimeout(None)
+        self._channels = channels.Channels(stream.recv_into, stream.sendall, dial, is_client=True)
+        threading.Thread(target=self._channels.run, daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._channels and self._channels.ended)
+
+    @property
+    def was_garbled(self) -> bool:
+        """Whether it ended because the login printed into it."""
+        return bool(self._channels and self._channels.garbled)
+
+    def close(self) -> None:
+        if self._channels:
+            self._channels.end()
+        self._session.close()
+
+    def after_fork(self) -> None:
+        for stream in list(self._streams):
+            stream.close()
+        if self._channels:
+            self._channels.after_fork()
+
+    def link(self, timeout: float) -> Link:
+        """A new link to the agent."""
+        if self.node.host:
+            link = Link(self._open(["agent"], timeout))
+        else:
+            link = connect_socket(self._found["socket"], timeout)
+        self._streams.add(link.stream)
+        return link
+
+    def _open(self, target: channels.Target, timeout: float) -> socket.socket:
+        if not self._channels or self._channels.ended:
+            raise LinkLost("the connection closed")
+        ours, theirs = socket.socketpair()
+        ours.settimeout(timeout)
+        self._channels.open(target, theirs)
+        return ours
+
+    def forward(self, local_port: int, host: str, port: int) -> int:
+        """Lead a port of this machine to `host:port` as the node sees it. For 0, returns a free one."""
+        assert self._channels, "A local node needs no tunnel."
+        try:
+            return self._channels.listen(local_port, ["port", host, str(port)])
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
+            raise Unreachable(f"Port {local_port} here cannot be used: {cause}. Choose another.") from None
+
+    def reverse(self, node_port: int, host: str, port: int) -> int:
+        """Lead a port of the node to `host:port` as this machine sees it. For 0, returns a free one."""
+        self._offered.add((host, str(port)))
+        with (
+            contextlib.suppress(LinkLost, OSError, ValueError),
+            self._open(["listen", str(node_port), host, str(port)], channels.CONNECT_SECONDS) as answer,
+        ):
+            return int(answer.recv(16))
+        raise Unreachable(f"Node {self.node.name} would not open a port for a tunnel. Check that it is up.")
 
     def shell(self, command: list[str]) -> list[str]:
+        """The command that opens a shell on the node, or runs `command` there. One word alone is a line of shell."""
         if not self.node.host:
-            return command or [os.environ.get("SHELL", "sh")]
-        shared = ["-S", f"{self._scratch}/ssh", "-oControlMaster=no", "-oLogLevel=ERROR"]
-        return [*ssh_program(), *shared, "--", self.node.host, *([shlex.join(command)] if command else [])]
+            shell = os.environ.get("SHELL") or "sh"
+            return [shell, "-c", command_line(command, shell)] if len(command) == 1 else command or [shell]
+        self._keys = tempfile.TemporaryDirectory(prefix="gp-")
+        line = command_line(command, self._found["shell"]) if command else None
+        terminal = sys.stdin.isatty() and sys.stdout.isatty()
+        return ssh_command(self.pool, self.node, line, (self._client_key, Path(self._keys.name)), terminal)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gpupool import forks
 from gpupool.errors import NodeError
 from gpupool.inventory import Inventory, Node, Pool
-from gpupool.node.hardware import free_port
-from gpupool.node.members import connect_socket
 from gpupool.node.wire import PROTOCOL, Link, LinkLost, Links, Message, Refused
 from gpupool.runner import program
 from gpupool.runner.connection import Connection
@@ -23,13 +21,23 @@ _REFUSALS = {"ended": Ended, "unknown": UnknownJob, "misfit": Misfit}
 
 
 class Door:
+    """The client of one node's agent. Threads may share it, and a forked child makes its own connection."""
+
     def __init__(self, inventory: Inventory, pool: Pool, node: Node, patient: bool = True) -> None:
         self.inventory, self.pool, self.node = inventory, pool, node
         self.patient = patient
         self.facts: Message = {}
         self._open: tuple[Connection, Links] | None = None
-        self._tunnels: list[tuple[str, str]] = []
-        self._lock = threading.RLock()
+        self._noisy = False
+        # Each tunnel's port, and the host and port that it leads to. A new connection opens them again.
+        self._forwards: dict[int, tuple[str, int]] = {}
+        self._reverses: dict[int, tuple[str, int]] = {}
+        self._lock = forks.Lock()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._open = None
+        self._forwards, self._reverses = {}, {}
 
     @property
     def is_open(self) -> bool:
@@ -81,6 +89,8 @@ class Door:
 
     def open(self) -> tuple[Connection, Links]:
         with self._lock:
+            if self._open and self._open[0].has_ended:
+                self.close()
             for attempt in range(50):
                 try:
                     self._open = self._open or self._connect()
@@ -89,8 +99,8 @@ class Door:
                         raise
                 except LinkLost as lost:
                     if attempt >= 2:
-                        remedy = "Check that its sshd allows forwarding." if self.node.host else "See its agent.log."
-                        raise Unreachable(f"Node {self.node.name}'s agent does not answer: {lost}. {remedy}") from None
+                        problem = f"Node {self.node.name}'s agent does not answer: {lost}"
+                        raise Unreachable(f"{problem}. See {self.node.root}/agent.log there.") from None
                 if self._open:
                     return self._open
                 time.sleep(0.05 * bool(attempt))
@@ -99,16 +109,21 @@ class Door:
     def close(self) -> None:
         with self._lock:
             opened, self._open = self._open, None
-            for part in reversed(opened or ()):
-                part.close()
+            if opened:
+                connection, links = opened
+                links.close()
+                self._hang_up(connection)
+
+    def _hang_up(self, connection: Connection) -> None:
+        self._noisy = self._noisy or connection.was_garbled
+        connection.close()
 
     def _connect(self) -> tuple[Connection, Links] | None:
         """None if the agent is of another release, and leaves to make way for this one's."""
         with contextlib.ExitStack() as unless_kept:
-            connection = Connection(self.pool, self.node, self.inventory.keys.client)
-            unless_kept.callback(connection.close)
-            path = connection.agent_socket(self.patient)
-            links = Links(lambda: connect_socket(path, ANSWER_SECONDS))
+            connection = Connection(self.pool, self.node, self.inventory.keys.client, self.patient, self._noisy)
+            unless_kept.callback(self._hang_up, connection)
+            links = Links(lambda: connection.link(ANSWER_SECONDS))
             unless_kept.callback(links.close)
             try:
                 facts = links.ask("hello", settings=self._settings(), program=program.digest(), afresh=False)
@@ -119,15 +134,17 @@ class Door:
             if facts["protocol"] != PROTOCOL:
                 raise NodeError(f"Node {self.node.name} is busy under another gpupool release. Use that, or wait.")
             self.facts = facts
-            for tunnel in self._tunnels:
-                with contextlib.suppress(Unreachable):
-                    connection.forward(*tunnel)
+            for tunnels, reopen in [(self._forwards, connection.forward), (self._reverses, connection.reverse)]:
+                for port, target in tunnels.items():
+                    with contextlib.suppress(Unreachable):
+                        reopen(port, *target)
             unless_kept.pop_all()
         return connection, links
 
     def _settings(self) -> Message:
         inventory, pool, node = self.inventory, self.pool, self.node
-        local = sum(len(each.nodes) * (each.gpus_per_node or 0) for each in inventory.pools if each.cloud == "local")
+        sharing = [each for each in inventory.pools if each.cloud == "local" and not each.devices]
+        local = sum(len(each.nodes) * (each.gpus_per_node or 0) for each in sharing)
         storage = inventory.storage.get(pool.cloud)
         return {
             "name": node.name,
@@ -151,22 +168,21 @@ class Door:
         """The port on this machine that leads to `host:port` as the node sees it."""
         if not self.node.host:
             return port
-        local_port = local_port or free_port()
         with self._lock:
-            self.open()[0].forward(*(tunnel := ("-L", f"127.0.0.1:{local_port}:{host}:{port}")))
-            self._tunnels.append(tunnel)
+            local_port = self.open()[0].forward(local_port or 0, host, port)
+            self._forwards[local_port] = (host, port)
         return local_port
 
     def reverse(self, host: str, port: int) -> int:
         """The port on the node's loopback that leads to `host:port` as this machine sees it."""
         with self._lock:
             connection, _ = self.open()
-            for flag, route in self._tunnels:
-                if flag == "-R" and route.endswith(f":{host}:{port}"):
-                    return int(route.split(":")[1])
-            remote_port = int(connection.forward("-R", f"127.0.0.1:0:{host}:{port}"))
-            self._tunnels.append(("-R", f"127.0.0.1:{remote_port}:{host}:{port}"))
-        return remote_port
+            for node_port, target in self._reverses.items():
+                if target == (host, port):
+                    return node_port
+            node_port = connection.reverse(0, host, port)
+            self._reverses[node_port] = (host, port)
+        return node_port
 
     def shell(self, command: list[str]) -> list[str]:
         """The command line of a shell on the node, or of `command` there."""

@@ -39,5 +39,6 @@ def archive() -> bytes:
     return buffer.getvalue()
 
 
-def bootstrap() -> str:
-    return _files()["gpupool/node/bootstrap.py"].decode()
+def source(module: str) -> str:
+    """The text of a module of `gpupool.node` that has to run before the rest is installed."""
+    return _files()[f"gpupool/node/{module}.py"].decode()

@@ -45,6 +45,9 @@ def engine_environment(project: Project, stack: str | None) -> dict[str, str]:
     env["PATH"] = os.pathsep.join([str(find_engine().parent), env.get("PATH", "")])
     env["GPUPOOL_HOME"] = str(home())
     exempt_loopback(env)
+    # The engine runs the program and its providers in another folder.
+    if env.get("GPUPOOL_SSH_CONFIG") not in (None, "", "none"):
+        env["GPUPOOL_SSH_CONFIG"] = os.path.abspath(os.path.expanduser(env["GPUPOOL_SSH_CONFIG"]))
     # A stack made before the user had a backend stays where it is.
     kept_here = _holds(home("state"), project, stack)
     if ours := kept_here or not (_users_backend(project) or env.get("PULUMI_ACCESS_TOKEN")):
