@@ -143,7 +143,7 @@ def test_units():
 def test_requirement_and_environment_files_are_read(project):
     (project / "requirements.txt").write_text("# pins\nnumpy==2.0 \\\n  --hash=sha256:00\n\ntorch  # why\n")
     (project / "environment.yml").write_text("name: x\ndependencies: [python=3.10, {pip: [rich]}]\n")
-    assert gp.ImageSpec(pip="requirements.txt").pip == ["numpy==2.0", "torch"]
+    assert gp.ImageSpec(pip="requirements.txt").pip == ["numpy==2.0 --hash=sha256:00", "torch"]
     saved = gp.create_software_environment("mine", conda="environment.yml", gpu_enabled=True)
     assert (saved.conda.dependencies, saved.conda.pip) == (["python=3.10"], ["rich"])
     assert gp.PoolSpec(image="mine").image == saved

@@ -11,6 +11,7 @@ from tests.provision import TOOLS
 
 CLONE_NEWNET = 0x40000000
 USERS_OWN = ("GPUPOOL_", "PULUMI_", "AWS_", "GOOGLE_", "CLOUDSDK_", "MLFLOW_", "DATABRICKS_", "SSH_AUTH_SOCK")
+USERS_OWN += ("PIP_", "UV_")
 
 
 def leave_network():
@@ -42,6 +43,7 @@ def use_scratch_settings(folder):
         GPUPOOL_SSH_CONFIG=f"{folder}/ssh/config",
         PATH=os.pathsep.join(map(str, path)),
         GPUPOOL_HOME=f"{folder}/home",
+        PIP_CONFIG_FILE=os.devnull,
         GPUPOOL_PRICES="offline",
         PULUMI_HOME=f"{folder}/pulumi",
         PULUMI_SKIP_UPDATE_CHECK="true",

@@ -72,7 +72,8 @@ class Sshd:
         others = [line for line in Path("/etc/passwd").read_text().splitlines(True) if not line.startswith("root:")]
         (self.folder / "passwd").write_text(f"root:x:0:0::{self.home}:{shutil.which(shell)}\n" + "".join(others))
         (self.folder / "authorized_keys").write_text(public_key)
-        login = " ".join(f'"{name}={value}"' for name, value in {"PATH": path, **(variables or {})}.items())
+        variables = {"PATH": path, "PIP_CONFIG_FILE": "/dev/null", **(variables or {})}
+        login = " ".join(f'"{name}={value}"' for name, value in variables.items())
         (self.folder / "sshd_config").write_text(
             f'{settings}\nListenAddress 127.0.0.1:{self.port}\nHostKey "{self.folder}/host_key"\n'
             f'AuthorizedKeysFile "{self.folder}/authorized_keys"\nSetEnv {login}\n'
