@@ -71,6 +71,7 @@ def test_included_files_are_found_from_the_file_that_names_them(project):
         ("git+ssh://git@a.example/t#egg=t[x]&subdirectory=py", ["t[x] @ git+ssh://git@a.example/t#subdirectory=py"]),
         ("t @ https://${TOKEN}@a.example/t.whl", ["t @ https://${TOKEN}@a.example/t.whl"]),
         ("t @ file:///on/the/node/t.whl", ["t @ file:///on/the/node/t.whl"]),
+        ("git+ssh://ada@a.example/t.git", ["git+ssh://ada@a.example/t.git"]),
         ("numpy==${WANTED}", ["numpy==2.1"]),
         ("ruamel.yaml\ndiscord.py", ["ruamel.yaml", "discord.py"]),
         ('a; platform_version == "x/y"', ['a; platform_version == "x/y"']),

@@ -40,6 +40,11 @@ def failed_build(failure: str) -> str | None:
     return named[1] if named else UNNAMED
 
 
+def is_about_torch(failure: str) -> bool:
+    without_other_urls = re.sub(r"\w+://(?!download\.pytorch\.org)\S+", "", failure)
+    return bool(re.search("torch|triton|xformers|vllm|fbgemm", without_other_urls))
+
+
 def is_about(text: str, packages: list[str]) -> bool:
     """Whether a requirement, or a package's table in a pylock.toml, is for one of these."""
     if "://" in text.split(" ")[0] or text.startswith("-e "):
@@ -133,7 +138,7 @@ def main(command: list[str], variables: dict[str, str]) -> int:
     if failed_build(failure) is not None:
         if missing := re.search(r"No module named '(\w+)", failure):
             say(f"A package imports {missing[1]} while it builds. List the package that has it in the image too.")
-    elif "--torch-backend" in command and re.search("torch|triton|xformers|vllm|fbgemm", failure):
+    elif "--torch-backend" in command and is_about_torch(failure):
         # The backend also takes over torch's companions, and PyTorch's index lacks many of their releases.
         at = command.index("--torch-backend")
         say(f"PyTorch's {command[at + 1]} index did not serve these requirements. Trying the usual index.")

@@ -92,7 +92,7 @@ def _pin(name: str, distribution: Distribution, mirror: Mirror) -> str:
         mirror.notes.append(f"{name} came from a file that only this platform can use. Nodes look it up by version.")
         return _by_version(name, distribution)
     if "vcs_info" in origin:
-        url = url if re.search(r"://(git|[^/]*\$\{[^/]*)@", url) else hide_credentials(url, "")
+        url = url if re.search(r"ssh://[\w.-]+@|://[^/]*\$\{[^/]*@", url) else hide_credentials(url, "")
         return f"{name} @ {origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}{folder}"
     if may_hold_credential("", url) and "${" not in url:
         variable = "GPUPOOL_URL_" + name.upper().replace("-", "_")

@@ -110,6 +110,7 @@ def _read_mapping(value: Any, folder: Path, requirements: Requirements) -> tuple
     variables = value.get("variables") or {}
     if not isinstance(variables, dict):
         raise BadField("should be a mapping, with a `NAME: value` on each line", "variables")
+    variables = {name: "" if text is None else text for name, text in variables.items()}
     return {**fields, "dependencies": dependencies, "pip": requirements.take_lines()}, variables
 
 

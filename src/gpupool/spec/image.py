@@ -163,7 +163,8 @@ def _load_file(path: Path) -> ImageSpec:
     from gpupool.spec.document import Document
 
     data = Document(path).data
-    if isinstance(data, dict) and "dependencies" in data:
+    is_conda = "dependencies" in data if isinstance(data, dict) else path.stem == "environment"
+    if is_conda:
         return ImageSpec(conda=path.absolute())
     return ImageSpec.load(path)
 

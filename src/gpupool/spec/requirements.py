@@ -35,7 +35,8 @@ _USE_INSTEAD = {
 
 
 def refuse_credential(text: str) -> None:
-    if re.search(_CREDENTIAL, text):
+    # Over SSH a user's name alone is none: the key stays on the machine.
+    if re.search(_CREDENTIAL, re.sub(r"ssh://[\w.-]+@", "ssh://", text)):
         raise ValueError(
             "holds a credential, which would be stored. Write ${TOKEN} in its place and export that variable"
         )
@@ -108,7 +109,7 @@ class Requirements:
         if re.fullmatch(PROJECT_FILE, path.name):
             return self._add_project(Path(os.path.abspath(path)))
         for pattern, remedy in _USE_INSTEAD.items():
-            if re.fullmatch(pattern, path.name):
+            if re.fullmatch(pattern, path.name, re.IGNORECASE):
                 raise ValueError(f"names a file that holds no requirements that uv reads. {remedy}")
         if path.resolve() in self._reading:
             raise ValueError("includes a file that includes this one. Remove one of the two lines")
