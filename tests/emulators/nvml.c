@@ -17,6 +17,8 @@ int nvmlInitWithFlags(unsigned flags) {
     return error;
 }
 
+int nvmlShutdown(void) { return SUCCESS; }
+
 /* A card's handle is its index plus one. */
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *card) { *card = index + 1; return SUCCESS; }
 int nvmlDeviceGetCount_v2(unsigned *found) { *found = count; return SUCCESS; }

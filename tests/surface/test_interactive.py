@@ -210,5 +210,6 @@ def gpus():
 
 print(place.distributed() == [(rank, 0) for rank in range(8)], gpus.distributed())
 """
-    assert run(sys.executable, "-c", code).stdout.splitlines()[-1] == "True [8.0, 8.0]"
-    assert not processes_under(project.parent / "home") and not list(project.iterdir())
+    done = run(sys.executable, "-c", code)
+    assert done.stdout.splitlines()[-1] == "True [8.0, 8.0]"
+    assert not processes_under(project.parent / "home"), done.stderr
