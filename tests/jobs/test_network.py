@@ -16,6 +16,7 @@ from gpupool.node.environments import Environment
 from gpupool.node.job import connections
 from gpupool.node.job.store_proxy import STORE_ADDRESS
 from gpupool.node.starter import _in_container
+from gpupool.spec.cluster import split_address
 from tests.support.commands import run
 from tests.support.pools import Machines
 from tests.support.processes import alive, wait_for
@@ -106,6 +107,18 @@ def test_ranks_meet_on_the_peers_interface_and_listen_on_no_other(project, lan, 
     with gp.Runner(Inventory.load(stored)) as runner:
         runner.wait_ready()
         assert look.distributed() == [(2, "=eth1", set())] * 2
+
+
+@pytest.mark.parametrize(
+    ("address", "parts"),
+    [
+        ("2001:db8::1", (None, "2001:db8::1", None)),
+        ("me@::1", ("me", "::1", None)),
+        ("me@[fe80::1%eth0]:2222", ("me", "fe80::1%eth0", 2222)),
+    ],
+)
+def test_an_ipv6_host_can_be_written_as_for_ssh(address, parts):
+    assert split_address(address) == parts
 
 
 def test_a_local_pool_takes_the_callers_nccl_and_gloo_settings_for_each_job(project, monkeypatch):

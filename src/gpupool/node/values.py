@@ -74,9 +74,11 @@ def _cannot_be_imported(function: Any) -> bool:
 
 
 def _reduce_decorated(value: Any) -> Any:
-    """What functools' decorators make holds locks and weak references, so it is made anew. None for anything else."""
+    """What functools' decorators make cannot be pickled as it is, so it is made anew. None for anything else."""
     if type(value) is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if type(value) is functools.partialmethod:
+        return functools.partial(functools.partialmethod, **value.keywords), (value.func, *value.args)
     if type(value) is functools.singledispatchmethod:
         return functools.singledispatchmethod, (value.func,), {"dispatcher": value.dispatcher}
     if type(value) is _CachedFunction and _cannot_be_imported(value):

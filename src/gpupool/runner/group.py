@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
+from gpupool import forks
 from gpupool.errors import NodeError
 from gpupool.inventory import Pool
 from gpupool.node.wire import Message
@@ -64,7 +64,7 @@ class Group:
         """No node answered, the last time that one was looked for."""
         self._head: Door | None = None
         self._mustered: float | None = None
-        self._lock = threading.RLock()
+        self._lock = forks.Lock()
 
     def age(self, door: Door) -> float | None:
         """Seconds since the node started: None if that is not known, and negative if it is gone."""

@@ -17,7 +17,7 @@ MAX_NODES = 2000
 MAX_LOCAL_NODES = 64
 CLOUDS = ("aws", "gcp")
 DEFAULT_IDLE_SECONDS = 1800
-ADDRESS = r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?"
+ADDRESS = r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?\])(?::(\d{1,5}))?"
 
 _ONLY_ON = {
     ("ssh",): ["hosts", "private_hosts", "identity_file"],
@@ -34,9 +34,12 @@ _ONLY_ON = {
 
 
 def split_address(address: str) -> tuple[str | None, str, int | None]:
+    login, at, host = address.rpartition("@")
+    if host.count(":") > 1 and not host.startswith("["):
+        address = f"{login}{at}[{host}]"  # an IPv6 address, as ssh itself takes it
     match = re.fullmatch(ADDRESS, address, re.ASCII)
     if not match or not 0 < int(match[3] or 22) < 65536:
-        raise ValueError("is not an SSH address. Write host, user@host or user@host:port")
+        raise ValueError("is not an SSH address. Write host, user@host, user@host:port or [IPv6 address]:port")
     return match[1], match[2].strip("[]"), int(match[3]) if match[3] else None
 
 
@@ -126,7 +129,7 @@ class PoolSpec(Model):
     hosts: Annotated[list[Address], OneOrMany, Distinct] = Field(
         [], max_length=MAX_NODES, description="The machines of an ssh pool, as user@host:port."
     )
-    private_hosts: list[Annotated[str, matching(r"\w[\w.:-]*", "a host's name or address")]] = Field(
+    private_hosts: list[Annotated[str, matching(r"[\w:][\w.:-]*", "a host's name or address")]] = Field(
         [], description="Where the hosts reach each other, in the same order. Default: where you reach them."
     )
     identity_file: Text | None = Field(None, description="A private key. Default: your own SSH settings.")

@@ -10,10 +10,9 @@ import os
 import secrets
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
 
-from gpupool import catalog
+from gpupool import catalog, forks
 from gpupool.catalog.gpus import is_kind
 from gpupool.compute import choose_cloud
 from gpupool.errors import GpuPoolError, SpecError
@@ -28,15 +27,7 @@ from gpupool.terminal import say
 from gpupool.units import show_duration
 
 _stacks: dict[str, tuple[Stack, Runner]] = {}
-_lock = threading.Lock()
-
-
-def _unlock_after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_after_fork)
+_lock = forks.Lock()
 
 
 def temporary_name() -> str:
@@ -110,8 +101,10 @@ def remove_at_exit(stack: Stack, force: bool) -> Callable[[], None]:
     @atexit.register
     def remove() -> None:
         command = [sys.executable, "-m", "gpupool", "down", stack.name, "--yes", *["--force"] * force]
+        # The name is exact. With GPUPOOL_CLOUD=local it would be taken for that of the stack's rehearsal.
+        env = {name: value for name, value in os.environ.items() if name != "GPUPOOL_CLOUD"}
         if os.getpid() == pid and subprocess.call(
-            command, cwd=folder if folder.is_dir() else "/", stdout=subprocess.DEVNULL
+            command, cwd=folder if folder.is_dir() else "/", env=env, stdout=subprocess.DEVNULL
         ):
             say(f"The stack {stack.name} stays until its nodes are idle. See `gpupool jobs {stack.name}`.")
 
