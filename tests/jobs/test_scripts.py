@@ -199,6 +199,7 @@ def test_a_variable_that_a_script_sets_above_its_import_of_torch_takes_effect(pr
         ("# no mlflow here\nprint('mlflow')", None, False),
         ("import helper", None, True),
         ("def later():\n    from mlflow.pytorch import log_model", None, True),
+        ("TrainingArguments(report_to=['mlflow'])", None, True),
         ("import helper", False, False),
         ("", True, True),
     ],

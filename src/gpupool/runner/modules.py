@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpupool.node.files import is_installed
@@ -41,6 +42,18 @@ def _place(name: str, file: str, root: Path) -> tuple[str, Path] | None:
     return ("/".join(["extra", *inner]), path) if inner else None
 
 
+def _loaded_files() -> Iterator[tuple[str, str]]:
+    """The top-level modules, and those inside namespace packages, which have no file of their own."""
+    modules, namespaces = dict(sys.modules), {""}
+    for name in modules:
+        if name.rpartition(".")[0] in namespaces:
+            file = getattr(modules[name], "__dict__", {}).get("__file__")
+            if isinstance(file, str):
+                yield name, file
+            else:
+                namespaces.add(name)
+
+
 def module_places(root: Path, used: dict[str, Path], script: Path | None, same_environment: bool) -> dict[str, Path]:
     """Files and folders, by their place in a snapshot. `used` are the modules that the job's code imports."""
     whole = list(local_packages(site_stamps(), only_editable=same_environment))
@@ -48,10 +61,8 @@ def module_places(root: Path, used: dict[str, Path], script: Path | None, same_e
         whole += [script, *importable(script.parent)]
     places = {f"extra/{path.name}": path for path in whole if path.name != "gpupool"}
     # Code can also import by a name that it computes, so whatever the caller has loaded from elsewhere goes too.
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not is_installed(file):
-            place = _place(name, file, root)
-            if place and place[0].startswith("extra/"):
-                places[place[0]] = place[1]
+    for name, file in _loaded_files():
+        place = _place(name, file, root)
+        if place and place[0].startswith("extra/"):
+            places[place[0]] = place[1]
     return places | dict(filter(None, (_place(name, str(path), root) for name, path in used.items())))

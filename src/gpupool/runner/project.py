@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from gpupool import forks
 from gpupool.errors import SpecError
 from gpupool.home import home
 from gpupool.terminal import say_once
@@ -99,7 +100,8 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 def _git(folder: str | Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
     # Inside a git hook these point at one repository, whatever the folder.
     env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    return subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True, check=False)
+    with forks.NO_FORK:
+        return subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True, check=False)
 
 
 def _is_in_repository(root: Path) -> bool:

@@ -57,7 +57,7 @@ def _last_name(node: ast.AST) -> str | None:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
 
 
-def _text(node: ast.expr | None) -> str | None:
+def _text(node: ast.AST | None) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
 
@@ -71,6 +71,9 @@ def _imported_by(node: ast.AST, package: str) -> list[str]:
     if isinstance(node, ast.Call) and _last_name(node.func) in ("import_module", "__import__") and node.args:
         name = _text(node.args[0]) or ""
         return [package + name if name.startswith(".") else name]
+    if isinstance(node, ast.keyword) and node.arg == "report_to":
+        # Hugging Face's Trainer imports the trackers that this names.
+        return [text for text in map(_text, ast.walk(node.value)) if text == "mlflow"]
     return []
 
 
@@ -145,7 +148,7 @@ def read_function(compiled: types.CodeType) -> Code:
                 code.imports.add(f"{module}.{step.argval}")
     if "import_module" in code.names:
         code.imports |= {text for text in compiled.co_consts if isinstance(text, str) and re.fullmatch(r"[\w.]+", text)}
-    if definition := _definition_of(compiled) if code.imports or "environ" in code.names else None:
+    if definition := _definition_of(compiled):
         code.add(_read_tree(definition, ""))
     for inner in compiled.co_consts:
         if isinstance(inner, types.CodeType):

@@ -103,8 +103,8 @@ class StoreProxy:
 
     def close(self) -> None:
         self._closed = True
-        with self._signed_in:
-            supervisors = [stream for streams in self._supervisors.values() for stream in streams]
+        # Without the lock, which a thread may hold while it waits for a node that is gone.
+        supervisors = [stream for streams in list(self._supervisors.values()) for stream in streams]
         for stream in [*self._listeners, *supervisors]:
             _shut(stream)
             stream.close()
