@@ -6,7 +6,6 @@ import pytest
 
 import gpupool as gp
 from gpupool.doctor.quotas import check_quotas
-from gpupool.placement import place
 from tests.provision import REPOSITORY
 from tests.support.clouds import emulated
 from tests.support.commands import gpupool
@@ -15,7 +14,7 @@ G_VCPUS, VPCS = "L-DB2E81BA", "L-F678F1CE"
 
 
 @pytest.fixture
-def aws():
+def aws(project):
     with emulated("aws") as emulator:
         yield emulator
 
@@ -25,7 +24,7 @@ def pool(**fields):
 
 
 def lines(code, **pools):
-    return [each for each in check_quotas(place(gp.ClusterSpec(pools=pools)), None) if code in each.detail]
+    return [each for each in check_quotas(gp.Stack("lab", gp.ClusterSpec(pools=pools))) if code in each.detail]
 
 
 @pytest.mark.parametrize(("limit", "state"), [(20, "ok"), (19, "FAILED")])

@@ -35,8 +35,8 @@ def doctor(
     credentials = check_credentials(chosen.placement if chosen else None)
     results = [*check_tools(), *credentials]
     can_start = not any(each.failed for each in results)
-    if chosen and credentials and can_start:
-        results += check_quotas(chosen.placement, chosen.id)
+    if chosen and credentials and all(each.passed for each in credentials):
+        results += check_quotas(chosen)
     if live and chosen:
         raise typer.Exit(_live(chosen.spec, results, can_start, yes, as_json))
     if as_json:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from gpupool.clouds.contract import Account, Quota, account_for
 from gpupool.doctor.results import Result
 from gpupool.errors import GpuPoolError
-from gpupool.placement import Group, Placement, PoolPlacement
+from gpupool.placement import Group, PoolPlacement
+from gpupool.stack.stack import Stack
 
 _RAISE_QUOTA = {"aws": "Ask for more in the Service Quotas console.", "gcp": "Ask for more under IAM & Admin, Quotas."}
 
@@ -23,11 +24,15 @@ class Need:
     quota: Quota
 
 
-def check_quotas(placement: Placement, stack_id: str | None) -> list[Result]:
-    """One result for each quota, wherever failover may take the pools. What `stack_id` holds is not counted twice."""
-    unread = []
+def check_quotas(stack: Stack) -> list[Result]:
+    """One result for each quota, wherever failover may take the pools. What the stack holds is not counted twice."""
+    unread, stack_id = [], None
+    try:
+        stack_id = stack.id
+    except GpuPoolError as error:
+        unread.append(Result("state", "FAILED", str(error)))
     by_quota: dict[tuple[str, str, str], list[Need]] = defaultdict(list)
-    for pool in [pool for pool in placement.pools if pool.machines]:
+    for pool in [pool for pool in stack.placement.pools if pool.machines]:
         try:
             account = account_for(pool.spec.cloud, pool.spec.project)
             # Two pools may mean one project, though only one of them names it.
