@@ -142,6 +142,12 @@ def test_a_package_that_imports_another_while_it_builds_is_installed(node, web, 
     assert "kernel" in node.versions({"pip": [*pip, "common<2"] if pip else way})
 
 
+def test_packages_that_import_each_other_in_a_chain_are_built_in_order(node, web, project):
+    sdist(web.public / "kernel", "kernel", before="import common")
+    write_files(project, source_files("mine", before="import kernel", project=PROJECT.format([])))
+    assert node.versions({"pip": ["-e .", "kernel", "common"]}).keys() == {"mine", "kernel", "common"}
+
+
 def test_a_build_that_lacks_an_import_says_to_list_it(node, web):
     sdist(web.public / "kernel", "kernel", before="import common")
     with pytest.raises(Refused, match="imports common while it builds. List"):
@@ -242,13 +248,18 @@ def test_an_index_with_a_credential_is_a_secret_and_not_in_the_recipe(node, monk
     assert "hunter2" not in json.dumps(recipe) and recipes.build_secrets(recipe) == {"UV_EXTRA_INDEX_URL": url}
 
 
-def test_a_login_in_the_callers_netrc_reaches_the_build(node, web, project, monkeypatch):
+@pytest.mark.parametrize("named_by", ["PIP_INDEX_URL", "--index-url"])
+def test_a_login_in_the_callers_netrc_reaches_the_build(node, web, project, monkeypatch, named_by):
     (project.parent / "netrc").write_text("machine 127.0.0.1 login me password a/b\n")
     with serving(web.public, "Basic " + base64.b64encode(b"me:a/b").decode()) as (url, _):
         with monkeypatch.context() as caller:
             caller.setenv("NETRC", str(project.parent / "netrc"))
-            caller.setenv("PIP_INDEX_URL", url)
-            recipe = node.recipe({"pip": ["common"]})
+            pip = ["common"]
+            if named_by == "--index-url":
+                pip.append(f"--index-url {url}")
+            else:
+                caller.setenv(named_by, url)
+            recipe = node.recipe({"pip": pip})
             secrets = recipes.build_secrets(recipe)
         assert Path(node.prepare(recipe, secrets).site[0], "common.py").exists()
 

@@ -15,7 +15,8 @@ from gpupool.node.wire import Refused
 
 # A change to any other file of an editable package is picked up when it is imported.
 _BUILD_INPUT = (
-    r"(.*/)?(pyproject\.toml|setup\.(py|cfg)|CMakeLists\.txt|meson\.build|Cargo\.\w+|requirements[^.]*\.(txt|in))"
+    r"(.*/)?(pyproject\.toml|setup\.(py|cfg)|CMakeLists\.txt|meson\.build|Cargo\.\w+)"
+    r"|(.*/)?(requirements|dependencies|deps)[^.]*\.(txt|in)"
     r"|.*\.(c|cc|cpp|cxx|cu|cuh|h|hpp|pyx|pxd|rs|f90)"
 )
 

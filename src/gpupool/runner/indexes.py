@@ -57,20 +57,24 @@ def _from_uv_files(with_explicit: bool) -> dict[str, str]:
     return variables
 
 
-def _with_login(match: re.Match[str]) -> str:
+def _with_login(text: str) -> str:
     """The URL, with the login that the caller's .netrc has for its host by name."""
-    url = urlsplit(match[0])
+    url = urlsplit(text)
     try:
         login = netrc.netrc(os.environ.get("NETRC")).hosts.get(url.hostname or "")
     except (OSError, netrc.NetrcParseError):
-        return match[0]  # pip and uv also go on without it.
+        return text  # pip and uv also go on without it.
     if not login or url.username:
-        return match[0]
+        return text
     return url._replace(netloc=f"{quote(login[0], safe='')}:{quote(login[2] or '', safe='')}@{url.netloc}").geturl()
 
 
+def _named_by(recipe: Recipe, option: str) -> list[str]:
+    return [line.split()[1] for line in recipe["requirements"] if line.startswith(f"{option} ")]
+
+
 def index_settings(recipe: Recipe) -> dict[str, str]:
-    """Variables go before files and, as with pip, an index that the requirements name goes before both.
+    """Variables go before files and, as with pip, the index that the requirements name goes before both.
 
     An index that uv keeps for some packages counts only for a mirror, which has those packages.
     """
@@ -80,12 +84,19 @@ def index_settings(recipe: Recipe) -> dict[str, str]:
     if "UV_INDEX_URL" in exported:
         variables.pop("UV_DEFAULT_INDEX", None)
     variables |= exported
-    own = [urlsplit(line.split()[1]).netloc for line in recipe["requirements"] if line.startswith("--index-url ")]
-    for name in ("UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX") if own else ():
-        # One for the same server stays, since that is how a login is given for the requirements' index.
-        if own[0] not in re.findall(r"@([^/\s]+)", variables.get(name, "")):
-            variables.pop(name, None)
-    return {name: re.sub(_URL, _with_login, value) for name, value in variables.items()}
+    for own in _named_by(recipe, "--index-url"):
+        # Extra indexes that are exported stay: without them, private names would be looked up on this one.
+        replaced = {"UV_INDEX_URL", "UV_DEFAULT_INDEX"} | ({"UV_EXTRA_INDEX_URL", "UV_INDEX"} - exported.keys())
+        for name in replaced & variables.keys():
+            # So does one for the same server, which is how a login is given for it.
+            if urlsplit(own).netloc not in re.findall(r"@([^/\s]+)", variables[name]):
+                del variables[name]
+        if _with_login(own) != own:
+            variables["UV_INDEX_URL"] = own
+    for extra in _named_by(recipe, "--extra-index-url"):
+        if _with_login(extra) != extra:
+            variables["UV_EXTRA_INDEX_URL"] = f"{variables.get('UV_EXTRA_INDEX_URL', '')} {extra}".strip()
+    return {name: re.sub(_URL, lambda url: _with_login(url[0]), value) for name, value in variables.items()}
 
 
 def may_hold_credential(name: str, value: str) -> bool:
