@@ -3,7 +3,17 @@
 import importlib.util
 import sys
 
-MODULES = ["certifi", "cloudpickle", "pynvml", "packaging", "pathspec", "pydantic", "pytest", "pytest_timeout"]
+MODULES = [
+    "certifi",
+    "cloudpickle",
+    "cryptography",
+    "pynvml",
+    "packaging",
+    "pathspec",
+    "pydantic",
+    "pytest",
+    "pytest_timeout",
+]
 
 
 def obstacle():
