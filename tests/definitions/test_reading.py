@@ -36,7 +36,7 @@ def pool(*lines, top=""):
     return top + "pools:\n  a:\n" + "".join(f"    {line}\n" for line in lines)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_ordinary_files_just_work(project, encoding, newline):
     text = PLAIN.replace("h100", "H100").replace("30m", "30 min").replace("48GB", "48 GiB").replace("\n", newline)
@@ -101,6 +101,7 @@ BOMB = "x-0: &0 [a, a, a, a, a, a, a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{f'
         ("- a\n", 1, "should be a mapping"),
         ("", 1, "pools: is missing"),
         (b"pools:\n  caf\xe9: {}\n", 2, "Save it as UTF-8"),
+        ("pools: {}".encode("utf-16-le"), 1, "Save it as UTF-8"),
         (BOMB, 1, "expands to over 50,000 values"),
         ("pools: &a {b: *a}\n", 1, "20 levels"),
     ],

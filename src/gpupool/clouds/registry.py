@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from gpupool.clouds.project_file import read_project_file
 from gpupool.errors import ProvisionError
 from gpupool.home import home, write_private
 from gpupool.node.files import read_json
@@ -20,15 +21,11 @@ def check_folder(stack_id: str, folder: str | Path) -> None:
     first, here = known and Path(known["folder"]), project_of(folder)
     if not (known and first and here and (first / "Pulumi.yaml").is_file()):
         return
-    if not first.samefile(here) and _name_line(first) == _name_line(here):
+    if not first.samefile(here) and read_project_file(first).name == read_project_file(here).name:
         raise ProvisionError(
             f"The stack {known['stack']} belongs to {first}, whose project has the same name as this one. "
             f"Work from there, or change `name` in {here / 'Pulumi.yaml'}."
         )
-
-
-def _name_line(project: Path) -> str:
-    return next((line for line in (project / "Pulumi.yaml").read_text().splitlines() if line.startswith("name:")), "")
 
 
 def register(stack_id: str, folder: str | Path, stack: str) -> None:

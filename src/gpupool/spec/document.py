@@ -5,7 +5,6 @@ Scalars stay text, so that `3.10` keeps its zero and `no` is not a boolean. The 
 
 from __future__ import annotations
 
-import codecs
 import re
 import warnings
 from pathlib import Path
@@ -14,17 +13,20 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.reader import ReaderError
 
 from gpupool.errors import SpecError
 
 MAX_BYTES = 128 * 1024
 MAX_VALUES = 50_000
 MAX_DEPTH = 20
+# Web pages leave these, and YAML takes them for part of a word.
+_NO_BREAK_SPACE = re.compile("(?m)^ *(?:-|[\\w-]+:)?(?:\u00a0|\u2007|\u202f)".encode())
 
 Place = tuple[str | int, ...]
 
 
-def read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -32,32 +34,26 @@ def read_text(path: Path) -> str:
         raise SpecError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
     if len(raw) > MAX_BYTES:
         raise SpecError(f"{path}: is over the limit of {MAX_BYTES // 1024} KiB. Is it the right file?")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise SpecError(f"{path}:{line}: is not valid {encoding[:6].rstrip('-')}. Save it as UTF-8.") from None
+    return raw
 
 
 class Document:
+    """The content of a YAML file, in `data`. The YAML library gets its bytes, and decodes them itself."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Place, int] = {}
-        text = read_text(path)
-        # Web pages leave these, and YAML takes them for part of a word.
-        if pasted := re.search("(?m)^ *(?:-|[\\w-]+:)?[\u00a0\u2007\u202f]", text):
-            line = text.count("\n", 0, pasted.start()) + 1
+        raw = _read_bytes(path)
+        if pasted := _NO_BREAK_SPACE.search(raw):
+            line = raw.count(b"\n", 0, pasted.start()) + 1
             raise SpecError(f"{path}:{line}: has a no-break space where YAML needs a plain one. Type it again.")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                root = YAML(typ="safe", pure=True).compose(text)
+                root = YAML(typ="safe", pure=True).compose(raw)
+        except ReaderError as error:
+            line = raw.count(b"\n", 0, error.position) + 1
+            raise SpecError(f"{path}:{line}: has a byte that is not text. Save it as UTF-8.") from None
         except YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or str(error).splitlines()[0]

@@ -10,11 +10,13 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpupool.clouds.project_file import read_project_file, set_toolchain
 from gpupool.clouds.registry import move_stacks, project_of
 from gpupool.errors import SpecError
 from gpupool.home import home, write_private
 from gpupool.names import label
 from gpupool.node.files import read_json
+from gpupool.terminal import say_once
 
 STARTER = Path(__file__).parents[1] / "starter"
 TEMPORARY = "tmp-"
@@ -24,7 +26,11 @@ HANDOVER = "GPUPOOL_HANDOVER"
 _PROJECT_FILE = """\
 name: {name}
 description: GPU pools, declared in stacks/
-runtime: python
+runtime:
+  name: python
+  options:
+    # Else the engine takes up a uv.lock or poetry.lock in any folder above, and syncs that environment.
+    toolchain: pip
 main: stacks/
 options:
   # Nodes end themselves, so the state is checked against the cloud first.
@@ -34,29 +40,38 @@ options:
 
 @dataclass(frozen=True)
 class Project:
-    folder: Path
+    """A folder that has a Pulumi.yaml."""
 
-    def _setting(self, key: str) -> str | None:
-        text = (self.folder / "Pulumi.yaml").read_text("utf-8-sig")
-        return match[1].strip("'\"}") if (match := re.search(rf"(?m)^{key}:[ \t]*(\S*)", text)) else None
+    folder: Path
 
     @property
     def name(self) -> str:
-        return self._setting("name") or ""
+        return read_project_file(self.folder).name
 
     @property
     def backend(self) -> str | None:
-        return self._setting(r"backend:[\s{]+url")
+        return read_project_file(self.folder).backend or None
 
     @property
     def is_gpupools(self) -> bool:
         """Any other program would lose its resources if gpupool ran it with a definition."""
         program = self.folder / "stacks" / "__main__.py"
-        return (
-            (self._setting("main") or "").strip("./") == "stacks"
-            and program.is_file()
-            and "gpupool" in program.read_text()
-        )
+        if not program.is_file() or b"gpupool" not in program.read_bytes():
+            return False
+        return read_project_file(self.folder).main.strip("./") == "stacks"
+
+    def pin_toolchain(self) -> None:
+        """Add `toolchain: pip` to a project that release 0.1.0 wrote. The engine takes it from no other place."""
+        if not self.is_gpupools or read_project_file(self.folder).toolchain:
+            return
+        path = self.folder / "Pulumi.yaml"
+        try:
+            set_toolchain(self.folder)
+        except OSError as error:
+            say_once(f"{path} cannot be written: {error.strerror}. Add `toolchain: pip` to its runtime's options.")
+            return
+        if not self.folder.is_relative_to(home()):
+            say_once(f"Added `toolchain: pip` to {path}, so that Pulumi leaves your uv or Poetry environment alone.")
 
     def selected_stack(self) -> str | None:
         """As the engine records it, so that finding none costs no run of it."""
@@ -126,6 +141,7 @@ def init(folder: Path) -> list[Path]:
         _write_project(folder, folder.name)
         move_stacks(_own_folder(str(folder)), folder)
         written += [folder / "Pulumi.yaml", folder / "stacks" / "__main__.py"]
+    Project(folder).pin_toolchain()
     for source in sorted(STARTER.glob("*/*.yaml")):
         if not (target := folder / source.relative_to(STARTER)).exists():
             target.parent.mkdir(exist_ok=True)
