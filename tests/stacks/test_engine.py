@@ -81,6 +81,7 @@ def test_the_commands_on_an_ssh_stack(project):
     assert "exited with code 7" in gpupool("run", "lab", "--gpus", "1", "--cold", "--", "fails.py", "7", code=7).stderr
     said = gpupool("ssh", "lab", "--node", "1", "--", "sh", "-c", "echo $HOME; exit 3", code=3).stdout
     assert said.endswith(f"{machines.hosts[1].home}\n")
+    assert gpupool("ssh", "lab", "--", "pwd; echo a!b").stdout.endswith(f"{machines.hosts[0].home}\na!b\n")
 
     first, second = (gpupool("run", "lab", "-d", "--gpus", "2", "--", "waits.py").stdout.strip() for _ in range(2))
     follower = subprocess.Popen(
@@ -152,9 +153,11 @@ def test_limits_end_a_local_pool_without_powering_anything_off_and_up_brings_it_
             job.result()
 
 
-def test_only_the_lock_of_a_dead_owner_on_this_machine_is_cleared(project):
+def test_only_the_lock_of_a_dead_owner_on_this_machine_is_cleared(project, monkeypatch):
     stack = gp.Stack("lab", gp.ClusterSpec(pools={"main": {}}))
-    stack.engine.create()
+    with monkeypatch.context() as earlier:
+        earlier.setattr(socket, "gethostname", lambda: "laptop.cafe.example")
+        stack.engine.create()
     locks = project.parent / "home/state/.pulumi/locks/organization" / stack.engine.project.name / "lab"
     locks.mkdir(parents=True, exist_ok=True)
     dead = subprocess.Popen([sys.executable, "-c", ""])
@@ -168,7 +171,7 @@ def test_only_the_lock_of_a_dead_owner_on_this_machine_is_cleared(project):
         lock(pid, host)
         with pytest.raises(gp.ProvisionError, match=f"locked by process {pid} on {host}.*gpupool pulumi cancel"):
             stack.apply()
-    lock(dead.pid, socket.gethostname())
+    lock(dead.pid, "laptop.cafe.example")
     assert len(stack.up().nodes) == 1
 
 

@@ -123,7 +123,7 @@ def pulumi(context: typer.Context) -> None:
     project = find_project(flagged[0] if flagged else "", Path.cwd())
     stack = flagged[0] if flagged else project.selected_stack()
     env = backend.engine_environment(project, stack)
-    backend.mend(project, stack, env)
+    backend.prepare(project, stack, env)
     where = [] if Path.cwd().is_relative_to(project.folder) else ["--cwd", str(project.folder)]
     sys.stdout.flush()
     os.execve(find_engine(), ["pulumi", *where, *arguments], env)

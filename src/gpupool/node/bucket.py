@@ -22,6 +22,7 @@ from xml.etree import ElementTree
 
 from gpupool.node.files import replacing
 from gpupool.node.watchdog import google_token, metadata
+from gpupool.node.web import opener
 
 PART_BYTES = 256 << 20
 Credentials = Callable[[], dict[str, str]]
@@ -56,6 +57,10 @@ class Bucket(abc.ABC):
         self.prefix = f"{prefix.strip('/')}/" if prefix.strip("/") else ""
         self.credentials = credentials
 
+    @functools.cached_property
+    def _opener(self) -> urllib.request.OpenerDirector:
+        return opener()
+
     @abc.abstractmethod
     def put(self, key: str, file: IO[bytes]) -> None: ...
 
@@ -76,7 +81,7 @@ class Bucket(abc.ABC):
                 headers = self._authorize(method, url)
                 if body:
                     headers |= {"Content-Length": str(body.size), "Content-Type": "application/octet-stream"}
-                return urllib.request.urlopen(urllib.request.Request(url, body, headers, method=method), timeout=60)
+                return self._opener.open(urllib.request.Request(url, body, headers, method=method), timeout=60)
             except urllib.error.HTTPError as error:
                 failure = BucketError(f"{self.url} answered {error.code}: {error.read(300)!r}", error.code)
                 if error.code < 500 and error.code != 429:

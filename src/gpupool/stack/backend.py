@@ -4,30 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
-import socket
 import sys
 from pathlib import Path
 from urllib.parse import unquote
 
 import psutil
 
-from gpupool.home import home, write_private
+from gpupool.clouds.owner import host_names, random_file, remember_host_name
+from gpupool.home import home
 from gpupool.node.files import read_json
 from gpupool.proxy import exempt_loopback
 from gpupool.stack.install import find_engine
 from gpupool.stack.project import Project, pulumi_home
-
-
-def _passphrase_file() -> Path:
-    path = home() / "passphrase"
-    if not path.exists():
-        draft = write_private(home() / f".passphrase-{secrets.token_hex(4)}", secrets.token_urlsafe(32))
-        # Two first runs at once must end up with the same one.
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, path)
-        draft.unlink()
-    return path
 
 
 def _users_backend(project: Project) -> str | None:
@@ -55,16 +43,24 @@ def engine_environment(project: Project, stack: str | None) -> dict[str, str]:
         env.setdefault("PULUMI_DIY_BACKEND_DISABLE_CHECKPOINT_BACKUPS", "true")
     if ours or not ("PULUMI_CONFIG_PASSPHRASE" in env or "PULUMI_CONFIG_PASSPHRASE_FILE" in env):
         env.pop("PULUMI_CONFIG_PASSPHRASE", None)
-        env["PULUMI_CONFIG_PASSPHRASE_FILE"] = str(_passphrase_file())
+        env["PULUMI_CONFIG_PASSPHRASE_FILE"] = str(random_file("passphrase"))
     return env
 
 
 def is_dead(host: str, pid: int) -> bool:
     """Whether a lock's owner is known to be gone, which can be known only on this machine."""
     try:
-        return host == socket.gethostname() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        return host in host_names() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def prepare(project: Project, stack: str | None, env: dict[str, str]) -> None:
+    """What must be done before each run of the engine."""
+    project.pin_toolchain()
+    # The engine signs its lock with this name.
+    remember_host_name()
+    mend(project, stack, env)
 
 
 def mend(project: Project, stack: str | None, env: dict[str, str]) -> None:

@@ -33,7 +33,7 @@ class Engine:
         return backend.engine_environment(self.project, self.stack)
 
     def _start(self, arguments: Sequence[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[str]:
-        backend.mend(self.project, self.stack, self.env)
+        backend.prepare(self.project, self.stack, self.env)
         return subprocess.Popen(
             [find_engine(), *arguments, "--non-interactive", "--color=never", f"--stack={self.stack}"],
             cwd=self.project.folder,

@@ -23,7 +23,14 @@ _CONDA_RECIPE = {
     "dependencies": ["pulumi-core >=3.125", "pulumi-sdk-python"],
     "cuda": None,
 }
-_INSTALLER = "import sys; from pulumi.automation import PulumiCommand; PulumiCommand.install(root=sys.argv[1])"
+_INSTALLER = """
+import sys, urllib.request
+from pulumi.automation import PulumiCommand
+from gpupool.node.web import opener
+
+urllib.request.install_opener(opener())
+PulumiCommand.install(root=sys.argv[1])
+"""
 
 
 def _command(source: str, prefix: Path) -> list[str]:
@@ -68,4 +75,5 @@ def find_engine() -> Path:
             except subprocess.SubprocessError as error:
                 said = f"{getattr(error, 'stdout', '') or ''}{getattr(error, 'stderr', '') or ''}".strip()
                 failures.append(f"{source}: {(said or str(error)).splitlines()[-1]}")
-    raise ProvisionError(f"Pulumi's engine could not be installed ({'; '.join(failures)}). Put `pulumi` on PATH.")
+    remedy = "Run `brew install pulumi`" if sys.platform == "darwin" else "Put `pulumi` on PATH"
+    raise ProvisionError(f"Pulumi's engine could not be installed ({'; '.join(failures)}). {remedy}.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpupool.clouds.contract import ID_TAG, OWNER_TAG, STACK_TAG, Found, account_for
-from gpupool.clouds.owner import owner
+from gpupool.clouds.owner import is_ours
 from gpupool.clouds.registry import project_of, registered
 from gpupool.errors import ProvisionError
 from gpupool.stack.engine import Engine
@@ -35,7 +35,7 @@ class Remains:
     def why_spared(self, named: bool) -> str | None:
         """Naming its id takes a stack as one's own, as after a move to another machine."""
         running = any(each.kind == "instance" for each in self.found)
-        if self._tag(OWNER_TAG) != owner() and not named:
+        if not is_ours(self._tag(OWNER_TAG)) and not named:
             return "someone else's, or made on another machine"
         known = registered(self.id)
         if known and (folder := project_of(known["folder"])):
