@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gpupool as gp
-from tests.support.isolation import hear_ctrl_c, leave_network, signals_folder, use_scratch_settings
+from tests.support.isolation import hear_ctrl_c, leave_network, signals_folder, use_dead_proxy, use_scratch_settings
 from tests.support.pools import TRANSPORTS, Machines
 from tests.support.processes import kill_under
 
@@ -23,6 +23,7 @@ def pytest_configure(config):
     leave_network()
     hear_ctrl_c()
     use_scratch_settings(scratch)
+    use_dead_proxy()
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     config.add_cleanup(lambda: kill_under(scratch))
 
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(items):
         taken = max(share - len(own), 0) if worker < workers - 1 else len(rest)
         ordered, rest = [*ordered, *own, *rest[:taken]], rest[taken:]
     items[:] = ordered
+
+
+def pytest_runtest_setup():
+    # gpupool exempts loopback in this process's environment, which must not help the next test.
+    if not os.environ.get("GPUPOOL_SMOKE"):
+        use_dead_proxy()
 
 
 @pytest.fixture

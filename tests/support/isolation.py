@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 from tests.provision import TOOLS
@@ -24,6 +25,15 @@ def leave_network():
 def hear_ctrl_c():
     """A shell starts a background command with SIGINT ignored, and every process that it starts inherits that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def use_dead_proxy():
+    """Set a proxy that refuses everything, with no exception for loopback, as many companies' machines have."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(http_proxy="http://127.0.0.1:9", https_proxy="http://127.0.0.1:9")
+    # For the requests that the tests make themselves. gpupool does not use this opener.
+    urllib.request.install_opener(urllib.request.build_opener(urllib.request.ProxyHandler({})))
 
 
 def signals_folder():
