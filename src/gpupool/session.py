@@ -69,8 +69,9 @@ class Session:
             forks.watch(self)
             with theirs:
                 # In its own session, so that Ctrl-C leaves it there to cancel the job through.
+                end = theirs.fileno()
                 self._process = subprocess.Popen(
-                    command, stdin=theirs, stdout=theirs, stderr=self._errors, env=env, start_new_session=True
+                    command, stdin=end, stdout=end, stderr=self._errors, env=env, start_new_session=True
                 )
             self._end = weakref.finalize(self, _end, self._process, self.stream, self._errors)
         self.send_line(code)
