@@ -214,7 +214,7 @@ def test_doctor_names_the_quota_that_is_short(cloud, project):
     (project / "big.yaml").write_text(json.dumps(definition(cloud, nodes=3).to_data()))
     assert "FAILED" not in gpupool("doctor", "big.yaml").stdout
     cloud.quotas.update({"L-DB2E81BA": 8}) if cloud.name == "aws" else cloud.compute.quotas.update(NVIDIA_L4_GPUS=2)
-    expected = "must allow 12, and allows 8" if cloud.name == "aws" else "NVIDIA_L4_GPUS in us-central1 must allow 3"
+    expected = {"aws": "must allow 12, and allows 8", "gcp": "(NVIDIA_L4) in us-central1 must allow 3"}[cloud.name]
     assert expected in gpupool("doctor", "big.yaml", code=1).stdout
 
 

@@ -268,6 +268,7 @@ class Nodes:
                 domain="vpc",
                 network_interface=instance.primary_network_interface_id,
                 tags=self.tags,
-                opts=self.region.options(),
+                # Moving it would send the old instance's id, which the provider has read back, with the new interface.
+                opts=self.region.options(replace_on_changes=["networkInterface"], delete_before_replace=True),
             ).public_ip
         self.declared.nodes[name] = {"host": host, "private_host": instance.private_ip, "instance_id": instance.id}
