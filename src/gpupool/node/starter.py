@@ -153,11 +153,11 @@ def _in_container(environment: Environment, early: dict[str, str], mounts: list[
     command = [environment.engine, "run", "--rm", "-i", "--network=host", "--ipc=host", "--log-driver=none"]
     # Files that the job writes must stay the login's. Rootless podman sees to that itself.
     command += [f"--user={os.getuid()}:{os.getgid()}", "--ulimit=memlock=-1"] if docker else ["--user=0"]
-    # Docker's own default is 1,024 open files, too few for a DataLoader's workers. Rootless podman cannot pass ours.
+    # Docker's own default is 1,024 open files, too few for a DataLoader's workers. Podman passes on the host's limit.
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if not 0 < open_files < MOST_OPEN_FILES:
         open_files = MOST_OPEN_FILES
-    command += [f"--ulimit=nofile={open_files}:{open_files}"]
+    command += [f"--ulimit=nofile={open_files}:{open_files}"] if docker else []
     command += ["--env=HOME=/tmp", "--env=USER=gpupool"] if docker else []
     command += ["--gpus=all" if docker else "--device=nvidia.com/gpu=all"] if gpus else []
     command += ["--device=/dev/infiniband"] if (docker and os.path.isdir("/dev/infiniband")) or efa.attached() else []
