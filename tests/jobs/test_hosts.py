@@ -1,6 +1,7 @@
 """SSH hosts as people really have them."""
 
 import contextlib
+import hashlib
 import multiprocessing
 import os
 import socket
@@ -151,7 +152,9 @@ def test_an_agent_is_started_and_found_whether_or_not_tmp_can_be_written(project
     machines = one_host(project)
     machines.runner().close()
     first = machines.agent(0)
-    assert first.cmdline()[-1].startswith("/tmp/gpupool-0/")
+    # This is where the agents of release 0.1.0 listen too.
+    name = hashlib.sha256(f"{machines.root(0)} {machines.root(0).stat().st_dev}".encode()).hexdigest()[:16]
+    assert first.cmdline()[-1] == f"/tmp/gpupool-0/{name}"
     machines.run_on(0, "mount", "-o", "remount,bind,ro", "/tmp")
     machines.runner().close()
     assert machines.agent(0) == first

@@ -6,6 +6,7 @@ The client runs one end and the bootstrap the other. It travels as text, so it i
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import itertools
 import json
@@ -258,5 +259,9 @@ def serve(agent_socket: str, body_size: int) -> None:
         while rest:
             rest = rest[os.write(1, rest) :]
 
+    # With Linux's usual 64 KiB, this process and sshd would wake each other several times for each frame.
+    for pipe in (0, 1):
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2 * LARGE_BODY)
     channels = Channels(lambda view: os.readv(0, [view]), write, dial, False, body_size)
     channels.run()

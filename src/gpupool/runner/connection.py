@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import sys
 import tempfile
 import threading
 import weakref
@@ -74,8 +73,12 @@ class Connection:
                 raise PermissionError("A node reaches only the ports that `reverse` has offered it.")
             return channels.connect(target[0], int(target[1]))
 
+        def read_into(view: memoryview) -> int:
+            # ssh writes small pieces, and waking for each would take the GIL as often.
+            return stream.recv_into(view, 0, socket.MSG_WAITALL)
+
         stream.settimeout(None)
-        self._channels = channels.Channels(stream.recv_into, stream.sendall, dial, is_client=True)
+        self._channels = channels.Channels(read_into, stream.sendall, dial, is_client=True)
         threading.Thread(target=self._channels.run, daemon=True).start()
 
     @property
@@ -141,5 +144,5 @@ class Connection:
             return [shell, "-c", command_line(command, shell)] if len(command) == 1 else command or [shell]
         self._keys = tempfile.TemporaryDirectory(prefix="gp-")
         line = command_line(command, self._found["shell"]) if command else None
-        terminal = sys.stdin.isatty() and sys.stdout.isatty()
+        terminal = os.isatty(0) and os.isatty(1)
         return ssh_command(self.pool, self.node, line, (self._client_key, Path(self._keys.name)), terminal)
