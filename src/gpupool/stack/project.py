@@ -134,7 +134,8 @@ def init(folder: Path) -> list[Path]:
     """Write what is missing, and return that. Stacks that this folder already has stay its own."""
     folder, written = folder.resolve(), []
     if (folder / "Pulumi.yaml").exists() and not Project(folder).is_gpupools:
-        raise SpecError(f"{folder} holds another Pulumi project. Run `gpupool init` in a subfolder.")
+        name = read_project_file(folder).name
+        raise SpecError(f"{folder} holds another Pulumi project, {name!r}. Run `gpupool init` in a subfolder.")
     if not (folder / "Pulumi.yaml").exists():
         for path in _own_folder(str(folder)).glob("Pulumi*.yaml"):
             shutil.move(path, folder / path.name)
