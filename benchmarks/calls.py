@@ -70,7 +70,7 @@ def over_ssh(folder):
         for rank, node in enumerate(runner.nodes):
             command = [sys.executable, "-m", "torch.distributed.run", f"--node-rank={rank}", *map(str, options)]
             line = ssh_command(runner.inventory.pools[0], node, shlex.join(command))
-            started.append(subprocess.Popen(line, stdin=subprocess.DEVNULL))
+            started.append(subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL))
         assert [each.wait() for each in started] == [0, 0]
 
     with machines.runner() as runner:
