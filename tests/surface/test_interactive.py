@@ -33,7 +33,9 @@ def execute(link, code):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.urlopen(f"{base}/api/kernels")
     kernel = json.load(urllib.request.urlopen(f"{base}/api/kernels?token={token}", b"{}"))["id"]
-    channel = websocket.create_connection(f"ws{base[4:]}/api/kernels/{kernel}/channels?token={token}")
+    channel = websocket.create_connection(
+        f"ws{base[4:]}/api/kernels/{kernel}/channels?token={token}", http_proxy_host="-", http_no_proxy=["127.0.0.1"]
+    )
     header = {"msg_id": uuid.uuid4().hex, "msg_type": "execute_request", "session": "test", "version": "5.3"}
     channel.send(
         json.dumps(
