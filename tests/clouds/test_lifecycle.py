@@ -204,10 +204,8 @@ def test_every_ready_definition_previews(name, aws, gcp, project):
     # A resource under another name would be replaced by an upgrade.
     released = json.loads((REPOSITORY / "tests/stacks/stored/resource-names.json").read_text())
     missing = set(released.get(name, [])) - {f"{step.type} {step.name}" for step in plan.changes}
-    # These two have no EFA, so only a pool that already has a placement group keeps one.
-    assert [each.rpartition(".")[2] for each in missing] == (
-        ["placement-group"] if name in ("aws-spot", "aws-reserved") else []
-    )
+    # This one has no EFA, so it has a placement group only if the release made it.
+    assert [each.rpartition(".")[2] for each in missing] == (["placement-group"] if name == "aws-reserved" else [])
 
 
 def test_doctor_names_the_quota_that_is_short(cloud, project):
