@@ -5,6 +5,7 @@ import json
 import pytest
 
 import gpupool as gp
+from tests.emulators.gcp_discovery import Refusal
 from tests.support.clouds import REGIONS, definition, stack_of
 from tests.support.commands import gpupool
 
@@ -75,3 +76,19 @@ def test_if_nothing_works_nothing_is_left_and_every_attempt_is_listed(gcp):
         "g2-standard-4 on-demand in europe-west4-a: quota NVIDIA_L4_GPUS in europe-west4 must allow 2",
     ]
     assert gcp.leftovers() == []
+
+
+def test_a_new_service_account_that_is_not_usable_yet_reruns_the_update(gcp, monkeypatch, capfd):
+    insert, refused = gcp.compute.insert, []
+
+    def refuse_the_first_node(collection, body):
+        if collection.endswith("/instances") and not refused:
+            email = body["serviceAccounts"][0]["email"]
+            refused.append(email)
+            raise Refusal(404, "notFound", f"The resource '{email}' of type 'serviceAccount' was not found.")
+        return insert(collection, body)
+
+    monkeypatch.setattr(gcp.compute, "insert", refuse_the_first_node)
+    stack_of(gcp, limits={"storage": "none"}).apply()
+    assert "Trying again in 1 s" in capfd.readouterr().err
+    assert [each.zone for each in gcp.instances()] == ["us-central1-a"]
