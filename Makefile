@@ -11,8 +11,10 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: lint .tools/installed
-	$(AS_ROOT) $(BIN)/pytest -n 4 --dist worksteal --durations 15 $(ARGS)
+# Provisioning waits for the network and the cloud tests for their providers, so more run at once than there are cores.
+test: .venv/installed
+	$(MAKE) --no-print-directory -j2 lint .tools/installed
+	$(AS_ROOT) $(BIN)/pytest -n 5 --dist worksteal --durations 15 $(ARGS)
 
 # It installs nothing. It uses .venv if there is one, and else $(PYTHON), with what `make gpu-packages` has fetched.
 test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu/site-packages

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 
 import pytest
@@ -114,8 +115,8 @@ def test_the_credentials_of_aws_login_reach_boto3_and_the_provider(aws, project,
         "dpopKey": key.decode(),
     }
     (project / f"{hashlib.sha256(session.encode()).hexdigest()}.json").write_text(json.dumps(token))
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    # Not through monkeypatch, which would put them back after the emulator has restored the environment.
+    del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     monkeypatch.setenv("AWS_PROFILE", "lab")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(project / "config"))
     monkeypatch.setenv("AWS_LOGIN_CACHE_DIRECTORY", str(project))

@@ -7,6 +7,7 @@ import pytest
 
 from tests.provision import REPOSITORY, lowest
 from tests.support.commands import run
+from tests.support.lan import lan
 from tests.support.pools import Machines
 
 SCRIPT = """
@@ -44,11 +45,15 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lowest")
     machines = Machines(folder / "machines", "ssh", gpus=1, python=str(lowest.PYTHON))
     (project := folder / "project").mkdir()
-    (project / "lab.yaml").write_text(json.dumps(machines.spec().to_data()))
+    definition = machines.spec().to_data()
+    # This Ray tells its nodes apart by their addresses.
+    definition["pools"]["main"]["private_hosts"] = ["198.51.100.1", "198.51.100.2"]
+    (project / "lab.yaml").write_text(json.dumps(definition))
     (project / "jobs.py").write_text(SCRIPT)
     env = {**os.environ, "PYTHONPATH": str(REPOSITORY / "src"), "GPUPOOL_HOME": str(folder / "home")}
     try:
-        return json.loads(run(lowest.PYTHON, "jobs.py", cwd=project, env=env).stdout.splitlines()[-1])
+        with lan():
+            return json.loads(run(lowest.PYTHON, "jobs.py", cwd=project, env=env).stdout.splitlines()[-1])
     finally:
         machines.close()
 

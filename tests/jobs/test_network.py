@@ -18,6 +18,7 @@ from gpupool.node.job.store_proxy import STORE_ADDRESS
 from gpupool.node.starter import _in_container
 from gpupool.spec.cluster import split_address
 from tests.support.commands import run
+from tests.support.lan import lan
 from tests.support.pools import Machines
 from tests.support.processes import alive, wait_for
 
@@ -80,18 +81,8 @@ def test_a_connection_is_traced_to_its_socket(look_up, family, listener, target)
         assert look_up(server.getsockname()[:2], (listener, 9)) == 0
 
 
-@pytest.fixture
-def lan():
-    """An interface with an address of each IP version."""
-    steps = ["link add eth1 type veth peer name eth10", "link set eth1 up", "link set eth10 up"]
-    steps += ["address add 198.51.100.1/24 dev eth1", "address add 2001:db8::1/64 dev eth1 nodad"]
-    run("ip", "-batch", "-", input="\n".join(steps))
-    yield
-    run("ip", "link", "delete", "eth1")
-
-
 @pytest.mark.parametrize("address", ["198.51.100.1", "2001:db8::1"])
-def test_ranks_meet_on_the_peers_interface_and_listen_on_no_other(project, lan, address):
+def test_ranks_meet_on_the_peers_interface_and_listen_on_no_other(project, address):
     stored = Machines(project.parent / "machines", "local", gpus=1).inventory().model_dump()
     for node in stored["pools"][0]["nodes"]:
         node["private_host"] = address
@@ -104,7 +95,7 @@ def test_ranks_meet_on_the_peers_interface_and_listen_on_no_other(project, lan, 
         listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
         return total, os.environ["NCCL_SOCKET_IFNAME"], listening - {"198.51.100.1", "2001:db8::1", STORE_ADDRESS}
 
-    with gp.Runner(Inventory.load(stored)) as runner:
+    with lan(), gp.Runner(Inventory.load(stored)) as runner:
         runner.wait_ready()
         assert look.distributed() == [(2, "=eth1", set())] * 2
 

@@ -23,11 +23,10 @@ SNIPPETS = [
 def test_a_snippet_runs(project, monkeypatch, language, text):
     if language == "yaml":
         (project / "snippet.yaml").write_text(text)
-        assert (
-            gp.Stack("snippet.yaml").plan(offline=True).usd_per_hour
-            if "pools:" in text
-            else gp.ImageSpec.load("snippet.yaml").pip
-        )
+        if "pools:" in text:
+            assert bool(gp.Stack("snippet.yaml").plan(offline=True).usd_per_hour) == ("cloud: ssh" not in text)
+        else:
+            assert gp.ImageSpec.load("snippet.yaml").pip
         return
     gpupool("init")
     (project / "train.py").write_text("print('training')")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gpupool.errors import hide_credentials
 from gpupool.node.wire import Refused
+from gpupool.proxy import exempt_loopback
 
 
 class Build:
@@ -40,9 +41,11 @@ class Build:
 
     def run(self, *command: str | Path, cwd: str | None = None, variables: dict[str, str] | None = None) -> None:
         last: collections.deque[str] = collections.deque(maxlen=15)
+        env = {**os.environ, **(variables or {}), "NO_COLOR": "1"}
+        exempt_loopback(env)
         with subprocess.Popen(
             command,
-            env={**os.environ, **(variables or {}), "NO_COLOR": "1"},
+            env=env,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
