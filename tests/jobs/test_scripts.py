@@ -210,6 +210,10 @@ def test_use_decides_whether_mlflow_is_set_up_and_the_option_overrides(project, 
     assert in_use({"service": False, "env": {}}, reach, option) == tracked
 
 
+def test_a_local_function_does_not_count_as_importing_all_of_its_module():
+    assert __name__ not in pack((lambda: None, (), {})).code.imports
+
+
 def test_a_function_that_uses_gpupool_does_not_count_as_using_mlflow():
     code = pack((lambda: gp.runtime.get_global_rank(), (), {})).code
     assert not follow_imports(code, own_folders()).imports("mlflow")

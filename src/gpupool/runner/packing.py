@@ -54,11 +54,13 @@ class _CallPickler(values.Pickler):
         return super().reducer_override(value)
 
     def _note_definition(self, module: str, qualified_name: str) -> None:
-        top, _, rest = qualified_name.partition(".")
+        if "<" in qualified_name:
+            return  # a lambda or a local definition travels by value, and needs nothing else of its module
+        top = qualified_name.partition(".")[0]
         if module != "__main__":
             self.code.imports.add(module)
             self.code.names.add(top)
-        elif "<locals>" not in rest and isinstance(self._main.get(top), values.DEFINITIONS):
+        elif isinstance(self._main.get(top), values.DEFINITIONS):
             self._defined.add(top)
 
     def dump_call(self, call: Call) -> None:

@@ -92,7 +92,7 @@ def _by_value(_: Any, value: Any) -> Any:
     return NotImplemented
 
 
-def end(orderly: bool, preloaded: int) -> None:
+def end(orderly: bool, preloaded: int, ran_script: bool) -> None:
     """All of an interpreter's exit but tearing down its libraries, which is slow.
 
     `preloaded` is the number of modules that there were before the user's code ran.
@@ -102,7 +102,7 @@ def end(orderly: bool, preloaded: int) -> None:
         # A child that lives on must not hold the job. The supervisor ends it.
         multiprocessing.process._children.clear()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        _free_variables(preloaded)
+        _free_variables(preloaded, ran_script)
     files = [each for each in gc.get_objects() if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)]
     for file in [*files, sys.stdout, sys.stderr]:
         with contextlib.suppress(Exception):
@@ -110,10 +110,11 @@ def end(orderly: bool, preloaded: int) -> None:
     _libc.fflush(None)
 
 
-def _free_variables(preloaded: int) -> None:
+def _free_variables(preloaded: int, ran_script: bool) -> None:
     """An archive that the user's script or modules left open is whole only once it is freed."""
     imported = [*itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - preloaded, 0))]
-    scopes = [vars(each) for each in [sys.modules.get("__main__"), *imported] if type(each) is types.ModuleType]
+    main = sys.modules.get("__main__") if ran_script else None
+    scopes = [vars(each) for each in [main, *imported] if type(each) is types.ModuleType]
     own = [scope for scope in scopes if scope.get("__file__") and not is_installed(str(scope["__file__"]))]
     if not own:
         return

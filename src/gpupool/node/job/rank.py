@@ -67,7 +67,7 @@ def main(plan: Plan, local: int | None = None) -> None:
     except BaseException as error:
         report = _exception_report(plan, error)
     if os.getpid() == pid:
-        interpreter.end(report["event"] == "done", preloaded)
+        interpreter.end(report["event"] == "done", preloaded, ran_script=bool(plan.target))
         plan.report(local, report)
         if report["event"] == "failed":
             # Its connections stay open, so that no other rank fails because of it first.

@@ -25,7 +25,11 @@ MODULES = {
 def _preload(names: list[str]) -> None:
     before = dict(os.environ)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for module in ["cloudpickle", *(module for name in names for module in MODULES[name])]:
+    for module in [
+        "cloudpickle",
+        "gpupool.node.logging_setup",
+        *(module for name in names for module in MODULES[name]),
+    ]:
         # The job imports it again, and so meets the error itself.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
