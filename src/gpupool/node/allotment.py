@@ -7,6 +7,11 @@ from typing import Any
 Slots = dict[str, list[str]]
 
 
+def runs_in_place(request: dict[str, Any]) -> bool:
+    """Whether the job runs in its caller's own folder. Such a job may use the cards that its caller is using."""
+    return not request["snapshot"]
+
+
 def allot(request: dict[str, Any], sizes: dict[str, int], taken: set[tuple[str, str]]) -> Slots | None:
     """All that the request needs, on as few nodes as could ever hold it, or nothing.
 

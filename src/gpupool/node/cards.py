@@ -21,7 +21,7 @@ Device = int | str
 
 SURVEY_SECONDS = 60
 # A desktop and the driver's own reserve stay below both.
-IN_USE_SHARE, IN_USE_BYTES = 0.1, 2 << 30
+IN_USE_FRACTION, IN_USE_BYTES = 0.1, 2 << 30
 IN_USE_PERCENT = 20
 
 
@@ -59,7 +59,7 @@ class Survey:
         return {
             card.index
             for card in self.cards
-            if card.memory_used >= max(card.memory_total * IN_USE_SHARE, IN_USE_BYTES)
+            if card.memory_used >= max(card.memory_total * IN_USE_FRACTION, IN_USE_BYTES)
             or card.compute_use >= IN_USE_PERCENT
         }
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gpupool.node.allotment import Slots, allot
+from gpupool.node.allotment import Slots, allot, runs_in_place
 from gpupool.node.attempt import Attempt
 from gpupool.node.files import listing, read_json, receive_files, write_json
 from gpupool.node.folders import ACTIVE, FORMAT, JobFolder, Record
@@ -106,9 +106,7 @@ class Head:
         with ThreadPoolExecutor(16) as threads:
             return {"slots": dict(zip([member.name for member in fit], threads.map(look, fit), strict=True))}
 
-    def _occupied_for(self, job: Job) -> set[tuple[str, str]]:
-        if not job.request["snapshot"]:
-            return set()  # it runs in its caller's place, and may share cards with it
+    def _occupied_slots(self) -> set[tuple[str, str]]:
         return {(member.name, slot) for member in [*self.members.values()] for slot in member.occupied}
 
     def _sizes(self, request: Message) -> dict[str, int]:
@@ -167,12 +165,14 @@ class Head:
         with self._lock:
             # Until every node has been tried, a large job would seem not to fit, and be passed.
             blocked = not all(member.checked.is_set() for member in self.members.values())
+            used_by_others = self._occupied_slots()
             for job in [*self.jobs.active.values()]:
                 if job.record["state"] != "queued" or self.worker.leaving or self.worker.stopping:
                     continue
                 if blocked and job.request["count"]:
                     continue
-                sizes, occupied = self._sizes(job.request), self._occupied_for(job)
+                sizes = self._sizes(job.request)
+                occupied = set() if runs_in_place(job.request) else used_by_others
                 slots = allot(job.request, sizes, self._taken | occupied)
                 if slots and time.monotonic() >= job.not_before:
                     self._start(job, slots)
@@ -188,8 +188,8 @@ class Head:
         held = {(name, slot) for name in slots for slot in slots[name]}
         self._taken |= held
         prices = [member.facts["usd_per_hour"] for member in members]
-        shares = [len(slots[each.name]) / each.facts["slots"][job.request["slot"]] for each in members]
-        price = None if None in prices else sum(a * b for a, b in zip(prices, shares, strict=True))
+        fractions = [len(slots[each.name]) / each.facts["slots"][job.request["slot"]] for each in members]
+        price = None if None in prices else sum(a * b for a, b in zip(prices, fractions, strict=True))
         job.change(state="running", started=time.time(), nodes=[*slots], usd_per_hour=price)
         more = sum(not other.request["service"] for other in [*self.jobs.active.values()]) > 1
         attempt = Attempt(job, slots, members, self.worker.name, self.worker.store, more)

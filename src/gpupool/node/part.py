@@ -152,7 +152,7 @@ class Part:
             **{key: request[key] for key in ("launcher", "target", "python")},
             "slots": len(self.order["slots"]) if request["slot"] == "gpu" else 0,
             "devices": devices,
-            "share": len(self.order["slots"]) / worker.slots[request["slot"]],
+            "fraction": len(self.order["slots"]) / worker.slots[request["slot"]],
             "script": str(code / request["script"]) if request.get("script") else None,
             "logging": request.get("logging"),
             "starts_ray_itself": request.get("starts_ray_itself", False),

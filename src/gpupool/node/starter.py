@@ -6,7 +6,6 @@ import contextlib
 import glob
 import io
 import os
-import re
 import resource
 import socket
 import subprocess
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from gpupool.node import efa
+from gpupool.node.early_variables import is_read_before_the_fork
 from gpupool.node.environments import Environment
 from gpupool.node.files import digest_of, modified
 from gpupool.node.job.plan import python_command
@@ -28,11 +28,6 @@ WARM_SECONDS = 600
 MOST_WARM = 4
 SPARE_SECONDS = 1
 MOST_OPEN_FILES = 1 << 20
-# Read while torch, NumPy, Ray or Python itself load, and ignored after a fork.
-READ_AT_IMPORT = re.compile(
-    r"(OMP|MKL|KMP|GOMP|OPENBLAS|NUMEXPR|NPY|ATEN|DNNL|ONEDNN|TRITON|MALLOC|GLOG|LD|LC|RAY|GRPC)_"
-    r"|TORCH|PYTORCH|PYTHON|(TMPDIR|TZ|LANG|HOME)$"
-)
 
 
 @dataclass
@@ -62,7 +57,7 @@ class Starter:
         keep: bool,
     ) -> Iterator[Link]:
         """What it prints before it can speak goes to `scratch/start.log`. With `keep`, it may serve the next job."""
-        early = {name: value for name, value in variables.items() if READ_AT_IMPORT.match(name)}
+        early = {name: value for name, value in variables.items() if is_read_before_the_fork(name)}
         with io.FileIO(scratch / "start.log", "w") as log, self._lock:
             if environment.container:
                 mounts = [str(self.root), str(scratch), *filter(None, [variables.get("GPUPOOL_SCRATCH")])]

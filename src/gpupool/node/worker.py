@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gpupool.node import hardware
+from gpupool.node.allotment import runs_in_place
 from gpupool.node.cards import Cards, Claim, Device, Share, share_of
 from gpupool.node.environments import Environments
 from gpupool.node.files import read_json, write_json
@@ -97,7 +98,6 @@ class Worker:
         }
 
     def _devices_for(self, slots: list[str], in_place: bool) -> list[Device]:
-        """A job that runs in its caller's place may share cards with it."""
         numbers = [int(slot.removeprefix("gpu")) for slot in slots if slot.startswith("gpu")]
         if numbers and not in_place and set(slots) & set(self.occupied_slots(FRESH_SECONDS)):
             raise Refused("has these cards in use by others", "busy")
@@ -107,7 +107,7 @@ class Worker:
         return [share.devices[number] for number in numbers] if share.devices else []
 
     def run_part(self, head: Link, /, **order: Any) -> Message:
-        devices = self._devices_for(order["slots"], in_place=not order["request"]["snapshot"])
+        devices = self._devices_for(order["slots"], runs_in_place(order["request"]))
         part, key = Part(self, order, devices), order["token"]
         with self._lock:
             # A head that lost touch and came back may not know what another head has given out.

@@ -8,14 +8,13 @@ import tempfile
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 from gpupool.errors import SpecError
 from gpupool.node import values
-from gpupool.node.job.script import main_globals
+from gpupool.node.job.script import Call, main_globals
 from gpupool.runner.reach import Code, read_function
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 SPOOL_BYTES = 8 << 20
 
 

@@ -20,12 +20,9 @@ from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from gpupool.node.early_variables import is_read_at_import
 from gpupool.node.files import Signature, is_installed, signature
 
-READ_AT_IMPORT = re.compile(
-    r"(OMP|MKL|KMP|GOMP|OPENBLAS|GOTO|BLIS|NPY|ATEN|DNNL|ONEDNN|TRITON|GLOG|RAY|GRPC)_|TORCH|PYTORCH|(TMPDIR|TZ)$"
-)
-"""Variables that torch, NumPy or Ray read as they load."""
 # torch itself loads its compiler only on first use, and a warm process has it already.
 _READ_BY_COMPILER = re.compile(r"TORCH(DYNAMO|INDUCTOR|_COMPILE)")
 _PRELOADED = ("torch", "ray")
@@ -117,7 +114,7 @@ def _read_tree(tree: ast.Module | ast.FunctionDef | ast.AsyncFunctionDef, packag
         for variable in _variables_set_by(node):
             if variable is None:
                 code.early_variables |= {_UNKNOWN} if early else set()
-            elif (early and READ_AT_IMPORT.match(variable)) or _READ_BY_COMPILER.match(variable):
+            elif (early and is_read_at_import(variable)) or _READ_BY_COMPILER.match(variable):
                 code.early_variables.add(variable)
     return code
 

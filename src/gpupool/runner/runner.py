@@ -12,6 +12,7 @@ from typing import Any
 from gpupool.errors import NodeError, SpecError, argument, suggest
 from gpupool.inventory import Inventory, Node
 from gpupool.node.folders import no_such_job
+from gpupool.node.job.script import Call
 from gpupool.options import Options
 from gpupool.runner import blocks, limits
 from gpupool.runner.choosing import choose_groups
@@ -20,7 +21,7 @@ from gpupool.runner.door import Door
 from gpupool.runner.faults import Ended
 from gpupool.runner.group import CloudView, Group, on_all
 from gpupool.runner.job import Job
-from gpupool.runner.packing import Call, Packed, pack
+from gpupool.runner.packing import Packed, pack
 from gpupool.runner.reach import Code
 from gpupool.runner.sources import OnNode
 from gpupool.runner.submission import Submission

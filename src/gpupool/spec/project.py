@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import sys
@@ -53,8 +54,8 @@ class Project:
         """Its own dependencies, or each locked package that has one version for all platforms."""
         if not self.is_lock:
             return self._table.get("project", {}).get("dependencies", [])
-        names = [package["name"] for package in self._locked]
-        single = [package for package in self._locked if "version" in package and names.count(package["name"]) == 1]
+        versions = collections.Counter(package["name"] for package in self._locked)
+        single = [package for package in self._locked if "version" in package and versions[package["name"]] == 1]
         return [f"{package['name']}=={package['version']}" for package in single]
 
     def chooses_source_of(self, package: str) -> bool:

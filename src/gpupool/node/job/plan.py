@@ -50,7 +50,7 @@ class Plan:
     env: dict[str, str]
     token: str
     """A secret of this attempt, which only its nodes know."""
-    share: float
+    fraction: float
     """How much of the node's slots the job has."""
     script: str | None
     """The caller's main script, for a pickled call."""

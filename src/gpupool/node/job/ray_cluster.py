@@ -59,10 +59,10 @@ def _object_store_bytes(plan: Plan, own: str) -> int | None:
     """None is Ray's own default: 30% of the machine's memory, as far as shared memory allows."""
     if hardware.is_loopback(own) and len(plan.hosts) > 1:
         return 1 << 29  # these nodes are one machine
-    if plan.share == 1 or sys.platform != "linux":
+    if plan.fraction == 1 or sys.platform != "linux":
         return None
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(int(min(memory * 0.3, shutil.disk_usage("/dev/shm").free * 0.9) * plan.share), SMALLEST_STORE)
+    return max(int(min(memory * 0.3, shutil.disk_usage("/dev/shm").free * 0.9) * plan.fraction), SMALLEST_STORE)
 
 
 def start(plan: Plan) -> None:
@@ -82,7 +82,7 @@ def start(plan: Plan) -> None:
     parameters = RayParams(
         node_ip_address=own,
         num_gpus=plan.slots,
-        num_cpus=max(round(hardware.cpu_count() * plan.share), plan.slots, 1),
+        num_cpus=max(round(hardware.cpu_count() * plan.fraction), plan.slots, 1),
         temp_dir=f"{plan.scratch}/ray",
         include_dashboard=False,
         dashboard_host=own,

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gpupool.node import hardware
+from gpupool.node.channels import shut
 from gpupool.node.job import connections
 
 # The store must have the proxy's port, so it gets an address of its own.
@@ -38,12 +39,6 @@ def _in_background(work: Callable[[], None]) -> None:
             work()
 
     threading.Thread(target=run, daemon=True).start()
-
-
-def _shut(stream: socket.socket) -> None:
-    """Unlike closing, this wakes a thread that waits on it."""
-    with contextlib.suppress(OSError):
-        stream.shutdown(socket.SHUT_RDWR)
 
 
 def _sign_packets(stream: socket.socket, key: bytes) -> None:
@@ -71,8 +66,8 @@ def _pump(source: socket.socket, sink: socket.socket) -> None:
         while data := source.recv(1 << 16):
             sink.sendall(data)
     finally:
-        _shut(source)
-        _shut(sink)
+        shut(source)
+        shut(sink)
 
 
 class StoreProxy:
@@ -106,7 +101,7 @@ class StoreProxy:
         # Without the lock, which a thread may hold while it waits for a node that is gone.
         supervisors = [stream for streams in list(self._supervisors.values()) for stream in streams]
         for stream in [*self._listeners, *supervisors]:
-            _shut(stream)
+            shut(stream)
             stream.close()
 
     def _accept(self, listener: socket.socket) -> None:
