@@ -2,12 +2,14 @@
 
 import json
 import os
+import pickle
 import sys
 import textwrap
 
 import pytest
 
 import gpupool as gp
+from gpupool.node import values
 from gpupool.runner.modules import own_folders
 from gpupool.runner.packing import pack
 from gpupool.runner.reach import follow_imports, read_file
@@ -18,7 +20,9 @@ from tests.support.pools import Machines
 SCRIPT = """
 from __future__ import annotations
 import abc, contextlib, dataclasses, enum, functools, io, json, logging, multiprocessing, os, pathlib, pickle, sys
-import collections, typing
+import collections, random, threading, types, typing
+from os import environ
+from random import random as draw
 import gpupool as gp, gpupool.inventory
 
 WIDTH = 3
@@ -68,6 +72,40 @@ def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
 @contextlib.contextmanager
 def entered(): yield "inside"
 
+@entered()
+def under_a_context_manager(): return "inside"
+
+@functools.wraps(describe)
+def wraps_a_dispatcher(value): return describe(value)
+
+Step, Arguments = typing.NewType("Step", int), typing.ParamSpec("Arguments")
+longest_first = functools.cmp_to_key(lambda a, b: len(b) - len(a))
+
+class Size(enum.Enum):
+    SMALL = TINY = (2, 64)
+    def __init__(self, layers, width): self.width = width
+
+class Point:
+    __slots__ = ("x",)
+
+class Schedule:
+    def width(self): return WIDTH
+
+class Settings(types.ModuleType): pass
+json.__class__ = Settings  # as torch.backends.cudnn has a class of its own
+
+def annotated(step: Step = Step(2), arguments=Arguments): return pickle.loads(pickle.dumps(Step))(step)
+def sorts(): return sorted(["a", "bb"], key=longest_first)
+def enum_members(): return Size["TINY"].width, list(Size.__members__)
+def has_slots(): return not hasattr(Point(), "__dict__")
+def module_of_its_own_class(): return json.dumps([])
+def own_environ(): return "GPUPOOL_JOB_ID" in environ, "CALLERS_SECRET" in environ
+def given_environ(variables): return variables["CALLERS_SECRET"]
+
+def own_generator():
+    random.seed(1)
+    return draw() == random.Random(1).random()
+
 def decorated():
     with entered() as where:
         model, results = Model(), [describe([1, Config()]), fibonacci(60)]
@@ -101,17 +139,29 @@ if __name__ == "__main__":
     calls = {
         decorated: (), pickled: (OnlyAnArgument(1), Outer.Inner()), saved_by_torch: (), hints: (),
         loaded: (pickle.dumps(NeverNamed()),), beside_the_script: (), in_a_spawned_worker: (),
+        under_a_context_manager: (), wraps_a_dispatcher: ([1],), annotated: (), sorts: (), enum_members: (),
+        has_slots: (), module_of_its_own_class: (), own_environ: (), given_environ: (os.environ,), own_generator: (),
     }
+    os.environ["CALLERS_SECRET"] = "given"
+    names = {value: name for name, value in list(globals().items()) if isinstance(value, types.FunctionType)}
     results = {}
     with gp.Runner(gpupool.inventory.Inventory.model_validate_json(sys.argv[1])):
         for function, arguments in calls.items():
             try:
-                results[function.__name__] = gp.function(function)(*arguments)
+                results[names[function]] = gp.function(function)(*arguments)
             except gp.GpuPoolError as error:
-                results[function.__name__] = str(error)
+                results[names[function]] = str(error)
         job = gp.function(logs).submit()
         job.wait()
         results["logs"] = job.logs()
+        gp.function(lambda: Schedule())()
+        WIDTH = 4
+        results["came_back"] = Schedule().width()
+        LOCK = threading.Lock()
+        try:
+            gp.function(lambda: LOCK.locked())()
+        except gp.SpecError as error:
+            results["refused"] = str(error).partition(" (")[0]
     print(json.dumps(results))
 """
 
@@ -140,12 +190,51 @@ def results(tmp_path_factory):
         ("hints", "Colour"),
         ("beside_the_script", "beside"),
         ("in_a_spawned_worker", [832040, "config"]),
+        ("under_a_context_manager", "inside"),
+        ("wraps_a_dispatcher", ["thing"]),
+        ("annotated", 2),
+        ("sorts", ["bb", "a"]),
+        ("enum_members", [64, ["SMALL", "TINY"]]),
+        ("has_slots", True),
+        ("module_of_its_own_class", "[]"),
+        ("own_environ", [True, False]),
+        ("given_environ", "given"),
+        ("own_generator", True),
+        ("came_back", 4),
+        ("refused", "Cannot send the job: LOCK cannot be pickled"),
         ("logs", "INFO from __main__: shown\n"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
 )
 def test_a_scripts_function(results, function, expected):
     assert results[function] == expected
+
+
+def test_a_scripts_compiled_function_is_refused_by_name():
+    import torch
+
+    def step(x):
+        return x + 1
+
+    step.__module__ = "__main__"
+    with pytest.raises(gp.SpecError, match="step is wrapped by torch's compiler"):
+        pack((torch.compile(step, backend="eager"), (), {}))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lambda: environ",
+        "lambda given=environ: given",
+        "lambda *, given=environ: given",
+        "(lambda enclosed: lambda: enclosed)(environ)",
+    ],
+)
+def test_a_function_that_names_environ_stores_none_of_it(monkeypatch, source):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    pickled = values.dumps(eval(source, {"__name__": "__main__", "environ": os.environ}))
+    assert b"hunter2" not in pickled
+    assert pickle.loads(pickled)() is os.environ
 
 
 def reach_of(project, script, **modules):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import io
 import linecache
 import marshal
@@ -16,12 +15,10 @@ from typing import IO, Any
 
 import cloudpickle
 
+from gpupool.node import by_value
+
 # Below this a storage is copied when it is loaded, which leaves it resizable.
 LARGE_BYTES = 16 << 20
-_CachedFunction = type(functools.cache(abs))
-_DISPATCHER_CODE = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
-DEFINITIONS = (type, types.FunctionType, _CachedFunction)
-"""What plain pickle stores by its name."""
 
 
 def load_storage(data: bytearray) -> Any:
@@ -55,43 +52,6 @@ def _last_line(code: types.CodeType) -> int:
     return max([code.co_firstlineno, *inner, *(line for *_, line in code.co_lines() if line)])
 
 
-def load_cached_function(function: types.FunctionType, maxsize: int | None, typed: bool) -> object:
-    """Its name is in stored results."""
-    return functools.lru_cache(maxsize, typed)(function)
-
-
-def restore_dispatcher(dispatcher: Any, state: tuple[dict[type, object], dict[str, object]]) -> None:
-    """Its name is in stored results."""
-    registry, attributes = state
-    for kind, function in registry.items():
-        dispatcher.register(kind, function)
-    for name, value in attributes.items():
-        setattr(dispatcher, name, value)
-
-
-def _cannot_be_imported(function: Any) -> bool:
-    return getattr(function, "__module__", None) == "__main__" or "<locals>" in getattr(function, "__qualname__", "")
-
-
-def _reduce_decorated(value: Any) -> Any:
-    """What functools' decorators make cannot be pickled as it is, so it is made anew. None for anything else."""
-    if type(value) is functools.cached_property:
-        return functools.cached_property, (value.func,), {"attrname": value.attrname}
-    if type(value) is functools.partialmethod:
-        return functools.partial(functools.partialmethod, **value.keywords), (value.func, *value.args)
-    if type(value) is functools.singledispatchmethod:
-        return functools.singledispatchmethod, (value.func,), {"dispatcher": value.dispatcher}
-    if type(value) is _CachedFunction and _cannot_be_imported(value):
-        settings = value.cache_parameters()
-        attributes = {name: each for name, each in vars(value).items() if name != "cache_parameters"}
-        return load_cached_function, (value.__wrapped__, settings["maxsize"], settings["typed"]), attributes
-    if type(value) is types.FunctionType and value.__code__ is _DISPATCHER_CODE and _cannot_be_imported(value):
-        registry = dict(value.registry)  # type: ignore[attr-defined]
-        names = {name: getattr(value, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")}
-        return functools.singledispatch, (registry[object],), (registry, names), None, None, restore_dispatcher
-    return None
-
-
 class Pickler(cloudpickle.Pickler):
     """Sends what a script defines by value, and tensors on the CPU."""
 
@@ -99,7 +59,7 @@ class Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
-        if reduced := _reduce_decorated(value):
+        if reduced := by_value.reduce_anew(value):
             return reduced
         if type(value) is types.CodeType:
             source = linecache.getlines(value.co_filename)[value.co_firstlineno - 1 : _last_line(value)]
@@ -114,7 +74,10 @@ class Pickler(cloudpickle.Pickler):
                 memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
                 memory.owner = storage
                 return load_storage, (pickle.PickleBuffer(memory),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) == 2:
+            return reduced  # it is no class or function, or it travels by its name
+        return by_value.amend_class(value, reduced) if isinstance(value, type) else by_value.amend_function(reduced)
 
 
 def dump(value: Any, file: IO[bytes]) -> None:

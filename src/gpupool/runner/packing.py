@@ -12,10 +12,12 @@ from typing import IO
 
 from gpupool.errors import SpecError
 from gpupool.node import values
+from gpupool.node.by_value import DEFINITIONS
 from gpupool.node.job.script import Call, main_globals
 from gpupool.runner.reach import Code, read_function
 
 SPOOL_BYTES = 8 << 20
+_COMPILED = "_torchdynamo_orig_callable"
 
 
 @dataclass
@@ -37,18 +39,24 @@ class _CallPickler(values.Pickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.code = Code()
+        self.compiled: str | None = None
+        """The latest function of the script's that torch's compiler has wrapped."""
         self._main = vars(sys.modules["__main__"])
         self._defined: set[str] = set()
+        self._latest = object()
         self.globals_ref[id(self._main)] = _ScriptGlobals()
 
     def reducer_override(self, value: object) -> object:
+        self._latest = value
         if reduce_for_job := getattr(type(value), "_reduce_for_job", None):
             return reduce_for_job(value)
         if isinstance(value, types.CodeType):
             self.code.add(read_function(value))
         elif isinstance(value, types.ModuleType):
             self.code.imports.add(value.__name__)
-        elif isinstance(value, values.DEFINITIONS) and isinstance(value.__module__, str):
+        elif isinstance(value, DEFINITIONS) and isinstance(value.__module__, str):
+            if value.__module__ == "__main__" and _COMPILED in vars(value):
+                self.compiled = getattr(value, "__qualname__", None)
             self._note_definition(value.__module__, getattr(value, "__qualname__", ""))
         return super().reducer_override(value)
 
@@ -59,8 +67,12 @@ class _CallPickler(values.Pickler):
         if module != "__main__":
             self.code.imports.add(module)
             self.code.names.add(top)
-        elif isinstance(self._main.get(top), values.DEFINITIONS):
+        elif isinstance(self._main.get(top), DEFINITIONS):
             self._defined.add(top)
+
+    def failed_variable(self) -> str | None:
+        """After a failure, the script's name for the value that caused it, if it has one."""
+        return next((name for name, value in self._main.items() if value is self._latest), None)
 
     def dump_call(self, call: Call) -> None:
         """The script's definitions follow by name. They are in the pickler's memo, so this adds little."""
@@ -92,14 +104,22 @@ def pack(call: Call) -> Packed:
     except OSError as error:
         raise SpecError(f"The arguments could not be written to {tempfile.gettempdir()}: {error}.") from None
     except Exception as error:
-        function, arguments, keywords = call
-        named = {**{f"argument {index}": each for index, each in enumerate(arguments, 1)}, **keywords}
-        culprit = next((name for name, each in named.items() if not _can_pickle(each)), None)
-        what = culprit or f"{getattr(function, '__name__', 'The function')}, or something that it uses,"
-        raise SpecError(
-            f"Cannot send the job: {what} cannot be pickled ({error}). Create it inside the function."
-        ) from None
+        raise SpecError(f"Cannot send the job: {_explain(call, pickler, error)}") from None
     return Packed(file, pickler.code)
+
+
+def _explain(call: Call, pickler: _CallPickler, error: Exception) -> str:
+    """What could not be pickled, and the remedy."""
+    function, arguments, keywords = call
+    named = {**{f"argument {index}": each for index, each in enumerate(arguments, 1)}, **keywords}
+    culprit = next((name for name, each in named.items() if not _can_pickle(each)), None) or pickler.failed_variable()
+    if not culprit and pickler.compiled:
+        return (
+            f"{pickler.compiled} is wrapped by torch's compiler, which cannot be pickled ({error}). "
+            "Call torch.compile inside the job's function, or move the definition to a module that the script imports."
+        )
+    what = culprit or f"{getattr(function, '__name__', 'The function')}, or something that it uses,"
+    return f"{what} cannot be pickled ({error}). Create it inside the function."
 
 
 def _can_pickle(value: object) -> bool:

@@ -21,13 +21,14 @@ import types
 from typing import Any
 
 from gpupool.node import values
+from gpupool.node.by_value import DEFINITIONS
 from gpupool.node.files import is_installed
 from gpupool.node.folders import STDERR, STDOUT
 from gpupool.node.job.plan import STACK_SIGNAL, Plan
 
 _libc = ctypes.CDLL(None)
 # What a finalizer may still need.
-_DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+_KEPT_TO_THE_END = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 # DDP models are never freed at the end, since that can hang in gloo.
 _models: list[object] = []
 
@@ -87,7 +88,7 @@ def _load_in_worker(pickled: bytes) -> Any:
 
 def _by_value(_: Any, value: Any) -> Any:
     """A spawned DataLoader worker cannot import what came from the caller's `__main__`."""
-    if isinstance(value, values.DEFINITIONS) and value.__module__ == "__main__":
+    if isinstance(value, DEFINITIONS) and value.__module__ == "__main__":
         return _load_in_worker, (values.dumps(value),)
     return NotImplemented
 
@@ -123,6 +124,6 @@ def _free_variables(preloaded: int, ran_script: bool) -> None:
     threading.excepthook = lambda _: None  # an interpreter would have stopped its daemon threads by now
     for scope in own:
         for name in reversed([*scope]):
-            if not name.startswith("__") and not issubclass(type(scope.get(name)), _DEFINITIONS):
+            if not name.startswith("__") and not issubclass(type(scope.get(name)), _KEPT_TO_THE_END):
                 scope.pop(name, None)
     gc.collect()

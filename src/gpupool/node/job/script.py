@@ -31,25 +31,12 @@ def load_call(file: IO[bytes], script: str | None) -> Call:
     with contextlib.suppress(EOFError):
         while True:
             namespace.update(unpickler.load())
-    for value in list(namespace.values()):
-        _name_inner_classes(value, namespace)
     if script and os.path.isfile(script):
         namespace.update(__file__=script, __getattr__=functools.partial(_define, script))
     package = namespace.get("__package__")
     # With this, multiprocessing does not run the script's file again in each worker.
     namespace["__spec__"] = importlib.machinery.ModuleSpec(f"{package}.__main__" if package else "__main__", None)
     return call
-
-
-def _name_inner_classes(outer: object, namespace: dict[str, object]) -> None:
-    """cloudpickle rebuilds `Outer.Inner` under the name `Inner`, where pickle would not find it."""
-    if not isinstance(outer, type) or outer.__module__ != "__main__":
-        return
-    for name, inner in vars(outer).items():
-        is_the_scripts = isinstance(inner, type) and inner.__module__ == "__main__"
-        if is_the_scripts and inner.__qualname__ == name and namespace.get(name) is not inner:
-            inner.__qualname__ = f"{outer.__qualname__}.{name}"
-            _name_inner_classes(inner, namespace)
 
 
 def _definitions(body: list[ast.stmt]) -> Iterator[tuple[str, ast.stmt]]:
