@@ -78,40 +78,58 @@ def _keys(mapping: ast.expr) -> list[str | None]:
     return [_text(key) for key in mapping.keys] if isinstance(mapping, ast.Dict) else [None]
 
 
-def _variables_set_by(node: ast.AST) -> list[str | None]:
+def _keys_changed_by(node: ast.AST) -> tuple[ast.expr | None, list[str | None]]:
+    """The mapping that it changes, and the keys. None stands for keys that only running the code would tell."""
+    if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        return node.value, [_text(node.slice)]
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.BitOr):
+        return node.target, _keys(node.value)
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return None, []
+    owner, arguments = node.func.value, node.args
+    if node.func.attr in ("setdefault", "pop"):
+        return owner, [_text(key) for key in arguments[:1]]
+    if node.func.attr == "dict" and arguments:  # unittest.mock's patch.dict
+        owner, arguments = arguments[0], arguments[1:]
+    elif node.func.attr != "update":
+        return None, []
+    return owner, [*(key for mapping in arguments for key in _keys(mapping)), *(each.arg for each in node.keywords)]
+
+
+def _variables_changed_by(node: ast.AST) -> list[str | None]:
     """None stands for names that only running the code would tell."""
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and _last_name(node.value) == "environ":
-        return [_text(node.slice)]
-    if isinstance(node, ast.AugAssign) and _last_name(node.target) == "environ":
-        return _keys(node.value)
-    if not isinstance(node, ast.Call):
-        return []
-    function = _last_name(node.func)
-    on_environ = isinstance(node.func, ast.Attribute) and _last_name(node.func.value) == "environ"
-    if function == "putenv" or (on_environ and function == "setdefault"):
+    if isinstance(node, ast.Call) and _last_name(node.func) in ("putenv", "unsetenv"):
         return [_text(key) for key in node.args[:1]]
-    if on_environ and function == "update":
-        return [*(key for mapping in node.args for key in _keys(mapping)), *(each.arg for each in node.keywords)]
-    return [None] if function == "load_dotenv" else []
+    if isinstance(node, ast.Call) and _last_name(node.func) == "load_dotenv":
+        return [None]
+    mapping, keys = _keys_changed_by(node)
+    if mapping is not None and _last_name(mapping) == "environ":
+        return keys
+    # Any other mapping may be `os.environ` under another name. A key that is spelled out tells.
+    return [key for key in keys if key is not None]
+
+
+def _position(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
 def _read_tree(tree: ast.Module | ast.FunctionDef | ast.AsyncFunctionDef, package: str) -> Code:
     code = Code()
     preloaded = (
-        statement.lineno
+        _position(statement)
         for statement in tree.body
         if any(name.partition(".")[0] in _PRELOADED for name in _imported_by(statement, package))
     )
-    first_preloaded = next(preloaded, sys.maxsize)
+    first_preloaded = next(preloaded, (sys.maxsize, 0))
     for node in ast.walk(tree):
-        early = getattr(node, "lineno", 0) < first_preloaded
+        early = _position(node) < first_preloaded
         imported = set(filter(None, _imported_by(node, package)))
         code.imports |= imported
         if early:
             code.early_imports |= imported
         if name := _last_name(node):
             code.names.add(name)
-        for variable in _variables_set_by(node):
+        for variable in _variables_changed_by(node):
             if variable is None:
                 code.early_variables |= {_UNKNOWN} if early else set()
             elif (early and is_read_at_import(variable)) or _READ_BY_COMPILER.match(variable):
