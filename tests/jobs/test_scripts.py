@@ -130,12 +130,17 @@ def in_a_spawned_worker():
 
 def logs():
     log.info("shown")
+    log.log(25, "named")
     log.debug("hidden")
+    logging.getLogger("verbose").debug("disabled")
     logging.getLogger("chatty").info("hidden")
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="{levelname} from {name}: {message}", style="{")
     logging.getLogger("chatty").setLevel(logging.ERROR)
+    logging.getLogger("verbose").setLevel(logging.DEBUG)
+    logging.disable(logging.DEBUG)
+    logging.addLevelName(25, "NOTICE")
     calls = {
         decorated: (), pickled: (OnlyAnArgument(1), Outer.Inner()), saved_by_torch: (), hints: (),
         loaded: (pickle.dumps(NeverNamed()),), beside_the_script: (), in_a_spawned_worker: (),
@@ -202,7 +207,7 @@ def results(tmp_path_factory):
         ("own_generator", True),
         ("came_back", 4),
         ("refused", "Cannot send the job: LOCK cannot be pickled"),
-        ("logs", "INFO from __main__: shown\n"),
+        ("logs", "INFO from __main__: shown\nNOTICE from __main__: named\n"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
 )

@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,15 @@ def test_every_module_that_the_function_uses_travels_however_it_is_laid_out(pool
     finally:
         for name in ("space", "space.inner", "space.inner.part"):
             del sys.modules[name]
+
+
+@pytest.mark.parametrize("place", ["ignored.zip", "../elsewhere.zip"])
+def test_a_module_in_an_archive_on_the_path_travels(pool, project, monkeypatch, place):
+    write(project, {".gitignore": "*.zip"})
+    with zipfile.ZipFile(project / place, "w") as archive:
+        archive.writestr("zipped.py", f"WORD = {place!r}")
+    monkeypatch.syspath_prepend(project / place)
+    assert gp.function(lambda: importlib.import_module("zipped").WORD)() == place
 
 
 @pytest.mark.parametrize(

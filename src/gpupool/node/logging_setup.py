@@ -27,8 +27,11 @@ class LoggerSetup(TypedDict):
     consoles: list[Console]
 
 
-LoggingSetup = dict[str, LoggerSetup]
-"""By logger's name. The root's is empty."""
+class LoggingSetup(TypedDict):
+    loggers: dict[str, LoggerSetup]
+    """By name. The root's is empty."""
+    disabled_up_to: int
+    level_names: list[tuple[int, str]]
 
 
 def _console(handler: logging.Handler) -> Console:
@@ -53,7 +56,7 @@ def _consoles(logger: logging.Logger) -> list[Console]:
 
 def capture() -> LoggingSetup:
     """What differs from logging's defaults in this process."""
-    setup: LoggingSetup = {}
+    loggers: dict[str, LoggerSetup] = {}
     for name, logger in [("", logging.root), *list(logging.root.manager.loggerDict.items())]:
         package = name.partition(".")[0]
         if not isinstance(logger, logging.Logger) or package in _CONFIGURE_THEMSELVES:
@@ -63,12 +66,16 @@ def capture() -> LoggingSetup:
         consoles = _consoles(logger) if is_the_scripts else []
         if consoles or logger.level != (logging.NOTSET if name else logging.WARNING):
             propagate = logger.propagate or not is_the_scripts
-            setup[name] = {"level": logger.level, "propagate": propagate, "consoles": consoles}
-    return setup
+            loggers[name] = {"level": logger.level, "propagate": propagate, "consoles": consoles}
+    level_names = list(logging._levelToName.items())
+    return {"loggers": loggers, "disabled_up_to": logging.root.manager.disable, "level_names": level_names}
 
 
 def apply(setup: LoggingSetup) -> None:
-    for name, wanted in setup.items():
+    logging.disable(setup["disabled_up_to"])
+    for level, name in setup["level_names"]:
+        logging.addLevelName(level, name)
+    for name, wanted in setup["loggers"].items():
         logger = logging.getLogger(name)
         logger.setLevel(wanted["level"])
         if logger.handlers:

@@ -19,6 +19,17 @@ def own_folders() -> list[str]:
     return list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if not is_installed(entry)))
 
 
+def import_places(root: Path) -> dict[str, Path]:
+    """The entries of `sys.path` that a job has too, by their place in a snapshot: the project's, and zip archives."""
+    places = {}
+    for index, path in enumerate(map(Path, own_folders())):
+        if path.is_relative_to(root):
+            places[f"project/{path.relative_to(root)}"] = path
+        elif path.is_file() and not path.is_relative_to(sys.base_prefix):
+            places[f"archives/{index}-{path.name}"] = path
+    return places
+
+
 @functools.lru_cache(1 << 14)
 def _place(name: str, file: str, root: Path) -> tuple[str, Path] | None:
     """Where a module goes in a snapshot, and the file or folder that goes there.
@@ -60,6 +71,7 @@ def module_places(root: Path, used: dict[str, Path], script: Path | None, same_e
     if script and not script.is_relative_to(root) and not is_installed(str(script)):
         whole += [script, *importable(script.parent)]
     places = {f"extra/{path.name}": path for path in whole if path.name != "gpupool"}
+    places |= {place: path for place, path in import_places(root).items() if path.is_file()}
     # Code can also import by a name that it computes, so whatever the caller has loaded from elsewhere goes too.
     for name, file in _loaded_files():
         place = _place(name, file, root)

@@ -15,7 +15,7 @@ from gpupool.errors import GpuPoolError, SpecError, argument
 from gpupool.node.files import Signature, send_file, signature
 from gpupool.node.store import content_digest
 from gpupool.node.wire import Link
-from gpupool.runner.modules import own_folders
+from gpupool.runner.modules import import_places
 from gpupool.runner.project import Files, folder_files, included_files, left_out, project_files, project_root
 from gpupool.terminal import say
 from gpupool.units import parse_size, show_bytes
@@ -28,7 +28,7 @@ _digests: dict[str, tuple[Signature, str]] = {}
 
 @dataclass
 class Snapshot:
-    """The project lies under `project/`, and the caller's other code under `extra/`."""
+    """The project lies under `project/`, and the caller's other code under `extra/` and `archives/`."""
 
     root: Path
     manifest: bytes
@@ -42,7 +42,7 @@ class Snapshot:
         return f"project/{path.relative_to(self.root)}" if path.is_relative_to(self.root) else None
 
     def import_path(self) -> list[str]:
-        return [*filter(None, (self.place_of(Path(folder)) for folder in own_folders())), "extra"]
+        return [*import_places(self.root), "extra"]
 
     def send(self, link: Link, digests: list[str]) -> None:
         for digest in digests:
