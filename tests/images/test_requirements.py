@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import sys
 
 import pytest
@@ -156,6 +157,12 @@ def test_a_credential_in_a_project_file_is_refused_at_its_line(project):
 def test_such_a_file_is_an_image_by_itself(project, name, text):
     (project / name).write_text(text)
     assert "tabulate" in gpupool("image", "render", name).stdout
+
+
+def test_an_image_is_rendered_as_utf8_in_any_locale(project):
+    (project / "image.yaml").write_text("env: {CITY: Zürich}", "utf-8")
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Zürich" in gpupool("image", "render", "image.yaml", env=ascii_only, encoding="utf-8").stdout
 
 
 def test_an_environment_files_variables_and_includes_count(project):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -43,6 +44,9 @@ def _top(
 
 def main() -> None:
     exempt_loopback()
+    # What it prints holds users' text, and is often a file: a Dockerfile, a log, JSON. None may depend on the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         app(prog_name="gpupool")
     except gpupool.GpuPoolError as error:

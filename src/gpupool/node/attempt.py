@@ -119,7 +119,7 @@ class Attempt:
         with contextlib.suppress(OSError):
             (self.job.folder.output / "stacks").mkdir(parents=True, exist_ok=True)
             for rank, text in stacks.items():
-                (self.job.folder.output / "stacks" / f"rank-{rank}.txt").write_text(text)
+                (self.job.folder.output / "stacks" / f"rank-{rank}.txt").write_text(text, "utf-8")
                 self.job.remark(f"Rank {rank} was here:\n{text.rstrip()}")
 
     def _drive(self, member: Member) -> None:

@@ -12,6 +12,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import re
 import sys
 import types
 import typing
@@ -75,7 +76,8 @@ def amend_class(cls: type, reduction: Reduction) -> Reduction:
         for name, member in cls.__members__.items():
             body[name] = member.value  # aliases too
             attributes.pop(name, None)
-            members[name] = {key: each for key, each in vars(member).items() if not key.endswith("_")}
+            # Names such as `_value_` are enum's own.
+            members[name] = {key: each for key, each in vars(member).items() if not re.fullmatch("_.*_", key)}
     else:
         body["__qualname__"] = cls.__qualname__
         # A NamedTuple's body may not have slots, and it gets them anyway.

@@ -46,7 +46,7 @@ def _relocate(output: Path) -> str:
     """The store records where its artifacts lie, so point it at where it is now. Returns its URI."""
     store = (output / STORE).absolute()
     for meta in store.rglob("meta.yaml"):
-        before = meta.read_text()
+        before = meta.read_text("utf-8")
         after = re.sub(
             rf"(?m)^(artifact_(?:uri|location): +)\"?\S*/{STORE}(/[^\s\"]*)\"?$",
             lambda match: match[1] + json.dumps(store.as_uri() + match[2]),

@@ -107,10 +107,10 @@ def _conda_packages(prefix: Path, mirror: Mirror) -> None:
     The solver fills in the rest, since another platform has other libraries underneath.
     """
     history = prefix / "conda-meta" / "history"
-    requests = re.findall(r"specs: (.*)", history.read_text()) if history.exists() else []
+    requests = re.findall(r"specs: (.*)", history.read_text("utf-8", "replace")) if history.exists() else []
     asked = set(re.findall(r"""['"]([\w.-]+)""", " ".join(requests)))
     for path in sorted(prefix.glob("conda-meta/*.json")):
-        record = json.loads(path.read_text())
+        record = json.loads(path.read_bytes())
         name, files = record["name"], record.get("files", [])
         # These only choose a build, and the node chooses its own.
         if name in ("python", "cpuonly", "pytorch-cpu") or not (
