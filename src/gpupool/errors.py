@@ -23,6 +23,10 @@ class NodeError(GpuPoolError):
     """A node is unreachable or unfit."""
 
 
+class CouldNotLook(NodeError, ProvisionError):
+    """A node, a bucket or a cloud did not answer, so what it holds is not known. That is never taken for nothing."""
+
+
 class JobError(GpuPoolError):
     """The user's code failed. The original exception is `__cause__`, where it could be rebuilt."""
 
