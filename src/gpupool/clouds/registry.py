@@ -1,4 +1,7 @@
-"""Which folder each stack belongs to, so that none is shared by accident or swept while it lives."""
+"""The stacks that this user has made, in gpupool's home: where each one's project is, and where its results are.
+
+An entry outlives a plain `pulumi destroy`, which leaves the bucket. Only `down` and `sweep` remove it.
+"""
 
 from __future__ import annotations
 
@@ -8,29 +11,54 @@ from pathlib import Path
 from gpupool.clouds.project_file import read_project_file
 from gpupool.errors import ProvisionError
 from gpupool.home import home, write_private
+from gpupool.inventory import Storage, Stored
 from gpupool.node.files import read_json
+
+
+class Entry(Stored):
+    """What is known of one stack without its state."""
+
+    format: int = 1
+    id: str
+    stack: str
+    folder: Path
+    """Where its Pulumi project was last seen."""
+    storage: dict[str, Storage] = {}
+    places: list[tuple[str, str | None]] = []
+    """Each cloud with a region, or on GCP a project."""
+    spent: dict[str, float] = {}
+    """The most that each instance was seen to have cost, in USD."""
 
 
 def project_of(folder: str | Path) -> Path | None:
     return next((each for each in (Path(folder), *Path(folder).parents) if (each / "Pulumi.yaml").is_file()), None)
 
 
-def check_folder(stack_id: str, folder: str | Path) -> None:
-    """A copy of a project has its name, and so its stacks. A project that has moved is no copy."""
-    known = registered(stack_id)
-    first, here = known and Path(known["folder"]), project_of(folder)
-    if not (known and first and here and (first / "Pulumi.yaml").is_file()):
-        return
-    if not first.samefile(here) and read_project_file(first).name == read_project_file(here).name:
-        raise ProvisionError(
-            f"The stack {known['stack']} belongs to {first}, whose project has the same name as this one. "
-            f"Work from there, or change `name` in {here / 'Pulumi.yaml'}."
-        )
+def registered(stack_id: str) -> Entry | None:
+    fields = read_json(home("known") / stack_id) if stack_id.isalnum() else None
+    return Entry.model_validate({**fields, "id": stack_id}) if fields else None
+
+
+def entries() -> list[Entry]:
+    """Oldest first."""
+    paths = sorted(home("known").glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)
+    return [entry for path in paths if (entry := registered(path.name))]
+
+
+def _write(entry: Entry) -> None:
+    if entry != registered(entry.id):
+        write_private(home("known") / entry.id, json.dumps(entry.model_dump(), default=str))
 
 
 def register(stack_id: str, folder: str | Path, stack: str) -> None:
-    known = {"format": 1, "folder": str(project_of(folder) or folder), "stack": stack}
-    write_private(home("known") / stack_id, json.dumps(known))
+    entry = registered(stack_id) or Entry(id=stack_id, stack=stack, folder=Path(folder))
+    _write(entry.model_copy(update={"folder": project_of(folder) or Path(folder), "stack": stack}))
+
+
+def remember(stack_id: str, **fields: object) -> None:
+    """Set some fields of a stack's entry, if it has one."""
+    if entry := registered(stack_id):
+        _write(Entry.model_validate({**entry.model_dump(), **fields}))
 
 
 def unregister(stack_id: str) -> None:
@@ -38,10 +66,18 @@ def unregister(stack_id: str) -> None:
 
 
 def move_stacks(old: Path, new: Path) -> None:
-    for path in [*home("known").iterdir()]:
-        if (known := registered(path.name)) and Path(known["folder"]).resolve() == old.resolve():
-            register(path.name, new, known["stack"])
+    for entry in entries():
+        if entry.folder.resolve() == old.resolve():
+            register(entry.id, new, entry.stack)
 
 
-def registered(stack_id: str) -> dict[str, str] | None:
-    return read_json(home("known") / stack_id) if stack_id.isalnum() else None
+def check_folder(stack_id: str, folder: str | Path) -> None:
+    """A copy of a project has its name, and so its stacks. A project that has moved is no copy."""
+    entry, here = registered(stack_id), project_of(folder)
+    if not (entry and here and (entry.folder / "Pulumi.yaml").is_file()):
+        return
+    if not entry.folder.samefile(here) and read_project_file(entry.folder).name == read_project_file(here).name:
+        raise ProvisionError(
+            f"The stack {entry.stack} belongs to {entry.folder}, whose project has the same name as this one. "
+            f"Work from there, or change `name` in {here / 'Pulumi.yaml'}."
+        )

@@ -38,14 +38,14 @@ class Remains:
         if not is_ours(self._tag(OWNER_TAG)) and not named:
             return "someone else's, or made on another machine"
         known = registered(self.id)
-        if known and (folder := project_of(known["folder"])):
+        if known and (folder := project_of(known.folder)):
             try:
-                state = Engine(Project(folder), known["stack"]).state()
+                state = Engine(Project(folder), known.stack).state()
             except ProvisionError:
                 return None if named else f"its state in {folder} cannot be read"
             live = state and (state.memory("identity") or {}).get("id") == self.id
-            if live and (running or not known["stack"].startswith(TEMPORARY)):
-                return f"live: `gpupool down {known['stack']}` in {folder} removes it"
+            if live and (running or not known.stack.startswith(TEMPORARY)):
+                return f"live: `gpupool down {known.stack}` in {folder} removes it"
         return None
 
 
