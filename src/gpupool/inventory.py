@@ -35,6 +35,8 @@ class Node(Stored):
     instance_id: str | None = None
     usd_per_hour: float | None = None
     capacity: str | None = None
+    generation: str | None = None
+    """Tells a local or ssh node from an earlier one that had the same folder."""
     first_device: int = 0
     """Where a local node's share of this machine's GPUs starts."""
 

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import gpupool as gp
 from gpupool.catalog.prices import current_price
 from gpupool.clouds.aws.refusals import classify
-from gpupool.clouds.contract import ID_TAG, Unfit, account_for
+from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, CloudError, PartlySeen, Unfit, account_for
 from gpupool.placement import place
 from tests.emulators.aws import ACCOUNT
 from tests.support.clouds import policy_allows, stack_of
@@ -184,6 +184,33 @@ def test_an_ending_nodes_address_is_released_without_waiting_for_it(aws):
     aws.ec2.ends_slowly = True
     account.remove(account.find(OURS, ["us-east-2"]))
     assert ec2.describe_addresses()["Addresses"] == [] and len(aws.ec2.ending()) == 1
+
+
+def test_a_search_goes_on_past_a_denied_region_and_says_so(aws):
+    node, bucket = launch(aws, "g6.xlarge", OURS), f"gpupool-{OURS}"
+    aws.client("s3").create_bucket(Bucket=bucket, CreateBucketConfiguration={"LocationConstraint": "eu-west-2"})
+    aws.fail("denied", region="us-west-2")
+    with pytest.raises(PartlySeen, match="instances in us-west-2.*UnauthorizedOperation") as raised:
+        account_for("aws").find(OURS, ["us-west-2", "us-east-2"])
+    assert {each.id: each.region for each in raised.value.found} == {node: "us-east-2", bucket: "eu-west-2"}
+    assert all(cause.denied for cause in raised.value.causes.values())
+
+
+def test_a_search_with_no_credentials_says_that_and_nothing_else(aws, monkeypatch):
+    del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with pytest.raises(CloudError, match="No AWS credentials") as raised:
+        account_for("aws").find(OURS, ["us-east-2"])
+    assert raised.value.no_credentials
+
+
+def test_stopping_goes_on_past_a_spot_node_which_cannot_stop(aws):
+    spot = launch(aws, "g6.xlarge", OURS, InstanceMarketOptions={"MarketType": "spot"})
+    node, account = launch(aws, "g6.xlarge", OURS), account_for("aws")
+    with pytest.raises(gp.ProvisionError, match=f"Could not stop aws instance {spot}"):
+        account.stop(account.find(OURS, ["us-east-2"]))
+    (stopped,) = [each for each in account.find(OURS, ["us-east-2"]) if not each.started]
+    assert stopped.id == node and stopped.tags[UNSAVED_TAG] == "true"
 
 
 def test_a_wrong_instance_profile_is_named(aws):

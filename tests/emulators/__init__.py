@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.provision import TOOLS
 
 STAND_INS = Path(__file__).parent / "plugins"
-FAULT_KINDS = ("stock", "quota", "throttle", "delete")
+FAULT_KINDS = ("stock", "quota", "throttle", "delete", "bucket", "denied")
 
 
 def real_plugin(cloud):

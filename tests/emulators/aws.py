@@ -11,13 +11,15 @@ import re
 import threading
 from urllib.parse import parse_qsl
 
+from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
 from werkzeug.test import run_wsgi_app
 from werkzeug.wrappers import Request as Incoming
 from werkzeug.wrappers import Response
 
 from tests.emulators import Emulator, Instance, Request, plugin_environment
-from tests.emulators.aws_ec2 import Ec2, Refusal, xml
+from tests.emulators.aws_ec2 import Ec2, Refusal, listed, xml
+from tests.emulators.aws_scheduler import JsonRefusal, Scheduler, due_at, read_request, schedule_arn
 
 ACCOUNT = "123456789012"
 S3_ACTIONS = {"GET": "s3:GetObject", "PUT": "s3:PutObject", "POST": "s3:PutObject", "DELETE": "s3:DeleteObject"}
@@ -36,6 +38,36 @@ def _holds_a_role(name):
     return bool(profile and profile.roles)
 
 
+def _scheduler_role(arn):
+    """The role of this ARN, if it exists and trusts the scheduler."""
+    roles = [each for each in backend("iam", "aws").roles.values() if each.arn == arn]
+    return next((each for each in roles if "scheduler.amazonaws.com" in each.assume_role_policy_document), None)
+
+
+def _allows(roles, action, resource, tags=None):
+    """Whether the roles' policies allow an action on a resource with these tags."""
+    facts = {f"aws:ResourceTag/{key}": value for key, value in (tags or {}).items()}
+    for rule in [rule for role in roles for text in role.policies.values() for rule in json.loads(text)["Statement"]]:
+        conditions = rule.get("Condition", {}).get("StringEquals", {})
+        met = all(facts.get(key) == value for key, value in conditions.items())
+        if met and action in rule["Action"] and fnmatch.fnmatchcase(resource, rule["Resource"]):
+            return True
+    return False
+
+
+class S3Refusal(Refusal):
+    def response(self):
+        return Response(xml({"Error": {"Code": self.code, "Message": str(self)}}), self.status, content_type="text/xml")
+
+
+def _denial(service):
+    if service == "ec2":
+        return Refusal("UnauthorizedOperation", "You are not authorized to perform this operation.", 403)
+    if service == "scheduler":
+        return JsonRefusal("AccessDeniedException", "You are not authorized to perform this operation.", 403)
+    return S3Refusal("AccessDenied", "Access Denied", 403)
+
+
 def _iam_arn(kind, name, path=None):
     """IAM judges a request for something that does not exist by an ARN with no path."""
     iam = backend("iam", "aws")
@@ -51,7 +83,11 @@ def _permissions(service, action, fields):
         resource = _iam_arn("instance-profile", fields["InstanceProfileName"], fields.get("Path"))
     elif service == "iam" and "RoleName" in fields:
         resource = _iam_arn("role", fields["RoleName"], fields.get("Path"))
+    elif service == "scheduler" and "Name" in fields:
+        resource = schedule_arn("region", fields["Name"])
     yield f"{service}:{action}", resource
+    if service == "scheduler" and "Target" in fields:
+        yield "iam:PassRole", fields["Target"]["RoleArn"]
     if action == "AddRoleToInstanceProfile":
         yield "iam:PassRole", _iam_arn("role", fields["RoleName"])
     if fields.get("InstanceMarketOptions.MarketType") == "spot":
@@ -69,6 +105,7 @@ class Aws(Emulator):
         super().__init__()
         self.host, self.moto = host, DomainDispatcherApplication(create_backend_app)
         self.ec2 = Ec2(self.strikes, lambda region: backend("ec2", region))
+        self.scheduler = Scheduler(_scheduler_role)
         self.violations, self.quotas = [], {}
         self.default_quotas = {}
         """Those that were never applied to the account, which GetServiceQuota does not know."""
@@ -136,6 +173,34 @@ class Aws(Emulator):
         if instance.raw.get("InstanceInitiatedShutdownBehavior") == "terminate" or self.ec2.is_spot(instance.raw):
             self.terminate(instance.id)
 
+    def backstop(self, instance):
+        """When an enabled schedule will terminate an instance, or None."""
+        with self._lock:
+            enabled = [each for each in self.scheduler.schedules.values() if each["State"] == "ENABLED"]
+            return min((due_at(each) for each in enabled if instance.id in each["Target"]["Input"]), default=None)
+
+    def run_backstops(self, now):
+        """Carry out the schedules that are due by `now`, as far as their roles allow."""
+        with self._lock:
+            for key, schedule in [*self.scheduler.schedules.items()]:
+                if schedule["State"] != "ENABLED" or due_at(schedule) > now:
+                    continue
+                target = schedule["Target"]
+                assert target["Arn"] == "arn:aws:scheduler:::aws-sdk:ec2:terminateInstances"
+                role, names = _scheduler_role(target["RoleArn"]), json.loads(target["Input"])["InstanceIds"]
+                if role and all(self._may_touch([role], "ec2:TerminateInstances", key[0], name) for name in names):
+                    for name in names:
+                        self.terminate(name)
+                if schedule["ActionAfterCompletion"] == "DELETE":
+                    del self.scheduler.schedules[key]
+
+    def _may_touch(self, roles, action, region, instance_id):
+        for each, raw in self.ec2.live():
+            if each.id == instance_id and raw["Placement.AvailabilityZone"][:-1] == region:
+                tags = {tag["key"]: tag["value"] for tag in each.get_tags()}
+                return _allows(roles, action, f"arn:aws:ec2:{region}:{ACCOUNT}:instance/{instance_id}", tags)
+        return False
+
     def new_image(self):
         self.ec2.image_version += 1
 
@@ -148,6 +213,7 @@ class Aws(Emulator):
         with self._lock:
             iam = backend("iam", "aws")
             named = [*(f"role/{role.name}" for role in iam.roles.values()), *iam.instance_profiles]
+            named += [f"schedule/{name}" for _, name in self.scheduler.schedules]
             return {*self.ec2.listing(), *named, *(f"buckets/{name}" for name in backend("s3", "aws").buckets)}
 
     def keep(self):
@@ -162,17 +228,26 @@ class Aws(Emulator):
         keys = {"AccessKeyId": instance.id, "SecretAccessKey": "test", "Token": "test"}
         return {
             "/latest/api/token": "token",
+            "/latest/meta-data/instance-id": instance.id,
+            "/latest/meta-data/placement/region": instance.zone[:-1],
             "/latest/meta-data/iam/security-credentials/": "role",
             "/latest/meta-data/iam/security-credentials/role": json.dumps(keys),
         }.get(path)
 
     def _serve(self, environ, start_response):
         incoming = Incoming(environ)
-        content = incoming.get_data()
+        try:
+            content = incoming.get_data()
+        except ClientDisconnected:
+            return S3Refusal("IncompleteBody", "The body is shorter than its length.").response()(
+                environ, start_response
+            )
         signed = re.search(r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/", incoming.headers.get("Authorization", ""))
         key, region, service = signed.groups() if signed else ("", "", "")
         if target := incoming.headers.get("X-Amz-Target"):
             action, fields = target.partition(".")[2], json.loads(content)
+        elif service == "scheduler":
+            action, fields = read_request(incoming, content)
         elif service == "s3":
             action, fields = incoming.method, {"path": incoming.path, "query": incoming.query_string, "body": content}
         else:
@@ -185,7 +260,10 @@ class Aws(Emulator):
         self.record(Request(f"{service}:{action}", region, fields))
         with self._lock:
             try:
-                self._authorize(key, service, incoming)
+                if service in ("ec2", "scheduler") and self.strikes("denied", region):
+                    raise _denial(service)
+                if key not in ("test", "admin") and not self._node_may(key, service, action, region, fields):
+                    raise _denial(service)
                 if key == "test":
                     self.needed.update(_permissions(service, action, fields))
                 response = self._answer(service, action, region, fields, forward)
@@ -207,6 +285,8 @@ class Aws(Emulator):
     def _answer(self, service, action, region, fields, forward):
         if service == "ec2":
             return self.ec2.handle(action, region, fields, forward)
+        if service == "scheduler":
+            return self.scheduler.handle(action, region, fields)
         if service == "s3":
             return self._s3(action, fields, forward)
         if action == "RemoveRoleFromInstanceProfile" and not _holds_a_role(fields["InstanceProfileName"]):
@@ -233,25 +313,27 @@ class Aws(Emulator):
         s3 = backend("s3", "aws")
         if fields["path"].startswith("/v20180820/tags/"):
             tags = s3.get_bucket_tagging(fields["path"].rpartition(":")[2])["Tags"]
-            listed = "".join(f"<Tag>{xml(tag)}</Tag>" for tag in tags)
-            return Response(f"<ListTagsForResourceResult><Tags>{listed}</Tags></ListTagsForResourceResult>")
+            items = "".join(f"<Tag>{xml(tag)}</Tag>" for tag in tags)
+            return Response(f"<ListTagsForResourceResult><Tags>{items}</Tags></ListTagsForResourceResult>")
+        about_objects = fields["path"].strip("/").count("/") or b"list-type" in fields["query"]
+        if about_objects and self.strikes("bucket"):
+            raise S3Refusal("ServiceUnavailable", "Please try again.", 503)
         response = forward()
         if fields["body"].startswith(b"<CreateBucketConfiguration"):
             pairs = re.findall("<Key>(.*?)</Key><Value>(.*?)</Value>", fields["body"].decode())
             s3.put_bucket_tagging(fields["path"][1:], dict(pairs))
         return response
 
-    def _authorize(self, key, service, incoming):
+    def _node_may(self, key, service, action, region, fields):
         """A node's key is its instance's id, and may do what its role's policy says."""
-        if key in ("test", "admin"):
-            return
         raw = next((raw for each, raw in self.ec2.live() if each.id == key), {})
         profile = backend("iam", "aws").instance_profiles.get(raw.get("IamInstanceProfile.Name"))
-        policies = [text for role in (profile.roles if profile else []) for text in role.policies.values()]
-        action = S3_ACTIONS.get(incoming.method) if incoming.path.count("/") > 1 else "s3:ListBucket"
-        if service != "s3" or not any(
-            action in rule["Action"] and fnmatch.fnmatchcase(f"arn:aws:s3:::{incoming.path[1:]}", rule["Resource"])
-            for text in policies
-            for rule in json.loads(text)["Statement"]
-        ):
-            raise Refusal("AccessDenied", "Access Denied", 403)
+        roles = profile.roles if profile else []
+        if service == "s3":
+            needed = S3_ACTIONS.get(action) if fields["path"].count("/") > 1 else "s3:ListBucket"
+            tagging = "Tagging" if fields["query"].startswith(b"tagging") else ""
+            return _allows(roles, f"{needed}{tagging}", f"arn:aws:s3:::{fields['path'][1:]}")
+        if service == "scheduler":
+            return all(_allows(roles, *needed) for needed in _permissions(service, action, fields))
+        names = listed(fields, "(InstanceId|ResourceId)")
+        return bool(names) and all(self._may_touch(roles, f"{service}:{action}", region, name) for name in names)

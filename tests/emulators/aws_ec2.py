@@ -263,6 +263,11 @@ class Ec2:
             self.end(self.backend(region).get_instance(name))
         return reply("TerminateInstances")
 
+    def StopInstances(self, region, fields, forward):
+        if any(each.id in listed(fields, "InstanceId") and self.is_spot(raw) for each, raw in self.live()):
+            raise Refusal("UnsupportedOperation", "You can't stop a Spot Instance that has a one-time request.")
+        return forward()
+
     def ReleaseAddress(self, region, fields, forward):
         for address in self.backend(region).addresses:
             in_use = any(address.eni in each.nics.values() for each, _ in self.live())

@@ -142,6 +142,10 @@ class Gcp(Emulator):
             self._authorize(token, request)
             if service is self.compute and self.strikes("throttle", region, [values.get("zone")]):
                 raise Refusal(403, "rateLimitExceeded", THROTTLED)
+            if request.action.startswith("storage.objects.") and self.strikes("bucket"):
+                raise Refusal(503, "backendError", "The service is unavailable.")
+            if service is self.compute and self.strikes("denied", region):
+                raise Refusal(403, "forbidden", f"Required '{action}' permission")
             if request.action == "compute.instances.insert":
                 self._inserts[f"{path_of(url.path)}/{body['name']}"] = body
             return copy.deepcopy(service.handle(request))
@@ -162,7 +166,7 @@ class Gcp(Emulator):
         if email not in self.iam.accounts:
             raise Refusal(401, "authError", "Request had invalid authentication credentials.")
         target = f"buckets/{request.values['bucket']}" if "bucket" in request.values else path_of(request.path)
-        permission = request.action.replace("objects.insert", "objects.create")
+        permission = request.action.replace("objects.insert", "objects.create").replace(".patch", ".update")
         if not self.iam.allows(email, permission, target):
             raise Refusal(403, "forbidden", f"Required '{permission}' permission for '{target}'")
 
@@ -180,6 +184,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         cloud, status, content = self.server.cloud, 200, self._content()
+        if len(content) < int(self.headers.get("Content-Length", 0)):
+            self.close_connection = True
+            return
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         try:
             reply = cloud.serve(self.command, urlsplit(self.path), token, content)

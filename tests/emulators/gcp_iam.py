@@ -9,7 +9,7 @@ from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
 OBJECTS = {f"storage.objects.{action}" for action in ("create", "delete", "get", "list", "update")}
 PREDEFINED = {
     "roles/storage.objectUser": OBJECTS,
-    "roles/compute.instanceAdmin.v1": {"compute.instances.delete", "compute.instances.get"},
+    "roles/compute.instanceAdmin.v1": {f"compute.instances.{each}" for each in ("delete", "get", "setLabels", "stop")},
 }
 # The one form of condition that is understood here.
 CONDITION = re.compile(r'resource\.name\.extract\("/instances/\{name\}"\)\.startsWith\("([^"]+)"\)')

@@ -21,6 +21,8 @@ class Storage:
         self.buckets = {}
         self.objects = {}
         """Bucket name to object name to content."""
+        self.custom_times = {}
+        """By bucket name and object name, for the objects that have one."""
         self._described = {}
 
     def create_bucket(self, body):
@@ -76,6 +78,7 @@ class Storage:
             if query.get("uploadType") != "media":
                 raise Violation("The emulator takes only uploadType=media")
             objects[query["name"]] = request.content
+            self.custom_times.pop((bucket, query["name"]), None)
             self._described[bucket, query["name"]] = _now()
             return self._describe(bucket, query["name"])
         name = request.values["object"]
@@ -83,7 +86,11 @@ class Storage:
             raise not_found(f"{bucket}/{name}")
         if action == "delete":
             del objects[name]
+            self.custom_times.pop((bucket, name), None)
             return None
+        if action == "patch" and "customTime" in request.body:
+            self.custom_times[bucket, name] = request.body["customTime"]
+            return self._describe(bucket, name)
         if action != "get":
             raise Violation(f"The emulator has no {request.action}")
         return objects[name] if query.get("alt") == "media" else self._describe(bucket, name)
@@ -96,6 +103,7 @@ class Storage:
             "size": str(len(content)),
             "md5Hash": base64.b64encode(hashlib.md5(content).digest()).decode(),
             "updated": self._described.get((bucket, name)) or _now(),
+            **({"customTime": self.custom_times[bucket, name]} if (bucket, name) in self.custom_times else {}),
         }
 
     def _list(self, bucket, query):

@@ -16,7 +16,7 @@ from gpupool.clouds.contract import CLUSTER_TYPE, group_name, name_part, require
 from gpupool.clouds.landing import land
 from gpupool.clouds.memory import Memory
 from gpupool.clouds.owner import owner
-from gpupool.clouds.registry import check_folder, register
+from gpupool.clouds.registry import check_folder, register, remember
 from gpupool.images.user_data import NODE_ROOT, NODE_USER
 from gpupool.keys import new_link_key, ssh_key
 from gpupool.placement import PoolPlacement, place
@@ -69,7 +69,7 @@ class GpuCluster(pulumi.ComponentResource):
         self._local_devices = 0
         # Remembered, since OpenSSH's format writes the same key differently each time.
         client = Memory(f"{prefix}.client-key", ssh_key(secret["seed"], "client")[0], self, who["id"], secret=True)
-        stored = {
+        stored: dict[str, Any] = {
             "format": inventory.FORMAT,
             "name": pulumi.get_stack(),
             "id": who["id"],
@@ -82,6 +82,8 @@ class GpuCluster(pulumi.ComponentResource):
                 "backstop_seconds": next((each.backstop for each in self._declared.values() if each.backstop), None),
             },
         }
+        if not pulumi.runtime.is_dry_run():
+            remember(who["id"], storage=stored["storage"], places=[placed.place for placed in self.placed])
         self.inventory = stored
         self.register_outputs({inventory.OUTPUT: stored})
 

@@ -43,6 +43,11 @@ class Placed:
         return self.pool.label_of(self.group)
 
     @property
+    def place(self) -> list[str]:
+        """Where to ask the cloud about it: the cloud, with the project on GCP and the region on AWS."""
+        return [self.spec.cloud, self.landing.details.get("project", self.landing.region)]
+
+    @property
     def ubuntu(self) -> str:
         return (self.spec.image or ImageSpec()).release
 

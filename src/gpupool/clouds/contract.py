@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 from urllib.parse import quote
 
-from gpupool.errors import ProvisionError, SpecError
+from gpupool.errors import CouldNotLook, ProvisionError, SpecError
 from gpupool.proxy import exempt_loopback
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ POOL_TAG = "gpupool-pool"
 SETUP_TAG = "gpupool-setup"
 REPLACES_TAG = "gpupool-replaces"
 """The stopped or ending instance that a node takes over from. Pulumi sees no other difference between the two."""
+UNSAVED_TAG = "gpupool-unsaved"
+"""On an instance that was stopped, not deleted, because its disk has the only copy of some results."""
 CLUSTER_TYPE = "gpupool:index:Cluster"
 BILLING = ("instance", "reservation", "address")
 _EXTRAS = {"aws": ["pulumi_aws", "boto3"], "gcp": ["pulumi_gcp", "googleapiclient"]}
@@ -38,6 +41,17 @@ def name_part(text: str) -> str:
 def group_name(pool: str, region: str | None) -> str:
     """What the logical names of a group's resources share. Failover reads it back."""
     return f"pool.{name_part(pool)}.{region or 'all'}"
+
+
+class CloudError(ProvisionError):
+    """A request to a cloud failed."""
+
+    def __init__(self, message: str, denied: bool = False, no_credentials: bool = False) -> None:
+        super().__init__(message)
+        self.denied = denied
+        """The account or its organisation forbids the request, so asking again will not help."""
+        self.no_credentials = no_credentials
+        """This machine has no credentials for the cloud."""
 
 
 class Unfit(ProvisionError):
@@ -86,11 +100,49 @@ class Found:
     usd_per_hour: float | None = 0.0
     """None is unknown."""
     started: float | None = None
+    """When a running instance was launched, or a reservation made."""
     project: str | None = None
     zone: str | None = None
 
     def __str__(self) -> str:
         return f"{self.cloud} {self.kind} {self.id}" + (f" in {self.region}" if self.region else "")
+
+
+class PartlySeen(CouldNotLook):
+    """Some of a cloud's regions or listings did not answer. There may be more than `found`."""
+
+    def __init__(self, found: list[Found], causes: dict[str, CloudError]) -> None:
+        places: dict[str, list[str]] = {}
+        for place, cause in sorted(causes.items()):
+            places.setdefault(str(cause), []).append(place)
+        lines = [f"Could not look at {', '.join(names)}: {cause}" for cause, names in places.items()]
+        super().__init__("\n".join(lines))
+        self.found = found
+        self.causes = causes
+        """The error of each place that was not seen."""
+
+
+@dataclass
+class Survey:
+    """Collects what a search of a cloud finds, and the places where it could not look."""
+
+    found: list[Found] = field(default_factory=list)
+    causes: dict[str, CloudError] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def looking_at(self, place: str) -> Iterator[None]:
+        """A failure inside is recorded, and the search goes on. Without credentials there is no point in that."""
+        try:
+            yield
+        except CloudError as error:
+            if error.no_credentials:
+                raise
+            self.causes[place] = error
+
+    def result(self) -> list[Found]:
+        if self.causes:
+            raise PartlySeen(self.found, self.causes)
+        return self.found
 
 
 @dataclass(frozen=True)
@@ -143,13 +195,21 @@ class Account(Protocol):
     def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
         """What one stack, or any, has in these regions (None is all) and globally.
 
-        What goes away with something listed, such as an attached disk, is left out.
+        What goes away with something listed, such as an attached disk, is left out. It goes on past a region or a
+        listing that fails, and raises PartlySeen at the end.
         """
 
     def remove(self, found: Sequence[Found]) -> None:
         """Delete these in a workable order. After a failure it goes on, and raises at the end.
 
-        When it returns they are gone, except for instances that `ending` lists.
+        When it returns they are gone, except for instances that `ending` lists. An instance that could not be
+        deleted keeps its backstop.
+        """
+
+    def stop(self, found: Sequence[Found]) -> None:
+        """Tag the instances among these as unsaved, and stop them, so that their boot disks stay.
+
+        After a failure it goes on, and raises at the end.
         """
 
     def classify(self, error: str, site: Site, nodes: int) -> Refusal:

@@ -13,6 +13,8 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import glob
+import hashlib
+import hmac
 import json
 import os
 import subprocess
@@ -21,9 +23,15 @@ import time
 import urllib.request
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 SETUP_SECONDS = 3600
 SAVE_SECONDS = 600
+# An update of a schedule resets each of these that it leaves out.
+SCHEDULE_FIELDS = (
+    *("ScheduleExpression", "ScheduleExpressionTimezone", "FlexibleTimeWindow", "Target"),
+    *("State", "ActionAfterCompletion", "Description"),
+)
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -44,6 +52,26 @@ def metadata(cloud: str, path: str) -> str:
 
 def google_token() -> str:
     return json.loads(metadata("gcp", "instance/service-accounts/default/token"))["access_token"]
+
+
+def sign_v4(
+    method: str, url: str, region: str, service: str, keys: dict[str, str], payload_hash: str, now: float
+) -> dict[str, str]:
+    """The headers that sign a request to AWS. The URL must be in canonical form: quoted, with its query sorted."""
+    parts, stamp = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    headers = {"host": parts.netloc, "x-amz-content-sha256": payload_hash, "x-amz-date": stamp}
+    if keys.get("Token"):
+        headers["x-amz-security-token"] = keys["Token"]
+    listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
+    request = "\n".join([method, parts.path, parts.query, listed, ";".join(headers), payload_hash])
+    scope = [stamp[:8], region, service, "aws4_request"]
+    text = f"AWS4-HMAC-SHA256\n{stamp}\n{'/'.join(scope)}\n{hashlib.sha256(request.encode()).hexdigest()}"
+    signed = f"AWS4{keys['SecretAccessKey']}".encode()
+    for step in [*scope, text]:
+        signed = hmac.digest(signed, step.encode(), "sha256")
+    proof = f"SignedHeaders={';'.join(headers)}, Signature={signed.hex()}"
+    credential = "/".join([keys["AccessKeyId"], *scope])
+    return {**headers, "Authorization": f"AWS4-HMAC-SHA256 Credential={credential}, {proof}"}
 
 
 def modified(path: Path | str) -> float:

@@ -38,7 +38,7 @@ def named_bucket(context: Context, account: Account) -> dict[str, Any]:
 def _statements(url: str) -> list[dict[str, Any]]:
     bucket, _, folder = url.removeprefix("s3://").strip("/").partition("/")
     objects = f"{folder}/*" if folder else "*"
-    actions = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+    actions = ["s3:GetObject", "s3:PutObject", "s3:PutObjectTagging", "s3:DeleteObject", "s3:AbortMultipartUpload"]
     return [
         {"Effect": "Allow", "Action": actions, "Resource": f"arn:aws:s3:::{bucket}/{objects}"},
         # Without this, S3 calls a missing object forbidden.

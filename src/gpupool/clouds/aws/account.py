@@ -16,8 +16,6 @@ from gpupool.spec import PoolSpec
 
 # AWS starts to terminate a Capacity Block's instances this long before its end.
 _BLOCK_WIND_DOWN = datetime.timedelta(minutes=30)
-# What S3 calls the location of buckets in its two oldest regions.
-_OLD_LOCATIONS = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
 
 
 class Account:
@@ -104,8 +102,7 @@ class Account:
                 raise ProvisionError(f"There is no instance profile {name}. Check `instance_profile`.") from None
 
     def bucket_region(self, name: str) -> str:
-        location = self.session.call("s3", None, "get_bucket_location", Bucket=name).get("LocationConstraint")
-        return _OLD_LOCATIONS.get(location, location)
+        return self.session.bucket_region(name)
 
     def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
         return quotas.quotas(self.session, pool, site, nodes, stack_id)
@@ -125,6 +122,9 @@ class Account:
 
     def remove(self, found: Sequence[Found]) -> None:
         sweeping.remove(self.session, found)
+
+    def stop(self, found: Sequence[Found]) -> None:
+        sweeping.stop(self.session, found)
 
     def classify(self, error: str, site: Site, nodes: int) -> Refusal:
         return refusals.classify(error, site, nodes)

@@ -12,17 +12,20 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from gpupool.errors import ProvisionError
+from gpupool.clouds.contract import CloudError
 
 Described = dict[str, Any]
 """One item of a reply, as boto3 gives it."""
 NO_CREDENTIALS = "No AWS credentials were found. Run `aws login` or `aws configure`, or set AWS_PROFILE."
 _BAD_CREDENTIALS = ("AuthFailure", "InvalidClientTokenId", "ExpiredToken", "RequestExpired", "SignatureDoesNotMatch")
+# What S3 calls the location of buckets in its two oldest regions.
+_OLD_LOCATIONS = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
+_DENIALS = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException", "OptInRequired")
 
 
-class AwsError(ProvisionError):
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
+class AwsError(CloudError):
+    def __init__(self, message: str, code: str = "", no_credentials: bool = False) -> None:
+        super().__init__(message, denied=code in _DENIALS, no_credentials=no_credentials)
         self.code = code
 
     @property
@@ -39,7 +42,7 @@ def _translated(action: str) -> Iterator[None]:
     try:
         yield
     except NoCredentialsError:
-        raise AwsError(NO_CREDENTIALS) from None
+        raise AwsError(NO_CREDENTIALS, no_credentials=True) from None
     except ClientError as error:
         code, text = error.response["Error"].get("Code", ""), error.response["Error"].get("Message", "")
         remedy = " Renew your credentials." if code in _BAD_CREDENTIALS else ""
@@ -74,6 +77,10 @@ class Session:
     def instances(self, region: str | None, **arguments: object) -> list[Described]:
         reply = self.call("ec2", region, "describe_instances", **arguments)
         return [each for batch in reply.get("Reservations", []) for each in batch["Instances"]]
+
+    def bucket_region(self, name: str) -> str:
+        location = self.call("s3", None, "get_bucket_location", Bucket=name).get("LocationConstraint")
+        return _OLD_LOCATIONS.get(location, location)
 
     def credentials(self) -> dict[str, str]:
         with _translated("credentials"), self._lock:

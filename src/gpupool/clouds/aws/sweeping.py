@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gpupool.clouds.aws.instances import instances_of, tagged
+from gpupool.clouds.aws.schedules import backstop_role_name, disable_schedule, schedule_name, schedules_of
 from gpupool.clouds.aws.session import AwsError, Session, tags_of
-from gpupool.clouds.contract import ID_TAG, Found, list_price
+from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, Found, Survey, list_price
 from gpupool.errors import ProvisionError
 
 ADDRESS_USD_PER_HOUR = 0.005
@@ -27,51 +28,101 @@ _NETWORK = {
     "network": ("vpcs", "VpcId", "delete_vpc"),
 }
 _HELD_BY_INSTANCES = ("placement group", "security group", "subnet", "gateway", "network")
-_ORDER = ["instance", "reservation", *_NETWORK, "instance profile", "role", "bucket"]
+_ORDER = ["instance", "schedule", "reservation", *_NETWORK, "instance profile", "role", "bucket"]
 
 
 def _ours(found: list[Found], stack_id: str | None) -> list[Found]:
     return [each for each in found if ID_TAG in each.tags and stack_id in (None, each.tags[ID_TAG])]
 
 
-def _regional(session: Session, region: str, stack_id: str | None) -> list[Found]:
-    found = [each.found() for each in instances_of(session, region, stack_id) if each.state != "ending"]
+def _instances(session: Session, region: str, stack_id: str | None) -> list[Found]:
+    return [each.found() for each in instances_of(session, region, stack_id) if each.state != "ending"]
+
+
+def _reservations(session: Session, region: str, stack_id: str | None) -> list[Found]:
+    found = []
     # Reservations cannot be filtered by tag.
     for each in session.call("ec2", region, "describe_capacity_reservations").get("CapacityReservations", []):
         if each["State"] in ("active", "pending", "scheduled"):
             price = list_price("aws", each["InstanceType"])
             idle = price and price * each["AvailableInstanceCount"]
-            found.append(Found("aws", "reservation", each["CapacityReservationId"], region, tags_of(each), idle))
+            made = each.get("CreateDate") or each.get("StartDate")
+            started = made.timestamp() if made else None
+            name = each["CapacityReservationId"]
+            found.append(Found("aws", "reservation", name, region, tags_of(each), idle, started))
+    return found
+
+
+def _networks(session: Session, region: str, stack_id: str | None) -> list[Found]:
+    found = []
     for kind, (listing, key, _) in _NETWORK.items():
         reply = session.call("ec2", region, f"describe_{listing}", Filters=tagged(stack_id))
         for each in reply.get(listing.title().replace("_", ""), []):
             idle = ADDRESS_USD_PER_HOUR if kind == "address" and not each.get("AssociationId") else 0
             found.append(Found("aws", kind, each[key], region, tags_of(each), idle))
-    return _ours(found, stack_id)
+    return found
 
 
-def _global(session: Session, stack_id: str | None) -> Iterator[Found]:
-    prefix = f"gpupool-{stack_id or ''}"
+def _regional(session: Session, region: str, stack_id: str | None) -> Survey:
+    survey = Survey()
+    listings = {"instances": _instances, "reservations": _reservations, "networks": _networks}
+    for what, listing in {**listings, "schedules": schedules_of}.items():
+        with survey.looking_at(f"{what} in {region}"):
+            survey.found += _ours(listing(session, region, stack_id), stack_id)
+    return survey
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    """A listing can still name what has just been deleted."""
+    try:
+        yield
+    except AwsError as error:
+        if not error.is_absence:
+            raise
+
+
+def _bucket(session: Session, name: str, stack_id: str | None) -> Found:
+    region = session.bucket_region(name)
+    # A bucket is tagged only after it is made, so the stack that asks knows its own by name.
+    tags = {ID_TAG: stack_id} if stack_id else {}
+    try:
+        tags |= tags_of(session.call("s3", region, "get_bucket_tagging", Bucket=name), "TagSet")
+    except AwsError as error:
+        if error.code != "NoSuchTagSet":
+            raise
+    return Found("aws", "bucket", name, region, tags)
+
+
+def _global(session: Session, stack_id: str | None) -> Survey:
+    survey, prefix = Survey(), f"gpupool-{stack_id or ''}"
     for kind, listing, key in [("instance profile", "instance_profile", "InstanceProfile"), ("role", "role", "Role")]:
-        for each in session.call("iam", None, f"list_{listing}s", PathPrefix="/gpupool/").get(f"{key}s", []):
-            if (name := each[f"{key}Name"]).startswith(prefix):
-                tags = tags_of(session.call("iam", None, f"get_{listing}", **{f"{key}Name": name})[key])
-                yield Found("aws", kind, name, None, tags)
-    for bucket in session.call("s3", None, "list_buckets").get("Buckets", []):
-        if bucket["Name"].startswith(prefix) and re.fullmatch("gpupool-[0-9a-f]{12}", bucket["Name"]):
-            # A bucket is tagged only after it is made, so the stack that asks knows its own by name.
-            tags = {ID_TAG: stack_id} if stack_id else {}
-            with contextlib.suppress(AwsError):
-                tags |= tags_of(session.call("s3", None, "get_bucket_tagging", Bucket=bucket["Name"]), "TagSet")
-            yield Found("aws", "bucket", bucket["Name"], None, tags)
+        with survey.looking_at(f"{kind}s"):
+            listed = session.call("iam", None, f"list_{listing}s", PathPrefix="/gpupool/").get(f"{key}s", [])
+            for name in [each[f"{key}Name"] for each in listed if each[f"{key}Name"].startswith(prefix)]:
+                with _unless_absent():
+                    tags = tags_of(session.call("iam", None, f"get_{listing}", **{f"{key}Name": name})[key])
+                    survey.found.append(Found("aws", kind, name, None, tags))
+    with survey.looking_at("buckets"):
+        for name in [each["Name"] for each in session.call("s3", None, "list_buckets").get("Buckets", [])]:
+            if name.startswith(prefix) and re.fullmatch("gpupool-[0-9a-f]{12}", name):
+                with survey.looking_at(f"bucket {name}"), _unless_absent():
+                    survey.found.append(_bucket(session, name, stack_id))
+    survey.found = _ours(survey.found, stack_id)
+    return survey
 
 
 def find(session: Session, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
+    survey = Survey()
     if regions is None:
-        regions = [each["RegionName"] for each in session.call("ec2", None, "describe_regions")["Regions"]]
+        with survey.looking_at("the list of regions"):
+            regions = [each["RegionName"] for each in session.call("ec2", None, "describe_regions")["Regions"]]
     with ThreadPoolExecutor(8) as threads:
-        regional = [each for found in threads.map(lambda r: _regional(session, r, stack_id), regions) for each in found]
-    return regional + _ours([*_global(session, stack_id)], stack_id)
+        parts = [*threads.map(lambda region: _regional(session, region, stack_id), regions or [])]
+    for part in [*parts, _global(session, stack_id)]:
+        survey.found += part.found
+        survey.causes |= part.causes
+    return survey.result()
 
 
 def _delete(session: Session, each: Found) -> None:
@@ -84,6 +135,9 @@ def _delete(session: Session, each: Found) -> None:
         for instance in session.instances(each.region, InstanceIds=[each.id]):
             if request := instance.get("SpotInstanceRequestId"):
                 call("ec2", "cancel_spot_instance_requests", SpotInstanceRequestIds=[request])
+    elif each.kind == "schedule":
+        group, _, name = each.id.partition("/")
+        call("scheduler", "delete_schedule", GroupName=group, Name=name)
     elif each.kind == "reservation":
         call("ec2", "cancel_capacity_reservation", CapacityReservationId=each.id)
     elif each.kind == "instance profile":
@@ -124,15 +178,43 @@ def _await_termination(session: Session, found: list[Found]) -> None:
             time.sleep(3)
 
 
+def _backstop_of(instance: Found) -> set[str]:
+    """The ids of the schedule and the role that would end an instance."""
+    stack_id = instance.tags[ID_TAG]
+    return {f"default/{schedule_name(stack_id, instance.id)}", backstop_role_name(stack_id)}
+
+
 def remove(session: Session, found: Sequence[Found]) -> None:
     failures = []
+    still_needed: set[str] = set()
     for kind in _ORDER:
-        for each in [each for each in found if each.kind == kind]:
+        for each in [each for each in found if each.kind == kind and each.id not in still_needed]:
             try:
-                _delete(session, each)
+                with _unless_absent():
+                    _delete(session, each)
             except AwsError as error:
-                failures += [] if error.is_absence else [f"{each}: {error}"]
+                failures.append(f"{each}: {error}")
+                if kind == "instance":
+                    still_needed |= _backstop_of(each)
         if kind == "address":
-            _await_termination(session, [each for each in found if each.kind in _HELD_BY_INSTANCES])
+            try:
+                _await_termination(session, [each for each in found if each.kind in _HELD_BY_INSTANCES])
+            except AwsError as error:
+                failures.append(f"what ending instances stand in: {error}")
     if failures:
         raise ProvisionError("Could not remove " + "\n".join(failures))
+
+
+def stop(session: Session, found: Sequence[Found]) -> None:
+    failures = []
+    tag = {"Key": UNSAVED_TAG, "Value": "true"}
+    for each in [each for each in found if each.kind == "instance"]:
+        try:
+            session.call("ec2", each.region, "create_tags", Resources=[each.id], Tags=[tag])
+            session.call("ec2", each.region, "stop_instances", InstanceIds=[each.id])
+            # Last, so that an instance that cannot stop, as a spot one cannot, keeps its backstop.
+            disable_schedule(session, each)
+        except AwsError as error:
+            failures.append(f"{each}: {error}")
+    if failures:
+        raise ProvisionError("Could not stop " + "\n".join(failures))

@@ -152,5 +152,8 @@ class Account:
     def remove(self, found: Sequence[Found]) -> None:
         sweeping.remove(self.session, found)
 
+    def stop(self, found: Sequence[Found]) -> None:
+        sweeping.stop(self.session, found)
+
     def classify(self, error: str, site: Site, nodes: int) -> Refusal:
         return refusals.classify(error, site, nodes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +18,7 @@ import httplib2
 from googleapiclient import discovery
 from googleapiclient.errors import HttpError
 
-from gpupool.errors import ProvisionError
+from gpupool.clouds.contract import CloudError
 
 NO_CREDENTIALS = "No usable GCP credentials were found. Run `gcloud auth application-default login`."
 _PROJECT_SETTINGS = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
@@ -30,9 +31,11 @@ _APIS = {
 }
 
 
-class GcpError(ProvisionError):
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
+class GcpError(CloudError):
+    def __init__(self, message: str, status: int = 0, no_credentials: bool = False) -> None:
+        # GCP sends a rate limit as a 403 too.
+        throttled = re.search("Quota exceeded|Rate Limit", message, re.IGNORECASE)
+        super().__init__(message, denied=status == 403 and not throttled, no_credentials=no_credentials)
         self.status = status
 
 
@@ -40,6 +43,8 @@ class GcpError(ProvisionError):
 def _translated() -> Iterator[None]:
     try:
         yield
+    except google.auth.exceptions.DefaultCredentialsError:
+        raise GcpError(NO_CREDENTIALS, no_credentials=True) from None
     except google.auth.exceptions.GoogleAuthError:
         raise GcpError(NO_CREDENTIALS) from None
     except HttpError as error:

@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpupool.clouds.contract import ID_TAG, Found, list_price
+from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, Found, Survey, list_price
 from gpupool.clouds.gcp.session import GcpError, Session
 from gpupool.errors import ProvisionError
 
@@ -67,6 +67,7 @@ def listed(session: Session, kind: str, stack_id: str | None) -> Iterator[Found]
             held = each["specificReservation"]
             price = _machine_price(held["instanceProperties"])
             price = price and price * (int(held["count"]) - int(held.get("inUseCount", 0)))
+            started = moment(each["creationTimestamp"])
         zone = last(each.get("zone", ""))
         region = zone[:-2] or last(each.get("region", "")) or None
         path = each["selfLink"][each["selfLink"].index("projects/") :]
@@ -74,17 +75,20 @@ def listed(session: Session, kind: str, stack_id: str | None) -> Iterator[Found]
 
 
 def find(session: Session, stack_id: str | None) -> list[Found]:
-    project = session.project
-    found = [each for kind in _COMPUTE for each in listed(session, kind, stack_id)]
+    project, survey = session.project, Survey()
+    for kind in _COMPUTE:
+        with survey.looking_at(f"each {kind} of {project}"):
+            # One by one, so that the pages before a failure count.
+            for found in listed(session, kind, stack_id):
+                survey.found.append(found)
     accounts = session.items("iam.projects.serviceAccounts.list", "accounts", name=f"projects/{project}")
     buckets = session.items("storage.buckets.list", project=project, prefix="gpupool-")
     for kind, items in [("service account", accounts), ("bucket", buckets)]:
-        found += [
-            Found("gcp", kind, each["name"], None, tags, project=project)
-            for each in items
-            if (tags := _tags(each, stack_id))
-        ]
-    return found
+        with survey.looking_at(f"each {kind} of {project}"):
+            for each in items:
+                if tags := _tags(each, stack_id):
+                    survey.found.append(Found("gcp", kind, each["name"], None, tags, project=project))
+    return survey.result()
 
 
 def _revoke_grants(session: Session, email: str) -> None:
@@ -139,3 +143,25 @@ def remove(session: Session, found: Sequence[Found]) -> None:
                     session.finish(operation)
     if failures:
         raise ProvisionError("Could not remove " + "\n".join(failures))
+
+
+def stop(session: Session, found: Sequence[Found]) -> None:
+    failures, stopping = [], []
+    for each in [each for each in found if each.kind == "instance"]:
+        _, project, _, zone, _, name = each.id.split("/")
+        which = {"project": project, "zone": zone, "instance": name}
+        try:
+            instance = session.call("compute.instances.get", **which)
+            labels = {**instance["labels"], UNSAVED_TAG: "true"}
+            body = {"labels": labels, "labelFingerprint": instance["labelFingerprint"]}
+            session.finish(session.call("compute.instances.setLabels", **which, body=body))
+            stopping.append((each, session.call("compute.instances.stop", **which, discardLocalSsd=True)))
+        except GcpError as error:
+            failures.append(f"{each}: {error}")
+    for each, operation in stopping:
+        try:
+            session.finish(operation)
+        except GcpError as error:
+            failures.append(f"{each}: {error}")
+    if failures:
+        raise ProvisionError("Could not stop " + "\n".join(failures))
