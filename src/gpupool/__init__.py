@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpupool.errors import GpuPoolError, JobError, NodeError, ProvisionError, SpecError
+from gpupool.errors import CouldNotLook, GpuPoolError, JobError, NodeError, ProvisionError, SpecError
 
 if TYPE_CHECKING:
     from gpupool import runtime
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Cluster", "ClusterSpec", "Compute", "GPUType", "GpuPoolError", "ImageSpec", "Job", "JobError", "NodeError",
-    "PoolSpec", "ProvisionError", "Runner", "SpecError", "Stack", "attach", "create_software_environment",
+    "Cluster", "ClusterSpec", "Compute", "CouldNotLook", "GPUType", "GpuPoolError", "ImageSpec", "Job", "JobError",
+    "NodeError", "PoolSpec", "ProvisionError", "Runner", "SpecError", "Stack", "attach", "create_software_environment",
     "distributed", "function", "launch", "list_instance_types", "ray_launch", "runtime",
 ]  # fmt: skip
 

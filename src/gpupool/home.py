@@ -19,5 +19,5 @@ def home(*parts: str) -> Path:
 
 def write_private(path: Path, content: str | bytes) -> Path:
     """Replace a file in one step, readable by its owner alone."""
-    write_whole(path, [content.encode() if isinstance(content, str) else content])
+    write_whole(path, [content.encode() if isinstance(content, str) else content], durable=True)
     return path

@@ -16,7 +16,7 @@ from tests.support.packages import write_files
 def test_no_virtual_environment_comes_home(tmp_path, place):
     store, output = Store(tmp_path), tmp_path / "job" / "output"
     (store.blobs / "empty").write_text(json.dumps({}))
-    with Workdirs(tmp_path, store).borrow("empty", "a", "project", output) as code:
+    with Workdirs(tmp_path, store).borrow("empty", "a", "project", output, print) as code:
         run(sys.executable, "-m", "venv", "--without-pip", code / "project" / place)
         write_files(code / "project", {"model.pt": "", "tools/log": "", "env/conda-meta/history": "", "env/lib/a": ""})
     assert listing(output).keys() == {"model.pt", "tools/log"}

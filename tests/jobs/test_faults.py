@@ -246,7 +246,7 @@ def test_a_node_answers_only_those_who_hold_the_link_key(project):
     (project / "other.pem").write_text(new_link_key())
     own, other = (tls_context(key, server=False) for key in (machines.root(0) / "link.pem", project / "other.pem"))
     other.load_verify_locations(machines.root(0) / "link.pem")
-    assert connect_peer("127.0.0.1", port, own).ask("known") == {"own": [], "copies": []}
+    assert connect_peer("127.0.0.1", port, own).ask("known") == {"own": [], "copies": [], "corrupt": []}
     with pytest.raises(LinkLost):
         connect_peer("127.0.0.1", port, other).ask("known")
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.hosts import retire
+from gpupool.clouds.retirement import LET_HOSTS_GO, retire
 from gpupool.ssh import command_line
 from tests.support.commands import run
 from tests.support.pools import Machines
@@ -139,6 +139,9 @@ def test_a_login_that_hangs_is_given_up(project, monkeypatch, capfd):
     monkeypatch.setattr("gpupool.session.LOGIN_SECONDS", 0.5)
     with pytest.raises(gp.NodeError, match="main-0 .* gave no answer in 0.5 s. Check that `ssh` runs a command"):
         machines.runner()
+    with pytest.raises(gp.CouldNotLook, match="gave no answer.*--discard"):
+        retire(machines.inventory().nodes[0].model_dump() | machines.access)
+    monkeypatch.setenv(LET_HOSTS_GO, "1")
     retire(machines.inventory().nodes[0].model_dump() | machines.access)
     assert "stays on 127.0.0.1: it gave no answer" in capfd.readouterr().err
 

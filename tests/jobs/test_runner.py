@@ -272,7 +272,7 @@ class TestCode:
 
         hows = ["nothing", "in place", "nothing", "links", "nothing"]
         assert [litter(how) for how in hows] == [(["data", "data/notes.txt", "settings.txt"], "1")] * 5
-        home = {path.name: path.read_text() for path in project.glob("gpupool_runs/*/*")}
+        home = {path.name: path.read_text() for path in project.glob("gpupool_runs/*/*") if path.is_file()}
         assert home == {"settings.txt": "2", "epoch-1": "weights", "latest": "weights"}
         assert (outside / "notes.txt").read_text() == "mine"
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import json
+import logging
 import os
 import resource
-import shutil
 import signal
 import socket
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,22 +20,19 @@ from pathlib import Path
 from typing import Any
 
 from gpupool.node import hardware, readers
-from gpupool.node.files import read_json, write_json, write_whole
+from gpupool.node.files import read_cache, write_json, write_whole
 from gpupool.node.head import Head
 from gpupool.node.job.plan import LAUNCH_PROTOCOL, PROGRAM
 from gpupool.node.jobs import KEEP_SECONDS, Jobs
 from gpupool.node.members import connect_peer, connect_socket, tls_context
 from gpupool.node.safekeeping import Archive, Deputy
+from gpupool.node.threads import in_background, log, logging_faults, repeat
 from gpupool.node.wire import PROTOCOL, SILENCE_SECONDS, Link, LinkLost, Message, Refused, trouble
 from gpupool.node.worker import FRESH_SECONDS, Worker
 
 PRUNE_SECONDS = 600
 LINGER_SECONDS = 5
 OCCUPIED_SECONDS = 3
-
-
-def _in_background(work: Callable[..., object], *arguments: Any) -> None:
-    threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
 class Agent:
@@ -43,6 +42,7 @@ class Agent:
         self.head = Head(self.worker, self.jobs, self._connect)
         self.archive, self.deputy = Archive(self.head), Deputy(self.head)
         self.jobs.watchers += [self.archive.note, self.deputy.note]
+        self.head.restore = self.archive.restore
         self.quit = threading.Event()
         self._port: int | None = None
         self._serving: set[Link] = set()
@@ -53,6 +53,7 @@ class Agent:
             "run_part": self.worker.run_part,
             "follow": functools.partial(readers.follow, self.jobs),
             "files": functools.partial(readers.send_job_files, self.jobs),
+            "kept_files": self.worker.kept.send,
         }
         self._questions: dict[str, Callable[..., Message]] = {
             "hello": self._hello,
@@ -70,25 +71,34 @@ class Agent:
             "known": self.jobs.known,
             "keep_copies": self.jobs.keep_copies,
             "mark_fetched": self.jobs.mark_fetched,
+            "kept": self.worker.kept.describe,
+            "mark_kept_fetched": self.worker.kept.mark_fetched,
+            "set_closed": self.head.set_closed,
+            "save": self._save,
+            "end": self._end,
         }
 
     def run(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.socket_path)
-        shutil.rmtree(self.root / "parts", ignore_errors=True)
+        os.makedirs(os.path.dirname(self.socket_path), 0o700, exist_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self.socket_path)
         listener.listen(512)
         if self.worker.settings:
             self._listen_to_peers()
             self.head.recover()
-        for work in (self.archive.run, self.deputy.run, self._prune, self._watch_occupied_cards):
-            _in_background(work)
-        _in_background(self._accept, listener, None)
+        repeat("saving to the bucket", self.archive.step, 0.01)
+        repeat("copying records", self.deputy.step, 0.05)
+        repeat("pruning", self._prune, PRUNE_SECONDS)
+        repeat("looking at the cards", self._watch_occupied_cards, OCCUPIED_SECONDS)
+        in_background(self._accept, listener, None)
         # It also leaves when its folder is removed.
         while not self.quit.wait(1) and os.path.exists(self.root / "agent.lock"):
             with contextlib.suppress(OSError):
                 os.utime(self.socket_path)  # against cleaners of /tmp
+                self.jobs.catch_up()
+            with logging_faults("keeping house"):
                 self._keep_house()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.socket_path)
@@ -96,10 +106,10 @@ class Agent:
 
     def _keep_house(self) -> None:
         worker = self.worker
-        worker.starter.tidy()
-        worker.workdirs.tidy()
         if worker.busy or self.head.busy:
             worker.lifetime.renew()
+        worker.starter.tidy()
+        worker.workdirs.tidy()
         if worker.settings and not worker.settings["boots"]:
             worker.lifetime.enforce()
         worker.leaving = worker.lifetime.leaving
@@ -117,22 +127,17 @@ class Agent:
                 self.quit.set()
 
     def _prune(self) -> None:
-        while True:
-            with contextlib.suppress(OSError, Refused):
-                self.jobs.prune()
-                if not self.worker.parts:
-                    before = time.time() - KEEP_SECONDS
-                    self.worker.store.prune([job.request["snapshot"] for job in [*self.jobs.active.values()]], before)
-                    self.worker.environments.prune(before)
-            time.sleep(PRUNE_SECONDS)
+        self.jobs.prune()
+        self.worker.kept.prune(KEEP_SECONDS)
+        if not self.worker.parts:
+            before = time.time() - KEEP_SECONDS
+            self.worker.store.prune([job.request["snapshot"] for job in [*self.jobs.active.values()]], before)
+            self.worker.environments.prune(before)
 
     def _watch_occupied_cards(self) -> None:
-        """Only while the pool is in use, since a queued job may be waiting for them."""
-        while True:
-            time.sleep(OCCUPIED_SECONDS)
-            with contextlib.suppress(OSError):
-                if self.worker.settings and self.worker.cards.occupied and self.worker.lifetime.idle_for < 30:
-                    self.worker.occupied_slots(FRESH_SECONDS)
+        """Survey the cards that others use, while a queued job may be waiting for them."""
+        if self.worker.settings and self.worker.cards.occupied and self.worker.lifetime.idle_for < 30:
+            self.worker.occupied_slots(FRESH_SECONDS)
 
     def _connect(self, member: Message) -> Link:
         if member["name"] == self.worker.name:
@@ -148,20 +153,24 @@ class Agent:
         settings = self.worker.settings
         if self._port or not settings["peers"]:
             return
-        write_whole(self.root / "link.pem", [settings["key"].encode()])
+        # Nothing is written twice, so that an agent also starts on a full disk.
+        key, port = self.root / "link.pem", read_cache(self.root / "port", 0)
+        if not key.exists() or key.read_bytes() != settings["key"].encode():
+            write_whole(key, [settings["key"].encode()])
         host = hardware.addresses_of(settings["host"])[0] if hardware.is_loopback(settings["host"]) else ""
         try:
-            listener = hardware.listen(host, read_json(self.root / "port", 0))
+            listener = hardware.listen(host, port)
         except OSError:
             listener = hardware.listen(host)
         self._port = listener.getsockname()[1]
-        write_json(self.root / "port", self._port)
-        _in_background(self._accept, listener, tls_context(self.root / "link.pem", server=True))
+        if self._port != port:
+            write_json(self.root / "port", self._port)
+        in_background(self._accept, listener, tls_context(self.root / "link.pem", server=True))
 
     def _accept(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         while True:
             try:
-                _in_background(self._serve, listener.accept()[0], tls)
+                in_background(self._serve, listener.accept()[0], tls)
             except OSError:
                 time.sleep(0.1)
 
@@ -191,6 +200,7 @@ class Agent:
         except Refused as refusal:
             return {"refused": str(refusal), "kind": refusal.kind}
         except Exception as error:
+            log.exception("A fault while answering %s", op)
             return {"refused": trouble(error), "kind": "setup"}
         finally:
             if op != "ping":
@@ -211,6 +221,7 @@ class Agent:
                 worker.lifetime.arm(settings["lifetime"], settings["idle_seconds"], afresh)
             worker.leaving = worker.lifetime.leaving
         if afresh:
+            self.head.set_closed(False)
             worker.lifetime.renew()
             worker.cards.refresh()
         return {**worker.facts(), "protocol": PROTOCOL, "launch_protocol": LAUNCH_PROTOCOL, "port": self._port}
@@ -224,6 +235,7 @@ class Agent:
         return {
             "idle_for": self.worker.lifetime.idle_for,
             "leaving": self.worker.leaving,
+            "closed": self.worker.closed,
             "unfit": self.worker.share.unfit,
             "occupied": self.worker.occupied_slots(),
             "launch_protocol": LAUNCH_PROTOCOL,
@@ -236,8 +248,21 @@ class Agent:
             self.worker.lifetime.change(**changes)
         return {**self.worker.lifetime.limits, "idle_for": self.worker.lifetime.idle_for}
 
+    def _save(self) -> Message:
+        """Save what is due now. `saved` says that nothing would be lost with this node's disk."""
+        has_bucket = bool(self.worker.settings.get("storage"))
+        unfetched = any(record["unfetched"] or not record["ended"] for record in self.jobs.records())
+        holds_results = unfetched or bool(self.worker.kept.folders())
+        return {"saved": self.archive.sync() and (has_bucket or not holds_results)}
+
+    def _end(self) -> Message:
+        """For a node whose machine stays on: take no more work, and leave. Its jobs' folders stay."""
+        self.worker.lifetime.end("its stack was being removed")
+        threading.Timer(0.05, self.quit.set).start()
+        return {}
+
     def _adopt(self, absent: list[str]) -> Message:
-        _in_background(self.archive.adopt, absent)
+        in_background(self.archive.adopt, absent)
         return {}
 
 
@@ -255,7 +280,11 @@ def main(root: str, socket_path: str) -> None:
     lock = os.open(f"{root}/agent.lock", os.O_RDWR | os.O_CREAT, 0o644)
     fcntl.flock(lock, fcntl.LOCK_EX)
     os.pwrite(lock, f"{os.getpid():<12}".encode(), 0)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    # With this the watchdog can start an agent for the last save.
+    with contextlib.suppress(OSError):
+        write_whole(Path(root, "agent.command"), [json.dumps(sys.orig_argv).encode()])
     agent = Agent(Path(root), socket_path)
-    signal.signal(signal.SIGTERM, lambda *_: _in_background(agent.quit.set))
+    signal.signal(signal.SIGTERM, lambda *_: in_background(agent.quit.set))
     agent.run()
     os._exit(0)

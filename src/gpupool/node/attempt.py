@@ -13,11 +13,15 @@ import time
 from typing import Any
 
 from gpupool.node.allotment import Slots
-from gpupool.node.files import Signature, inside, receive_files, send_files, signature
+from gpupool.node.collector import Collector
+from gpupool.node.folders import UNFINISHED
 from gpupool.node.jobs import Job
 from gpupool.node.members import Member
 from gpupool.node.store import Store
-from gpupool.node.wire import Link, LinkLost, Message, Refused, trouble
+from gpupool.node.threads import log
+from gpupool.node.transfer import send_files
+from gpupool.node.tree import scan
+from gpupool.node.wire import BEAT_SECONDS, Link, LinkLost, Message, Refused, trouble
 
 # Seconds between SIGTERM and SIGKILL.
 GRACE = {"preempted": 20, "ended": 20, "cancelled": 2, "timeout": 2}
@@ -26,6 +30,8 @@ CAUSE_SECONDS = 1.0
 
 
 class Attempt:
+    """Starts a part on each node, and follows them to their end."""
+
     def __init__(self, job: Job, slots: Slots, members: list[Member], head: str, store: Store, more: bool) -> None:
         """`more` says that other jobs are in the queue."""
         self.more = more
@@ -36,6 +42,11 @@ class Attempt:
         self._failures: list[Message] = []
         self._stop: Message | None = None
         self._alarm: tuple[float, Message] | None = None
+        self._own_part_is_over = threading.Event()
+        if head not in slots:
+            self._own_part_is_over.set()
+        self.kept_on: set[str] = set()
+        """The nodes that may hold files of this attempt which the head lacks."""
 
     def interrupt(self, failure: Message) -> None:
         self._events.put((None, {"event": "failed", **failure}))
@@ -44,8 +55,9 @@ class Attempt:
         """The failure that ended it, if any. By then no process of it is left on a reachable node."""
         if self.number > 1:
             shutil.rmtree(self.job.folder.results, ignore_errors=True)
+        collector = None if [*self.slots] == [self.head] else Collector(self.job, [*self.slots])
         for each in self.members:
-            threading.Thread(target=self._drive, args=[each], daemon=True).start()
+            threading.Thread(target=self._drive, args=[each, collector], daemon=True).start()
         seen: collections.Counter[str] = collections.Counter()
         port, everyone = None, len(self.members)
         while seen["over"] < everyone:
@@ -67,9 +79,14 @@ class Attempt:
                     late = {"kind": "timeout", "message": f"ran past its timeout of {timeout:g}s"}
                     self._alarm = time.monotonic() + timeout, late
             elif kind == "done" and seen[kind] == everyone and not self._failures:
-                self._stop, self._alarm = {"do": "stop", "grace": 0}, None
+                self._stop, self._alarm = {"do": "stop", "grace": 0, "succeeded": True}, None
                 self._order(self.members if everyone > 1 else [], **self._stop)
         return self._earliest()
+
+    def abandon(self) -> None:
+        """End the parts of an attempt that a fault of the head's own has cut short."""
+        self._stop = {"do": "stop", "grace": 1}
+        self._order(self.members, **self._stop)
 
     def _next_event(self) -> tuple[Member | None, Message]:
         try:
@@ -122,20 +139,23 @@ class Attempt:
                 (self.job.folder.output / "stacks" / f"rank-{rank}.txt").write_text(text, "utf-8")
                 self.job.remark(f"Rank {rank} was here:\n{text.rstrip()}")
 
-    def _drive(self, member: Member) -> None:
+    def _drive(self, member: Member, collector: Collector | None) -> None:
         failure = None
         try:
             with member.links.conversation() as link:
                 self._start(member, link)
-                self._follow(member, link)
+                self._follow(member, link, collector)
         except LinkLost as lost:
             member.lose(str(lost))
             failure = {"kind": "node", "message": f"was lost: {lost}"}
         except Refused as refusal:
             failure = {"kind": refusal.kind, "message": str(refusal)}
         except Exception as error:
+            log.exception("A fault in job %s", self.job.id)
             failure = {"kind": "setup", "node": self.head, "message": trouble(error)}
         finally:
+            if member.name == self.head:
+                self._own_part_is_over.set()
             if failure:
                 self._events.put((member, {"event": "failed", "node": member.name, **failure}))
             self._events.put((member, {"event": "over"}))
@@ -159,25 +179,23 @@ class Attempt:
         )
         self._events.put((member, {"event": "claimed"}))
         if member.name != self.head:
+            self.kept_on.add(member.name)
             self.store.offer(link)
-            send_files(link, self.job.folder.path, self.job.folder.inputs())
+            folder = self.job.folder
+            earlier = scan(folder.path, ["output"])
+            names = [name for name in earlier.files if not name.endswith(UNFINISHED)]
+            send_files(link, folder.path, [folder.call.name, *names])
+            link.send(layout=earlier.layout)
 
-    def _follow(self, member: Member, link: Link) -> None:
-        its_own: dict[str, Signature] = {}  # a node may delete only what no other has written
+    def _follow(self, member: Member, link: Link, collector: Collector | None) -> None:
         while (event := link.receive())["event"] != "over":
             try:
                 if event["event"] == "beat":
                     link.send()
                 elif event["event"] == "log":
                     self.job.log(event["body"])
-                elif event["event"] == "files":
-                    before = self._signatures(event["names"])
-                    receive_files(link, self.job.folder.path)
-                    its_own |= self._signatures([n for n in event["names"] if before.get(n) == its_own.get(n)])
-                elif event["event"] == "deleted":
-                    for name, signed in self._signatures(event["names"]).items():
-                        if its_own.pop(name, None) == signed:
-                            (self.job.folder.path / name).unlink(missing_ok=True)
+                elif event["event"] in ("files", "synced", "finishing") and collector:
+                    self._collect(member.name, link, collector, event)
                 elif event["event"] == "usage":
                     self.job.add_usage(member.name, event)
                 else:
@@ -187,10 +205,23 @@ class Attempt:
             except OSError as error:
                 failure = {"kind": "setup", "message": trouble(error), "node": self.head}
                 self._events.put((member, {"event": "failed", **failure}))
+        if not event["kept"]:
+            self.kept_on.discard(member.name)
 
-    def _signatures(self, names: list[str]) -> dict[str, Signature]:
-        found = {}
-        for name in names:
-            with contextlib.suppress(OSError):
-                found[name] = signature(inside(self.job.folder.path, name).stat())
-        return found
+    def _collect(self, node: str, link: Link, collector: Collector, event: Message) -> None:
+        """Answer a worker's `Handover`."""
+        if event["event"] == "synced":
+            collector.remove(node, event["deleted"])
+            self.job.note_sync(node, event["missing"])
+        elif event["event"] == "files":
+            stored: list[str] = []
+            try:
+                collector.receive(node, link, event["layout"], stored)
+            except OSError:
+                link.send(stored=stored, failed=True)
+                raise
+            link.send(stored=stored, failed=False)
+        elif self._own_part_is_over.wait(BEAT_SECONDS):
+            link.send(again=collector.overwritten(node))
+        else:
+            link.send(wait=True)

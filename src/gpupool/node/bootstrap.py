@@ -23,6 +23,14 @@ MAX_FOLDER_BYTES = 80
 START_SECONDS = 50
 
 
+class Refusal(OSError):
+    """An error that tells the client more than that the node is unfit: it is `retired`, or `not set up`."""
+
+    def __init__(self, text: str, kind: str) -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
 def say(**fields: object) -> None:
     # In one write, so that nothing that the login prints can come between.
     sys.stdout.write("\ngpupool " + json.dumps(fields) + "\n")
@@ -74,13 +82,13 @@ def wait_for_setup(root: str, patient: bool) -> None:
     deadline = time.monotonic() + 3600 * patient
     while not os.path.exists(root + "/setup"):
         if time.monotonic() > deadline:
-            raise OSError("its set-up has not finished. See /var/log/cloud-init-output.log there.")
+            raise Refusal("its set-up has not finished. See /var/log/cloud-init-output.log there.", "not set up")
         say(waiting=True)
         time.sleep(0.5)
     with open(root + "/setup") as status:
         if status.read().strip() != "ok":
             with open(root + "/setup.log", errors="replace") as log:
-                raise OSError("its set-up failed. The log ends:\n" + "".join(log.readlines()[-30:]))
+                raise Refusal("its set-up failed. The log ends:\n" + "".join(log.readlines()[-30:]), "not set up")
 
 
 def install(program: str) -> None:
@@ -112,6 +120,18 @@ def start_agent(root: str, program: str, path: str) -> None:
         raise
 
 
+def refuse_if_retired(root: str, tombstone: str) -> None:
+    """A client that attached before `down` must not start an agent that no stack knows of."""
+    if os.path.exists(os.path.join(os.path.expanduser("~"), tombstone)):
+        # `down` may have been at work just as this process made the folders.
+        with contextlib.suppress(OSError):
+            if os.listdir(root) == ["start.lock"]:
+                os.unlink(root + "/start.lock")
+            os.rmdir(root)
+            os.rmdir(os.path.dirname(root))
+        raise Refusal("was removed by `down` or `up`.", "retired")
+
+
 def give_up(*_: object) -> None:
     raise OSError(f"its agent did not start in {START_SECONDS} s. Check its load and its disk, and see its agent.log.")
 
@@ -130,11 +150,13 @@ def main() -> None:
     # A disk that hangs, or a client that vanishes while it sends the program, must not keep the lock for ever.
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(START_SECONDS)
+    refuse_if_retired(root, order["tombstone"])
     os.makedirs(root, mode=0o700, exist_ok=True)
-    os.makedirs(root + "/programs", exist_ok=True)
     program = root + "/programs/" + order["program"]
     with open(root + "/start.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        refuse_if_retired(root, order["tombstone"])
+        os.makedirs(root + "/programs", exist_ok=True)
         path = socket_path(root)
         if not answers(path):
             if not os.path.exists(program):
@@ -152,4 +174,4 @@ if __name__ == "__main__":
     try:
         main()
     except OSError as error:
-        say(error=str(error))
+        say(error=str(error), kind=getattr(error, "kind", None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import base64
 import functools
 import hashlib
 import hmac
@@ -10,22 +11,26 @@ import http.client
 import io
 import json
 import os
-import shutil
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote, urlencode, urlsplit
 from xml.etree import ElementTree
 
-from gpupool.node.files import replacing
+from gpupool.node.files import Corrupt, replacing
+from gpupool.node.transfer import Changed, keep_status
 from gpupool.node.watchdog import google_token, metadata
 from gpupool.node.web import opener
 
 PART_BYTES = 256 << 20
+# The bucket's rule for expiry looks for this tag.
+_FETCHED = b"<Tagging><TagSet><Tag><Key>gpupool-fetched</Key><Value>true</Value></Tag></TagSet></Tagging>"
 Credentials = Callable[[], dict[str, str]]
+Check = Callable[[], None]
+"""Called before an upload, and before its last bytes go. If it raises, the object stays as it was."""
 
 
 class BucketError(Exception):
@@ -37,16 +42,24 @@ class BucketError(Exception):
 class _Slice:
     """A fixed stretch of a file that may be growing."""
 
-    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self.file, self.start, self.size = file, start, size
+    def __init__(self, file: IO[bytes], start: int, size: int, check: Check | None = None) -> None:
+        self.file, self.start, self.size, self.check = file, start, size, check
+        if check:
+            check()
+
+    @classmethod
+    def of(cls, data: bytes) -> _Slice:
+        return cls(io.BytesIO(data), 0, len(data))
 
     def __iter__(self) -> Iterator[bytes]:
         left = self.size
         self.file.seek(self.start)
         while left:
             if not (chunk := self.file.read(min(left, 1 << 20))):
-                raise BucketError("a file shrank while it was sent")
+                raise Changed
             left -= len(chunk)
+            if self.check and not left:
+                self.check()
             yield chunk
 
 
@@ -61,26 +74,38 @@ class Bucket(abc.ABC):
     def _opener(self) -> urllib.request.OpenerDirector:
         return opener()
 
+    @property
+    def is_the_stacks_own(self) -> bool:
+        """In a bucket of the user's, a stack has a folder."""
+        return not self.prefix
+
     @abc.abstractmethod
-    def put(self, key: str, file: IO[bytes]) -> None: ...
+    def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None: ...
+
+    @abc.abstractmethod
+    def let_expire(self, key: str) -> None: ...
 
     @abc.abstractmethod
     def _object(self, method: str, key: str) -> IO[bytes]: ...
 
     @abc.abstractmethod
+    def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        """The keys that start with `prefix`, without it, each with its object's size."""
+
     def names(self, prefix: str) -> Iterator[str]:
-        """The keys that start with `prefix`, without it."""
+        return (name for name, _ in self.sizes(prefix))
 
     @abc.abstractmethod
     def _authorize(self, method: str, url: str) -> dict[str, str]: ...
 
-    def _request(self, method: str, url: str, body: _Slice | None = None) -> Any:
+    def _request(self, method: str, url: str, body: _Slice | None = None, about_body: Mapping[str, str] = {}) -> Any:
         for attempt in range(4):
             time.sleep(attempt**2 / 2)
             try:
                 headers = self._authorize(method, url)
                 if body:
                     headers |= {"Content-Length": str(body.size), "Content-Type": "application/octet-stream"}
+                    headers |= about_body
                 return self._opener.open(urllib.request.Request(url, body, headers, method=method), timeout=60)
             except urllib.error.HTTPError as error:
                 failure = BucketError(f"{self.url} answered {error.code}: {error.read(300)!r}", error.code)
@@ -97,17 +122,33 @@ class Bucket(abc.ABC):
         try:
             with self._object("GET", key) as reply:
                 return json.load(reply)
+        except ValueError:
+            raise Corrupt(f"{self.url.rstrip('/')}/{key}") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise BucketError(f"{self.url} cannot be reached: {error}") from None
         except BucketError as error:
             if error.status != 404:
                 raise
             return None
 
-    def download(self, key: str, path: Path) -> None:
+    def download(self, key: str, path: Path, status: tuple[int, int] | None = None) -> None:
+        """Write an object to the disk. `status` is the file's mode, and its time of modification."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._object("GET", key) as reply, replacing(path, 0o644) as file:
-            shutil.copyfileobj(reply, file, 1 << 20)
+            while chunk := self._read(reply):
+                file.write(chunk)
             if getattr(reply, "length", 0):
                 raise BucketError(f"the download of {key} from {self.url} broke off")
+            file.flush()
+            if status:
+                keep_status(file.fileno(), *status)
+            os.fsync(file.fileno())
+
+    def _read(self, reply: IO[bytes]) -> bytes:
+        try:
+            return reply.read(1 << 20)
+        except (OSError, http.client.HTTPException) as error:
+            raise BucketError(f"a download from {self.url} broke off: {error}") from None
 
     def delete(self, key: str) -> None:
         try:
@@ -143,26 +184,31 @@ class S3(Bucket):
     def _object(self, method: str, key: str) -> IO[bytes]:
         return self._request(method, self._url(key))
 
-    def put(self, key: str, file: IO[bytes]) -> None:
+    def let_expire(self, key: str) -> None:
+        digest = base64.b64encode(hashlib.md5(_FETCHED, usedforsecurity=False).digest()).decode()
+        self._request("PUT", self._url(key, tagging=""), _Slice.of(_FETCHED), {"Content-MD5": digest}).close()
+
+    def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None:
         size = file.seek(0, os.SEEK_END)
         if size <= PART_BYTES:
-            return self._request("PUT", self._url(key), _Slice(file, 0, size)).close()
+            return self._request("PUT", self._url(key), _Slice(file, 0, size, check)).close()
         upload = ElementTree.parse(self._request("POST", self._url(key, uploads=""))).findtext("{*}UploadId")
         parts = ""
         for number, start in enumerate(range(0, size, PART_BYTES), 1):
             url = self._url(key, partNumber=number, uploadId=upload)
-            with self._request("PUT", url, _Slice(file, start, min(PART_BYTES, size - start))) as reply:
+            with self._request("PUT", url, _Slice(file, start, min(PART_BYTES, size - start), check)) as reply:
                 parts += f"<Part><PartNumber>{number}</PartNumber><ETag>{reply.headers['ETag']}</ETag></Part>"
         whole = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
-        with self._request("POST", self._url(key, uploadId=upload), _Slice(io.BytesIO(whole), 0, len(whole))) as reply:
+        with self._request("POST", self._url(key, uploadId=upload), _Slice.of(whole)) as reply:
             if b"<Error>" in (answer := reply.read()):
                 raise BucketError(f"{self.url} answered {answer!r}")
 
-    def names(self, prefix: str) -> Iterator[str]:
+    def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         query: dict[str, Any] = {"list-type": 2, "prefix": self.prefix + prefix}
         while True:
             page = ElementTree.parse(self._request("GET", self._url(None, **query)))
-            yield from ((key.text or "")[len(query["prefix"]) :] for key in page.findall("{*}Contents/{*}Key"))
+            for item in page.findall("{*}Contents"):
+                yield item.findtext("{*}Key", "").removeprefix(query["prefix"]), int(item.findtext("{*}Size", "0"))
             if not (token := page.findtext("{*}NextContinuationToken")):
                 return
             query["continuation-token"] = token
@@ -176,19 +222,30 @@ class CloudStorage(Bucket):
     def _authorize(self, method: str, url: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.credentials()['Token']}"}
 
+    def _path(self, key: str) -> str:
+        return f"storage/v1/b/{self.name}/o/{quote(self.prefix + key, safe='')}"
+
     def _object(self, method: str, key: str) -> IO[bytes]:
-        path = f"storage/v1/b/{self.name}/o/{quote(self.prefix + key, safe='')}"
+        path = self._path(key)
         return self._request(method, self._url(path, alt="media") if method == "GET" else self._url(path))
 
-    def put(self, key: str, file: IO[bytes]) -> None:
-        url = self._url(f"upload/storage/v1/b/{self.name}/o", uploadType="media", name=self.prefix + key)
-        self._request("POST", url, _Slice(file, 0, file.seek(0, os.SEEK_END))).close()
+    def let_expire(self, key: str) -> None:
+        """The bucket's rule counts the days from an object's custom time."""
+        body = json.dumps({"customTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}).encode()
+        self._request(
+            "PATCH", self._url(self._path(key)), _Slice.of(body), {"Content-Type": "application/json"}
+        ).close()
 
-    def names(self, prefix: str) -> Iterator[str]:
+    def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None:
+        url = self._url(f"upload/storage/v1/b/{self.name}/o", uploadType="media", name=self.prefix + key)
+        self._request("POST", url, _Slice(file, 0, file.seek(0, os.SEEK_END), check)).close()
+
+    def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         query = {"prefix": self.prefix + prefix}
         while True:
             page = json.load(self._request("GET", self._url(f"storage/v1/b/{self.name}/o", **query)))
-            yield from (item["name"][len(query["prefix"]) :] for item in page.get("items", []))
+            for item in page.get("items", []):
+                yield item["name"].removeprefix(query["prefix"]), int(item["size"])
             if "nextPageToken" not in page:
                 return
             query["pageToken"] = page["nextPageToken"]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpupool.node.files import read_json, write_json
+from gpupool.node.files import read_cache, write_json
 from gpupool.node.job.plan import PROGRAM
 from gpupool.node.nvml import Card
 
@@ -137,7 +137,7 @@ class Cards:
     def __init__(self, root: Path, held: Callable[[], set[Device]]) -> None:
         """`held` gives the devices that this node's own jobs have."""
         self._path, self._held = root / "cards.json", held
-        self.most_seen: int = read_json(self._path, {}).get("most", 0)
+        self.most_seen: int = read_cache(self._path, {"most": 0})["most"]
         self.seen = Survey()
         self.occupied: set[Device] = set()
         """In use by others."""

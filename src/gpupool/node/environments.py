@@ -19,7 +19,7 @@ from urllib.parse import quote
 
 from gpupool.node import efa, indexes, installing
 from gpupool.node.build import Build
-from gpupool.node.files import digest_of, modified, read_json, write_json
+from gpupool.node.files import digest_of, modified, read_cache, write_json
 from gpupool.node.installing import Recipe
 from gpupool.node.sent import SentFiles
 from gpupool.node.wire import Refused
@@ -83,7 +83,7 @@ class Environments:
             return _probe(os.path.expanduser(recipe["python"]), {})
         if recipe["kind"] == "container":
             return _pull(recipe["image"], build)
-        if read_json(prefix / "gpupool.json") is None:
+        if read_cache(prefix / "gpupool.json", None) is None:
             if build.secrets_lost:
                 raise Refused(
                     "has to build the job's environment, and the credentials for that were lost when the head "

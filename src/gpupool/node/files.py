@@ -1,4 +1,4 @@
-"""Finding files, writing them whole, and sending them over a link."""
+"""Finding files, and writing them whole."""
 
 from __future__ import annotations
 
@@ -9,15 +9,25 @@ import json
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
-from gpupool.node.wire import CHUNK, Link, Refused
+from gpupool.errors import GpuPoolError
+from gpupool.node.wire import Refused
 
+T = TypeVar("T")
 DRAFT = ".gpupool-draft-"
 _PYTHON_AND_GPUPOOL = os.path.dirname(os.__file__), f"{Path(__file__).parents[1]}{os.sep}"
 Signature = tuple[int, int, int]
+"""A file's size, and its times of modification and of status change in nanoseconds."""
+
+
+class Corrupt(Refused, GpuPoolError):
+    """A stored file is there, and cannot be read."""
+
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(f"The file {path} is corrupt, and was left as it is. Mend it, or move it away.", "corrupt")
 
 
 def digest_of(value: Any) -> str:
@@ -25,50 +35,91 @@ def digest_of(value: Any) -> str:
 
 
 @contextlib.contextmanager
-def _draft(path: Path, mode: int, aside: Path | None = None) -> Iterator[int]:
-    draft = os.path.join(aside or os.path.dirname(path), f"{DRAFT}{os.getpid()}-{threading.get_ident()}")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+def draft_in(folder: Path | str, mode: int) -> Iterator[tuple[str, int]]:
+    """The path and descriptor of a new file that listings leave out. It is removed after an error."""
+    path = os.path.join(folder, f"{DRAFT}{os.getpid()}-{threading.get_ident()}")
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-        if aside and not os.path.isdir(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(draft, path)
+        yield path, descriptor
     except BaseException:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+            os.unlink(path)
         raise
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole."""
-    with _draft(path, mode) as descriptor, open(descriptor, "wb", closefd=False) as file:
-        yield file
+    with draft_in(path.parent, mode) as (draft, descriptor):
+        with open(descriptor, "wb", closefd=False) as file:
+            yield file
+        os.replace(draft, path)
 
 
-def write_whole(path: Path, chunks: Iterable[bytes | memoryview], mode: int = 0o600, aside: Path | None = None) -> None:
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def write_whole(path: Path, chunks: Iterable[bytes], mode: int = 0o600, durable: bool = False) -> None:
     """Like `replacing`, in half the system calls. In the agent each of them hands the GIL to another thread.
 
-    With `aside`, the file grows in that folder, and its own is made at the end: a job may move or remove it meanwhile.
+    A `durable` file is on the disk when this returns, so it outlives a power cut.
     """
-    with _draft(path, mode, aside) as descriptor:
+    with draft_in(os.path.dirname(path), mode) as (draft, descriptor):
         for chunk in chunks:
-            while chunk:
-                chunk = chunk[os.write(descriptor, chunk) :]
+            write_all(descriptor, chunk)
+        if durable:
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    if durable:
+        _flush_one(os.path.dirname(path))
+
+
+def _flush_one(path: Path | str) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def flush(paths: Collection[Path]) -> None:
+    """Wait until these files and folders are on the disk."""
+    if len(paths) < 16:
+        for path in paths:
+            _flush_one(path)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    # A file system commits what is asked for at the same time in one go.
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(_flush_one, paths))
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_whole(path, [json.dumps(value).encode()])
+    write_whole(path, [json.dumps(value).encode()], durable=True)
 
 
 def read_json(path: Path, default: Any = None) -> Any:
+    """What a JSON file holds, or `default` if there is no such file. Raises Corrupt."""
     try:
         with io.FileIO(path) as file:
             return json.loads(file.readall())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError):
+        return default
+    except ValueError:
+        raise Corrupt(path) from None
+
+
+def read_cache(path: Path, default: T) -> T:
+    """Like `read_json`, for a file that can be made again. A corrupt one counts as missing."""
+    try:
+        return read_json(path, default)
+    except Corrupt:
         return default
 
 
@@ -110,55 +161,3 @@ def inside(folder: Path, name: str) -> Path:
     if name.startswith("/") or ".." in name.split("/"):
         raise Refused(f"The name {name!r} points outside its folder.")
     return folder / name
-
-
-def send_file(link: Link, name: str, file: IO[bytes], mode: int = 0o644) -> None:
-    """A file that shrinks meanwhile is padded and marked, and the receiver drops it."""
-    left, whole = file.seek(0, os.SEEK_END), True
-    file.seek(0)
-    link.send(name=name, size=left, mode=mode)
-    while left:
-        chunk = file.read(min(left, CHUNK))
-        whole = whole and bool(chunk)
-        link.write(chunk or bytes(min(left, CHUNK)))
-        left -= len(chunk) or min(left, CHUNK)
-    link.send(whole=whole)
-
-
-def send_files(link: Link, folder: Path, names: Iterable[str]) -> None:
-    for name in names:
-        with contextlib.suppress(FileNotFoundError), io.FileIO(folder / name) as file:
-            send_file(link, name, file, os.fstat(file.fileno()).st_mode & 0o755 | 0o600)
-    link.send()
-
-
-def receive_files(link: Link, folder: Path) -> None:
-    """After a fault of the disk it reads on, so that the sender can be told, and raises at the end."""
-    fault, made = None, False
-    while header := link.receive():
-        chunks = _chunks(link, header["size"])
-        try:
-            path = inside(folder, header["name"])
-            if not made:
-                folder.mkdir(parents=True, exist_ok=True)
-                made = True
-            write_whole(path, chunks, header["mode"], folder if "/" in header["name"] else None)
-        except EOFError:
-            pass
-        except OSError as error:
-            fault = error
-            with contextlib.suppress(EOFError):
-                for _ in chunks:
-                    pass
-    if fault:
-        raise fault
-
-
-def _chunks(link: Link, size: int) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(min(size, CHUNK)))
-    while size:
-        got = link.read_into(buffer[:size])
-        size -= got
-        yield buffer[:got]
-    if not link.receive()["whole"]:
-        raise EOFError

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpupool.node.files import listing, read_json
+from gpupool.node.files import Corrupt, read_json
 from gpupool.node.wire import Refused
 
 FORMAT = 1
 ACTIVE = ("queued", "running")
+UNFINISHED = ".unfinished"
+"""Ends the name of a file that its job was cut off in the middle of."""
 STDOUT, STDERR = 1, 2
 REMARK = -1
 """The rank under which gpupool's own remarks are logged."""
@@ -35,28 +37,34 @@ class JobFolder:
     results = _entry("results")
     output = _entry("output")
     archived = _entry("archived")
+    finished = _entry("finished.json")
+    # Only a part that a worker keeps has these two.
+    sent = _entry("sent.json")
+    fetched = _entry("fetched")
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def read_record(self) -> Record | None:
-        return checked(read_json(self.record))
+        return checked(read_json(self.record), self.record)
 
     def has_call(self) -> bool:
         return self.call.is_file() and self.call.stat().st_size > 0
 
-    def inputs(self) -> list[str]:
-        return [self.call.name, *listing(self.output, "output/")]
 
-    def products(self) -> dict[str, tuple[int, int, int]]:
-        return {**listing(self.results, "results/"), **listing(self.output, "output/")}
+def other_name(name: str, origin: str) -> str:
+    """What a file is called when another has its name."""
+    return f"{name}.from-{origin}"
 
 
 def no_such_job(job: str) -> Refused:
     return Refused(f"There is no job {job!r}. `gpupool jobs` lists them.", "unknown")
 
 
-def checked(record: Record | None) -> Record | None:
+def checked(record: Record | None, place: Path | str) -> Record | None:
+    """A stored record, if it is one that this release can read."""
+    if record is not None and not (isinstance(record, dict) and {"format", "id", "state"} <= record.keys()):
+        raise Corrupt(place)
     if record and record["format"] > FORMAT:
         raise Refused(f"Job {record['id']} has format {record['format']}, from a newer gpupool. Upgrade gpupool.")
     return record

@@ -9,16 +9,20 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpupool.node.files import listing, read_json, write_json
+from gpupool.node.files import Corrupt, read_json, write_json, write_whole
 from gpupool.node.folders import ACTIVE, JobFolder, Record, checked, no_such_job, remark, whole_length
 from gpupool.node.wire import Message
 
 KEEP_SECONDS = 7 * 86400
 KEEP_FETCHED = 500
+MOST_MISSING = 20
+_ID = re.compile(r"\w[\w-]{0,99}")
+# Room that is given up when the disk is full, so that a job's end can still be recorded.
+RESERVE_BYTES = 256 << 10
 
 
 class Job:
@@ -67,6 +71,12 @@ class Job:
             self._remarked.add(text)
             self.remark(text)
 
+    def note_sync(self, node: str, missing: dict[str, str]) -> None:
+        """Record that a node's files have just been copied, and the first few that could not be."""
+        with self.changed:
+            sync = {"at": time.time(), "missing": dict(sorted(missing.items())[:MOST_MISSING])}
+            self.change(synced={**self.record.get("synced", {}), node: sync})
+
     def add_usage(self, node: str, sample: Message) -> None:
         sample = {"node": node, "at": round(time.time(), 1), "cpu": sample["cpu"], "gpus": sample["gpus"]}
         with self.changed, self.folder.usage.open("a") as file:
@@ -85,12 +95,13 @@ class Jobs:
         self.active: dict[str, Job] = {}
         self.watchers: list[Callable[[Record], None]] = []
         self._unsaved: dict[str, Record] = {}
+        self._reserve = root / "reserve"
         self._lock = threading.Lock()
         for folder in (self.folder, self._copies):
             folder.mkdir(exist_ok=True)
 
     def folder_of(self, job: str) -> JobFolder:
-        if not re.fullmatch(r"\w[\w-]{0,99}", job):
+        if not _ID.fullmatch(job):
             raise no_such_job(job)
         return JobFolder(self.folder / job)
 
@@ -99,8 +110,12 @@ class Jobs:
             return held.settled_record()
         return self._unsaved.get(job) or self.folder_of(job).read_record()
 
-    def records(self) -> Iterator[Record]:
-        return filter(None, map(self.record, os.listdir(self.folder)))
+    def records(self) -> list[Record]:
+        """Those that can be read. `known` names the others."""
+        return self.known()["own"]
+
+    def is_on_disk(self, job: str) -> bool:
+        return job not in self._unsaved
 
     def update(self, job: Job, **changes: Any) -> None:
         with job.changed:
@@ -122,13 +137,29 @@ class Jobs:
 
     def _save(self, record: Record) -> None:
         """With a full disk the record lives in memory, so that the client still hears what happened."""
-        try:
-            write_json(self.folder_of(record["id"]).record, record)
-            self._unsaved.pop(record["id"], None)
-        except OSError:
-            self._unsaved[record["id"]] = record
+        if not self._write(record):
+            self._reserve.unlink(missing_ok=True)
+            if not self._write(record):
+                self._unsaved[record["id"]] = record
         for watcher in self.watchers:
             watcher(record)
+
+    def _write(self, record: Record) -> bool:
+        try:
+            write_json(self.folder_of(record["id"]).record, record)
+        except OSError:
+            return False
+        self._unsaved.pop(record["id"], None)
+        return True
+
+    def catch_up(self) -> None:
+        """Write the records of ended jobs that found no room, and set the reserve aside again."""
+        with self._lock:
+            for record in [*self._unsaved.values()]:
+                if record["id"] not in self.active:
+                    self._write(record)
+        if not self._reserve.exists() and shutil.disk_usage(self._reserve.parent).free > 4 * RESERVE_BYTES:
+            write_whole(self._reserve, [os.urandom(RESERVE_BYTES)])
 
     def mark_fetched(self, job: str, what: list[str]) -> Message:
         with self._lock:
@@ -143,13 +174,23 @@ class Jobs:
         return {}
 
     def known(self, job: str | None = None) -> Message:
-        names = [self.folder_of(job).path.name] if job else listing(self._copies)
-        own = filter(None, [self.record(job)]) if job else self.records()
-        copies = filter(None, (checked(read_json(self._copies / name)) for name in names))
-        return {"own": [*own], "copies": [*copies]}
+        """The records of one job or of all: this node's `own`, its `copies` of others', and what is `corrupt`."""
+        known: Message = {"own": [], "copies": [], "corrupt": []}
+        readers = {"own": self.record, "copies": self._copy_of}
+        for kind, folder in [("own", self.folder), ("copies", self._copies)]:
+            for name in [self.folder_of(job).path.name] if job else filter(_ID.fullmatch, os.listdir(folder)):
+                try:
+                    if record := readers[kind](name):
+                        known[kind].append(record)
+                except Corrupt as error:
+                    known["corrupt"].append(str(error))
+        return known
+
+    def _copy_of(self, job: str) -> Record | None:
+        return checked(read_json(self._copies / job), self._copies / job)
 
     def prune(self) -> None:
-        """Never what is still to be fetched."""
+        """Remove jobs that were fetched long ago, and never one that is still to be fetched."""
         before = time.time() - KEEP_SECONDS
         known = self.known()
         for records, folder in [(known["own"], self.folder), (known["copies"], self._copies)]:

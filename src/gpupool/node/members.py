@@ -12,9 +12,11 @@ from typing import Any
 
 from gpupool.node.job.plan import LAUNCH_PROTOCOL
 from gpupool.node.lifetime import Lifetime
+from gpupool.node.threads import logging_faults
 from gpupool.node.wire import SILENCE_SECONDS, Link, LinkLost, Links, Message, Refused
 
 PING_SECONDS = 2
+CLOSED = "takes no new job, because a `down` or `up` is removing it. If that was cut short, run it again"
 
 
 def tls_context(key: Path, server: bool) -> ssl.SSLContext:
@@ -51,6 +53,8 @@ def connect_peer(host: str, port: int, context: ssl.SSLContext) -> Link:
 def _trouble(answer: Message) -> str | None:
     if answer["leaving"]:
         return answer["leaving"]["message"]
+    if answer.get("closed"):
+        return CLOSED
     # The next client connects to a node that is in trouble, and so upgrades it.
     if answer.get("launch_protocol") != LAUNCH_PROTOCOL:
         return "runs another release of gpupool"
@@ -86,7 +90,8 @@ class Member:
 
     def watch(self, lifetime: Lifetime, changed: Callable[[], None]) -> None:
         while self.enlisted:
-            self.ping(lifetime)
-            changed()
+            with logging_faults(f"watching {self.name}"):
+                self.ping(lifetime)
+                changed()
             time.sleep(PING_SECONDS)
         self.links.close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import shutil
 import tempfile
@@ -12,63 +11,76 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpupool.node import hardware
 from gpupool.node.bootstrap import short_folder
 from gpupool.node.cards import Device
 from gpupool.node.environments import Build
-from gpupool.node.files import receive_files, send_files
-from gpupool.node.folders import JobFolder, remark
-from gpupool.node.job.plan import PROGRAM
-from gpupool.node.replica import Replica
+from gpupool.node.folders import UNFINISHED, JobFolder, remark
+from gpupool.node.handover import Handover
+from gpupool.node.job.plan import PROGRAM, was_killed
+from gpupool.node.job_variables import JobVariables
+from gpupool.node.masking import Masker
+from gpupool.node.output import LOOK_SECONDS, Ending, OutputWatch
+from gpupool.node.threads import log
 from gpupool.node.wire import BEAT_SECONDS, SILENCE_SECONDS, Link, LinkLost, Message, Refused, trouble
-from gpupool.proxy import exempt_loopback
 
 if TYPE_CHECKING:
     from gpupool.node.worker import Worker
 
-SYNC_SECONDS = 10
-LOCAL_DISK = "/scratch"
-
 
 class Part:
+    """The processes and files that one attempt of a job has on this node."""
+
     def __init__(self, worker: Worker, order: Message, devices: list[Device]) -> None:
         self.devices = devices
         self.worker, self.order, self.request = worker, order, order["request"]
         self.on_head = order["head"] == worker.name
         self.folder = JobFolder(worker.root / "jobs" / order["job"])
         if not self.on_head:
-            self.folder = JobFolder(worker.root / "parts" / f"{order['job']}.{order['attempt']}")
+            self.folder = worker.kept.begin(order["job"], order["attempt"])
         self._events: queue.Queue[Message] = queue.Queue(64)
-        self._build = Build(
-            order["secrets"]["build"], lambda line: self.emit(event="log", body=remark(line)), self.request["snapshot"]
-        )
+        self._build = Build(order["secrets"]["build"], self._remark, self.request["snapshot"])
+        secrets = order["secrets"]["job"]
+        self._masker = Masker(secrets[name] for name in self.request.get("masked", []) if name in secrets)
+        self._watch: OutputWatch | None = None
+        self._ending: Ending | None = Ending()
+        """None once the ranks have all succeeded."""
         self._supervisor: Link | None = None
         self._lock = threading.Lock()
-        self._heads_copy = Replica(self.folder.path)
+        self._handover = None if self.on_head else Handover(self.folder)
 
     def emit(self, **event: Any) -> None:
-        self._events.put(event)
+        self._events.put(self._masker.mask_event(event))
+
+    def _remark(self, text: str) -> None:
+        self.emit(event="log", body=remark(text))
 
     def obey(self, **order: Any) -> None:
         with self._lock:
             if order["do"] == "stop":
                 self._build.stop()
+            if order["do"] == "stop" and self._watch and not order.get("succeeded"):
+                self._watch.before_stop()
             if self._supervisor:
                 with contextlib.suppress(LinkLost):
                     self._supervisor.send(**order)
 
-    def serve(self, head: Link) -> None:
-        """Returns once every process of the part is gone. It ends the part if the head falls silent."""
+    def serve(self, head: Link) -> bool:
+        """Returns once every process of the part is gone. It ends the part if the head falls silent.
+
+        The answer says whether this node keeps files that the head lacks.
+        """
+        confirmed = kept = False
         try:
-            if not self.on_head:
+            head.send(event="claimed")
+            if self._handover:
                 self.worker.store.take(head, self.request["snapshot"])
-                receive_files(head, self.folder.path)
-                self._heads_copy.held = self.folder.products()
+                self._handover.take_inputs(head)
             runner = threading.Thread(target=self._run, daemon=True)
             runner.start()
             try:
                 head.stream.settimeout(SILENCE_SECONDS)
-                self._relay(head)
+                succeeded = self._relay(head)
+                confirmed = not self._handover or self._handover.finish(head, succeeded)
                 head.stream.settimeout(None)
             except BaseException:
                 self.obey(do="stop", grace=1)
@@ -77,17 +89,25 @@ class Part:
                         self._events.get(timeout=0.05)
                 raise
         finally:
-            if not self.on_head:
-                shutil.rmtree(self.folder.path, ignore_errors=True)
+            if self._handover:
+                kept = self.worker.kept.end(self.folder, confirmed, self._handover.copy.held)
+        return kept
 
-    def _relay(self, head: Link) -> None:
-        beaten = synced = time.monotonic()
+    def _relay(self, head: Link) -> bool:
+        """Pass events on until the part is over. Returns whether its ranks all succeeded."""
+        beaten = time.monotonic()
         told = done = False
         while True:
-            with contextlib.suppress(queue.Empty):
-                event = self._events.get(timeout=BEAT_SECONDS / 4)
-                if event["event"] == "over":
-                    return self._sync(head, done)
+            try:
+                event = self._events.get(timeout=LOOK_SECONDS)
+            except queue.Empty:
+                event = {"event": None}
+            if event["event"] == "over":
+                return done
+            if self._watch and event["event"] in (None, "log", "usage"):
+                # Whoever reads that a checkpoint was written may count on it.
+                self._watch.look_if_due(soon=event["event"] == "log")
+            if event["event"]:
                 done = done or event["event"] == "done"
                 head.send(**event)
             if not told and (leaving := self.worker.leaving):
@@ -97,18 +117,8 @@ class Part:
                 head.send(event="beat")
                 head.receive()
                 beaten = time.monotonic()
-            if time.monotonic() - synced > SYNC_SECONDS:
-                self._sync(head)
-                synced = time.monotonic()
-
-    def _sync(self, head: Link, succeeded: bool = False) -> None:
-        products = {} if self.on_head else self.folder.products()
-        if changed := self._heads_copy.outdated(products):
-            head.send(event="files", names=changed)
-            send_files(head, self.folder.path, changed)
-            self._heads_copy.held |= products
-        if deleted := self._heads_copy.take_deleted(products, succeeded):
-            head.send(event="deleted", names=deleted)
+            if self._handover:
+                self._handover.sync_if_due(head)
 
     def _run(self) -> None:
         try:
@@ -117,9 +127,10 @@ class Part:
         except Refused as refusal:
             if self._build.stopped:
                 # The job's error may be the earlier one that stopped it.
-                self.emit(event="log", body=remark(f"Node {self.worker.name} {refusal}."))
+                self._remark(f"Node {self.worker.name} {refusal}.")
             self.emit(event="failed", kind=refusal.kind, message=str(refusal))
         except Exception as error:
+            log.exception("A fault in job %s", self.order["job"])
             self.emit(event="failed", kind="setup", message=trouble(error))
         finally:
             self.emit(event="over")
@@ -136,14 +147,16 @@ class Part:
             folder.mkdir(parents=True, exist_ok=True)
         code = Path("/")
         if request["snapshot"]:
-            copy = worker.workdirs.borrow(request["snapshot"], request["project"], request["cwd"], self.folder.output)
-            code = cleanup.enter_context(copy)
+            project = request["snapshot"], request["project"], request["cwd"]
+            code = cleanup.enter_context(worker.workdirs.borrow(*project, self.folder.output, self._remark))
+        self._watch = watch = OutputWatch(self.folder, code if request["snapshot"] else None)
+        cleanup.callback(self._set_aside_unfinished, watch)
         # Short, because Ray puts sockets in it.
         scratch = Path(tempfile.mkdtemp(prefix="gp-", dir=short_folder()))
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        variables = {**self._defaults(), **request["env"], **self.order["secrets"]["job"]}
-        variables |= self._proxy_exceptions(variables)
-        devices = self.devices
+        devices, job_variables = self.devices, JobVariables(self.order, worker.settings)
+        variables = job_variables.asked()
+        assigned = job_variables.assigned(devices, self.folder.output, worker.root / "lease")
         supervisor = cleanup.enter_context(
             worker.starter.supervisor(environment, variables, request, scratch, bool(devices), self.order["more"])
         )
@@ -162,7 +175,7 @@ class Part:
             "scratch": str(scratch),
             "cwd": str(code / request["cwd"]),
             "path": [*(str(code / entry) for entry in request["path"]), PROGRAM],
-            "env": {**variables, **self._assigned(devices), "GPUPOOL_CODE_DIR": str(code)},
+            "env": {**variables, **assigned, "GPUPOOL_CODE_DIR": str(code)},
         }
         try:
             with self._lock:
@@ -170,10 +183,7 @@ class Part:
                     return
                 supervisor.send(**plan)
                 self._supervisor = supervisor
-            failed = False
-            while (event := supervisor.receive())["event"] != "over":
-                failed = failed or event["event"] == "failed"
-                self.emit(**event)
+            failed = self._follow(supervisor, watch)
             with self._lock:
                 self._supervisor = None
             if failed and devices:
@@ -184,52 +194,28 @@ class Part:
                 raise Refused(f"could not start the job. Mend what this names:\n{said}", "setup") from None
             raise Refused("lost the job's supervisor, which was killed") from None
 
+    def _follow(self, supervisor: Link, watch: OutputWatch) -> bool:
+        """Pass the supervisor's events on until its ranks are gone. Returns whether one failed."""
+        failed = False
+        while (event := supervisor.receive())["event"] != "over":
+            if event["event"] == "done":
+                self._ending = None
+            elif event["event"] == "failed" and not failed:
+                failed = True
+                watch.look(nobody_was_killed=not was_killed(event) and not self._build.stopped)
+            self.emit(**event)
+        if rest := self._masker.rest_of_log():
+            self._events.put({"event": "log", "body": rest})
+        if self._ending:
+            self._ending = Ending(event["graceful"], event["forced"])
+        return failed
+
+    def _set_aside_unfinished(self, watch: OutputWatch) -> None:
+        for name in watch.end(self._ending):
+            self._remark(f"The job ended in the middle of writing {name}. That part is kept as {name}{UNFINISHED}.")
+
     def _count_cards(self) -> None:
         """A lost card may be why the job failed."""
         self.worker.cards.refresh()
         if unfit := self.worker.share.unfit:
-            self.emit(event="log", body=remark(f"Node {self.worker.name} {unfit}."))
-
-    def _defaults(self) -> dict[str, str]:
-        """What the job's own `env` may override."""
-        hosts, rank = self.order["hosts"], self.order["node_rank"]
-        variables = {"OMP_NUM_THREADS": "1"} if self.order["ranks"][rank] > 1 else {}
-        # With no `=`, NCCL takes eth1 for a prefix of eth10 too.
-        if interface := hardware.interface_towards(hosts[rank - 1]):
-            variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-        if ":" in hosts[0]:
-            variables["NCCL_SOCKET_FAMILY"] = "AF_INET6"
-        if self.request["launcher"] == "ray":
-            variables |= {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
-            variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if hardware.is_loopback(hosts[0]) else "1"
-        if self.worker.settings["boots"]:
-            variables |= {"GPUPOOL_SCRATCH": LOCAL_DISK, "FI_EFA_USE_HUGE_PAGE": "0"}
-            if os.path.isdir("/usr/local/cuda/bin") and self.request["environment"]["kind"] != "container":
-                variables["CUDA_HOME"] = "/usr/local/cuda"
-        return {name: value for name, value in variables.items() if name not in os.environ}
-
-    def _proxy_exceptions(self, variables: dict[str, str]) -> dict[str, str]:
-        """A proxy cannot reach loopback, or the job's other nodes."""
-        before = {**os.environ, **variables}
-        after = dict(before)
-        exempt_loopback(after)
-        changed = {name: value for name, value in after.items() if before.get(name) != value}
-        peers = [host for host in self.order["hosts"] if not hardware.is_loopback(host)]
-        if peers and "no_proxy" in after:
-            names = [name for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy") if after.get(name, "*") != "*"]
-            changed |= {name: ",".join([after[name], *peers]) for name in names}
-        return changed
-
-    def _assigned(self, devices: list[Device]) -> dict[str, str]:
-        return {
-            **self.request["node_env"].get(self.worker.name, {}),
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            "CUDA_VISIBLE_DEVICES": ",".join(map(str, devices)),
-            **({"RAY_AUTH_TOKEN": self.order["token"]} if self.request["launcher"] == "ray" else {}),
-            "GPUPOOL_JOB_ID": self.order["job"],
-            "GPUPOOL_ATTEMPT": str(self.order["attempt"]),
-            "GPUPOOL_NODE": self.worker.name,
-            "GPUPOOL_SLOTS": ",".join(self.order["slots"]),
-            "GPUPOOL_OUTPUT_DIR": str(self.folder.output),
-            "GPUPOOL_LEASE_FILE": str(self.worker.root / "lease"),
-        }
+            self._remark(f"Node {self.worker.name} {unfit}.")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from gpupool.node.files import inside, listing, send_files
+from gpupool.node.files import inside
 from gpupool.node.folders import ACTIVE, Record, no_such_job
 from gpupool.node.head import Head
 from gpupool.node.jobs import Jobs
 from gpupool.node.members import Member
+from gpupool.node.output import saveable
+from gpupool.node.transfer import send_files, send_listed
 from gpupool.node.wire import BEAT_SECONDS, CHUNK, Link, LinkLost, Message
 
 
@@ -48,27 +50,36 @@ def follow(jobs: Jobs, link: Link, job: str, offset: int | None, wait: bool, res
 
 
 def send_job_files(jobs: Jobs, link: Link, job: str, name: str) -> Message:
-    """One file of a job's folder, or all those in one of its folders."""
+    """Send one file of a job's folder, or what is finished in one of its folders."""
     _record(jobs, job)
-    path = inside(jobs.folder_of(job).path, name)
-    if path.is_dir():
-        send_files(link, path, sorted(listing(path)))
-    else:
+    folder = jobs.folder_of(job)
+    path = inside(folder.path, name)
+    if not path.is_dir():
         send_files(link, path.parent, [path.name])
-    return {}
+        return {}
+    tree = saveable(folder, name).below(name)
+    missing = tree.missing | send_listed(link, path, dict(sorted(tree.files.items())))
+    return {"layout": tree.layout, "missing": missing}
 
 
 def gather_records(head: Head, job: str | None = None) -> Message:
-    """Any node may have been head. A copy counts only where that node does not answer."""
+    """The records that the pool's nodes hold, since any of them may have been head. `silent` names the others."""
 
     def known(member: Member) -> Message | None:
-        with contextlib.suppress(LinkLost):
-            return member.links.ask("known", job=job)
+        if member.reachable:
+            with contextlib.suppress(LinkLost):
+                return member.links.ask("known", job=job)
         return None
 
-    answers: list[Message | None] = [head.jobs.known(job)]
-    if not (job and head.jobs.record(job)):
-        others = [each for each in [*head.members.values()] if each.name != head.worker.name and each.reachable]
+    answers: dict[str, Message | None] = {head.worker.name: (own := head.jobs.known(job))}
+    if not (job and own["own"]):
+        others = [each for each in [*head.members.values()] if each.name != head.worker.name]
         with ThreadPoolExecutor(16) as threads:
-            answers += threads.map(known, others)
-    return {kind: [r for answer in answers if answer for r in answer[kind]] for kind in ("own", "copies")}
+            answers |= zip([each.name for each in others], threads.map(known, others), strict=True)
+    given = {node: answer for node, answer in answers.items() if answer}
+    return {
+        "own": [record for answer in given.values() for record in answer["own"]],
+        "copies": [record for answer in given.values() for record in answer["copies"]],
+        "corrupt": [f"Node {node}: {text}" for node, answer in given.items() for text in answer.get("corrupt", [])],
+        "silent": [node for node in answers if node not in given],
+    }

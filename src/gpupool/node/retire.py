@@ -31,11 +31,34 @@ def _end_agent(lock: int) -> None:
             os.kill(int(os.pread(lock, 32, 0)), signum)
 
 
-def retire(root: str) -> None:
+def tombstone_of(root: str, generation: "str | None") -> str:
+    """The file that marks a node as retired. It lies beside `nodes/STACK/NAME`, which is the node's root."""
+    stack, name = os.path.split(root)
+    return os.path.normpath(f"{stack}/../../retired/{os.path.basename(stack)}.{name}.{generation or 0}")
+
+
+def _mark(tombstone: str) -> None:
+    os.makedirs(os.path.dirname(tombstone), mode=0o700, exist_ok=True)
+    with open(tombstone, "w"):
+        pass
+
+
+def retire(root: str, tombstone: "str | None" = None) -> None:
+    """With a `tombstone`, no client can start an agent there again."""
     root = os.path.join(os.path.expanduser("~"), root)
-    with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock") as lock:
-        _end_agent(lock.fileno())
-    shutil.rmtree(root, ignore_errors=True)
+    if tombstone:
+        tombstone = os.path.join(os.path.expanduser("~"), tombstone)
+        with contextlib.suppress(OSError):
+            _mark(tombstone)
+    with contextlib.ExitStack() as locks:
+        # A client may be starting an agent just now.
+        with contextlib.suppress(OSError):
+            fcntl.flock(locks.enter_context(open(root + "/start.lock", "a")), fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock") as lock:
+            _end_agent(lock.fileno())
+        shutil.rmtree(root, ignore_errors=True)
+    if tombstone:
+        _mark(tombstone)  # a full disk has room for it now
     # The stack's folder goes with its last node. Its nodes retire at the same time.
     with contextlib.suppress(OSError):
         os.rmdir(os.path.dirname(root))
@@ -43,5 +66,5 @@ def retire(root: str) -> None:
 
 if __name__ == "__main__":
     print('\ngpupool {"started": true}', flush=True)
-    retire(json.loads(sys.stdin.buffer.readline()))
+    retire(*json.loads(sys.stdin.buffer.readline()))
     print('\ngpupool {"done": true}', flush=True)

@@ -11,7 +11,8 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gpupool.node.files import listing, receive_files, send_files
+from gpupool.node.files import flush, listing
+from gpupool.node.transfer import receive_files, send_files
 from gpupool.node.wire import Link
 
 
@@ -51,10 +52,15 @@ class Store:
             self._whole.add(snapshot)
         return missing
 
-    def take(self, link: Link, snapshot: str | None) -> None:
+    def take(self, link: Link, snapshot: str | None, durable: bool = False) -> None:
+        """Receive what this store lacks of a snapshot. If it is `durable`, wait until that is on the disk."""
+        taken: list[str] = []
         while snapshot and (missing := self.missing(snapshot)):
             link.send(missing=missing)
             receive_files(link, self.blobs)
+            taken += missing
+        if durable and taken:
+            flush([*(self.blobs / digest for digest in taken), self.blobs])
         link.send(missing=[])
 
     def offer(self, link: Link) -> None:

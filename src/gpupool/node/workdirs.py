@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
 import posixpath
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gpupool.node.files import Signature, inside, listing, signature
+from gpupool.node.folders import other_name
 from gpupool.node.store import Store
+from gpupool.node.tree import Tree, apply_layout, scan
 from gpupool.node.tripwire import Tripwire
 from gpupool.node.wire import Refused
 
@@ -29,6 +32,11 @@ def _with_parents(folders: Iterable[str]) -> set[str]:
             found.add(folder)
             folder = posixpath.dirname(folder)
     return found
+
+
+def _in_output(name: str) -> str:
+    """A working folder's first level only tells the project from other code."""
+    return name.partition("/")[2] or name
 
 
 class Workdir:
@@ -80,24 +88,67 @@ class Workdir:
             starts.update(f"{folder}/{part}" for part in parts)
         return tuple(starts)
 
-    def sweep(self, output: Path) -> None:
-        """Move the files that a job wrote to `output`, and remove all else that it left."""
+    def sweep(self, output: Path, earlier: dict[str, Signature]) -> list[str]:
+        """Move what a job wrote to `output`, and remove all else that it left. Returns remarks for its log.
+
+        It may replace the files that `output` had `earlier`, before the job began.
+        """
         if not self.tripwire.tripped():
-            return
-        self._holds, found = None, listing(self.path)
+            return []
+        self._holds, tree = None, scan(self.path)
+        found = tree.files
         written = [name for name, signed in found.items() if self._files.get(name, ("", None))[1] != signed]
         environments = self._environments(written)
-        results = [name for name in written if not name.startswith(environments)]
-        # Links go first, while what they point to is still here. One that leads outside is not the job's work.
-        for name in sorted(results, key=lambda name: not (self.path / name).is_symlink()):
-            source, target = self.path / name, output / name.partition("/")[2]
-            if f"{BYTECODE}/" not in name and source.resolve().is_relative_to(self.path.resolve()):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target) if source.is_symlink() else shutil.move(source, target)
+
+        def is_result(name: str) -> bool:
+            return not f"{name}/".startswith(environments) and f"{BYTECODE}/" not in f"{name}/"
+
+        remarks = [
+            f"{_in_output(name)} is not saved: it {why}." for name, why in tree.missing.items() if is_result(name)
+        ]
+        # Links go first, while what they point to is still here.
+        for name in sorted(filter(is_result, written), key=lambda name: not (self.path / name).is_symlink()):
+            if remark := self._move(name, output, earlier):
+                remarks.append(remark)
+        remarks += self._copy_layout(tree, is_result, output)
         gone = self._files.keys() - found.keys() | self._files.keys() & written
         self._remove_all_but("", self._files.keys() - gone)
         for name in gone:
             self._forget(name)
+        return remarks
+
+    def _move(self, name: str, output: Path, earlier: dict[str, Signature]) -> str | None:
+        """Move one file to `output`. Returns a remark if it does not arrive there under its name."""
+        source, shown, remark = self.path / name, _in_output(name), None
+        target = output / shown
+        if not source.resolve().is_relative_to(self.path.resolve()):
+            return f"{shown} is not saved: it is a link to {source.resolve()}, outside the working folder."
+        if target.exists() and signature(target.stat()) != earlier.get(shown):
+            if filecmp.cmp(source, target, shallow=False):
+                return None
+            target = output / other_name(shown, "workdir")
+            remark = f"The output folder has a {shown} too, so that of the working folder is kept as {target.name}."
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_symlink():
+            shutil.copy2(source, target)
+        else:
+            shutil.move(source, target)
+        return remark
+
+    def _copy_layout(self, tree: Tree, is_result: Callable[[str], bool], output: Path) -> list[str]:
+        """Make in `output` the folders that the job made, and its links to them. Returns remarks."""
+        made = [name for name in tree.folders if name not in self._folders and "/" in name and is_result(name)]
+        folders = {_in_output(name): tree.folders[name] for name in made}
+        links, remarks = {}, []
+        for name in filter(is_result, tree.links):
+            shown, target = _in_output(name), posixpath.normpath(posixpath.join(name, "..", tree.links[name]))
+            is_taken = (output / shown).exists() and not (output / shown).is_symlink()
+            if _in_output(target) in folders and not is_taken:
+                links[shown] = os.path.relpath(_in_output(target), posixpath.dirname(shown) or ".")
+            else:
+                remarks.append(f"The link {shown} is not saved: it leads to no folder that the job made.")
+        apply_layout(output, {"folders": folders, "links": links})
+        return remarks
 
     def _remove_all_but(self, folder: str, files: set[str]) -> None:
         """Never through a link, which a job may have put in a folder's place."""
@@ -125,18 +176,19 @@ class Workdirs:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def borrow(self, snapshot: str, project: str, cwd: str, output: Path) -> Iterator[Path]:
-        """What the job writes in it ends up in `output`."""
+    def borrow(self, snapshot: str, project: str, cwd: str, output: Path, say: Callable[[str], None]) -> Iterator[Path]:
+        """What the job writes in it ends up in `output`. `say` is told of what is renamed or left out."""
         with self._lock:
             fitting = [spare for spare in self._spare if spare.project == project]
             work = fitting[-1] if fitting else Workdir(self._folder / os.urandom(4).hex(), project)
             self._spare = [spare for spare in self._spare if spare is not work]
         try:
             work.update(self._store, snapshot, cwd)
+            earlier = listing(output)
             try:
                 yield work.path
             finally:
-                self._sweep(work, output)
+                self._sweep(work, output, earlier, say)
         except BaseException:
             work.remove()
             raise
@@ -147,9 +199,10 @@ class Workdirs:
         for old in surplus:
             old.remove()
 
-    def _sweep(self, work: Workdir, output: Path) -> None:
+    def _sweep(self, work: Workdir, output: Path, earlier: dict[str, Signature], say: Callable[[str], None]) -> None:
         try:
-            work.sweep(output)
+            for remark in work.sweep(output, earlier):
+                say(remark)
         except OSError as error:
             kept = work.path.rename(self._kept / f"{output.parent.name}.{work.path.name}")
             problem = f"could not move the files that the job wrote to its output folder: {error}"

@@ -12,7 +12,8 @@ from gpupool.node import hardware
 from gpupool.node.allotment import runs_in_place
 from gpupool.node.cards import Cards, Claim, Device, Share, share_of
 from gpupool.node.environments import Environments
-from gpupool.node.files import read_json, write_json
+from gpupool.node.files import flush, read_cache, write_json
+from gpupool.node.kept import KeptParts
 from gpupool.node.lifetime import Lifetime
 from gpupool.node.part import Part
 from gpupool.node.starter import Starter
@@ -27,12 +28,15 @@ FRESH_SECONDS = 2
 class Worker:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.settings: dict[str, Any] = read_json(root / "settings.json", {})
+        self.settings: dict[str, Any] = read_cache(root / "settings.json", {})
         self.store, self.environments = Store(root), Environments(root)
         self.workdirs = Workdirs(root, self.store)
         self.starter, self.lifetime = Starter(root), Lifetime(root)
         self.leaving = self.lifetime.leaving
         self.stopping = False
+        self.closed = (root / "closed").exists()
+        """It takes no new job, because it is about to be removed."""
+        self.kept = KeptParts(root)
         self.parts: dict[str, Part] = {}
         """By their attempt's token, so that a late order never reaches the job's next run."""
         self._lock = threading.Lock()
@@ -51,6 +55,15 @@ class Worker:
         if settings != self.settings:
             write_json(self.root / "settings.json", settings)
             self.settings = settings
+
+    def set_closed(self, closed: bool) -> None:
+        """A file says so too, since the agent may be restarted before the node is removed."""
+        if closed:
+            (self.root / "closed").touch()
+            flush([self.root])
+        else:
+            (self.root / "closed").unlink(missing_ok=True)
+        self.closed = closed
 
     @property
     def share(self) -> Share:
@@ -108,21 +121,20 @@ class Worker:
 
     def run_part(self, head: Link, /, **order: Any) -> Message:
         devices = self._devices_for(order["slots"], runs_in_place(order["request"]))
-        part, key = Part(self, order, devices), order["token"]
+        key = order["token"]
         with self._lock:
             # A head that lost touch and came back may not know what another head has given out.
             taken = any(set(order["slots"]) & set(other.order["slots"]) for other in self.parts.values())
-            if taken or self.leaving or self.stopping:
+            if taken or self.leaving or self.stopping or self.closed:
                 raise Refused("has these slots in use", "busy")
-            self.parts[key] = part
+            part = self.parts[key] = Part(self, order, devices)
         try:
-            head.send(event="claimed")
-            part.serve(head)
+            kept = part.serve(head)
         finally:
             with self._lock:
                 del self.parts[key]
             self.lifetime.renew()
-        return {"event": "over"}
+        return {"event": "over", "kept": kept}
 
     def obey(self, token: str, **order: Any) -> Message:
         if part := self.parts.get(token):

@@ -56,14 +56,22 @@ def _in_region(group: Group, region: str | None) -> bool:
 
 
 def choose_groups(groups: list[Group], kind: str, options: Options, any_pool: bool = False) -> list[Group]:
-    """The zones of the first pool that fits."""
+    """The zones of the first pool that fits and has not ended."""
     pools = [*{group.pool.name: group.pool for group in groups}.values()]
-    reasons = {}
+    reasons, choices = {}, []
     for pool in pools if any_pool else _candidates(pools, options):
         own = [group for group in groups if group.pool is pool and _in_region(group, options.region)]
         if fitting := [group for group in own if not _misfit(group, kind, options)]:
-            return fitting
-        reasons[pool.name] = _misfit(own[0], kind, options) if own else f"is not in {options.region}"
+            choices.append(fitting)
+        else:
+            reasons[pool.name] = _misfit(own[0], kind, options) if own else f"is not in {options.region}"
+    if sum(map(len, choices)) == 1:
+        return choices[0]
+    for fitting in choices:
+        if live := [group for group in fitting if not group.has_ended()]:
+            return live
+    if choices:
+        return choices[0]
     wanted = f"{options.gpus or 1} x {options.gpu_type or 'GPU'}"
     found = "; ".join(f"{name} {reason}" for name, reason in reasons.items())
     raise SpecError(f"No pool can ever hold a {kind} job on {wanted}: {found}. Ask for less, or grow a pool.")

@@ -14,9 +14,10 @@ from gpupool import forks
 from gpupool.inventory import Node, Pool
 from gpupool.node import channels
 from gpupool.node.members import connect_socket
+from gpupool.node.retire import tombstone_of
 from gpupool.node.wire import Link, LinkLost, Message
 from gpupool.runner import program
-from gpupool.runner.faults import Dropped, Unfit, Unreachable
+from gpupool.runner.faults import Dropped, Ended, NotSetUp, Unfit, Unreachable
 from gpupool.session import NoAnswer, Session
 from gpupool.ssh import command_line, ssh_command
 
@@ -47,6 +48,7 @@ class Connection:
     def _bootstrap(self, patient: bool, noisy: bool) -> Message:
         node, session = self.node, self._session
         order = {"root": node.root, "program": program.digest(), "boots": self.pool.on_cloud, "patient": patient}
+        order["tombstone"] = tombstone_of(node.root, node.generation)
         if node.host:
             order["channels"] = program.source("channels")
             order["body_size"] = channels.SMALL_BODY if noisy else channels.LARGE_BODY
@@ -59,8 +61,11 @@ class Connection:
                 raise fault(f"Node {node.name} ({node.host or 'local'}) cannot be reached: {silence}") from None
             if answer.get("send"):
                 session.send(b"%d\n%s" % (len(program.archive()), program.archive()))
+            elif answer.get("kind") == "retired":
+                raise Ended(f"Node {node.name} {answer['error']} `gpupool up` brings it back.")
             elif "error" in answer:
-                raise Unfit(f"Node {node.name} is unfit: {answer['error']}")
+                unfit = NotSetUp if answer["kind"] == "not set up" else Unfit
+                raise unfit(f"Node {node.name} is unfit: {answer['error']}")
             elif "socket" in answer:
                 return answer
 

@@ -1,9 +1,9 @@
 """What can be wrong with a node, told apart by what the runner does next."""
 
-from gpupool.errors import NodeError
+from gpupool.errors import CouldNotLook, NodeError
 
 
-class Unreachable(NodeError):
+class Unreachable(CouldNotLook):
     """It may answer later."""
 
 
@@ -15,8 +15,12 @@ class Unfit(Unreachable):
     """It answers, but cannot run the node program."""
 
 
+class NotSetUp(Unfit):
+    """A cloud node's set-up has failed or is not over, so it has never held a job."""
+
+
 class Ended(NodeError):
-    """A limit ended it."""
+    """A limit or a `down` ended it."""
 
 
 class Misfit(NodeError):

@@ -56,6 +56,13 @@ def on_all(doors: Iterable[Door], work: Callable[[Door], T]) -> dict[Door, T]:
     return answers
 
 
+def _members(answer: Message) -> list[Message]:
+    """The members in a head's answer to `enlist`. Says which queued jobs they are too few for."""
+    for job in answer.get("stranded", []):
+        say(f"Job {job} was waiting for more than its pool now has, so it has failed.")
+    return answer["members"]
+
+
 class Group:
     def __init__(self, pool: Pool, doors: list[Door], cloud: CloudView | None) -> None:
         self.pool, self.doors, self._cloud = pool, doors, cloud
@@ -126,6 +133,16 @@ class Group:
         self._muster(head, failed)
         return head
 
+    def has_ended(self) -> bool:
+        """Whether all its nodes are known to have ended. One that cannot be reached has not."""
+        try:
+            self.on_head(lambda head: head.greet(afresh=False))
+            if self.head().facts["leaving"]:
+                self.depose()
+            return bool(self.head().facts["leaving"])
+        except NodeError as error:
+            return isinstance(error, Ended)
+
     def muster(self, pause: float = MUSTER_SECONDS) -> None:
         """Bring back the nodes that the head has lost, such as one that was rebooted."""
         with self._lock, contextlib.suppress(NodeError):
@@ -136,12 +153,12 @@ class Group:
         """`failed` holds the nodes that have just been tried."""
         # Only a fresh inventory may drop members: another client may have grown the pool since.
         roster = None if self._mustered else [door.identity for door in self.doors]
-        members = head.ask("enlist", roster=roster, arrivals=[head.member()])["members"]
+        members = _members(head.ask("enlist", roster=roster, arrivals=[head.member()]))
         present = [member["name"] for member in members if not member["trouble"]]
         missing = [door for door in self.doors if door.node.name not in present and door not in (head, *failed)]
         outcomes = on_each(missing, self._arrive)
         if arrivals := [member for member in outcomes.values() if isinstance(member, dict)]:
-            members = head.ask("enlist", roster=None, arrivals=arrivals)["members"]
+            members = _members(head.ask("enlist", roster=None, arrivals=arrivals))
         if not self._mustered:
             for error in [*failed.values(), *outcomes.values()]:
                 if isinstance(error, NodeError):
@@ -155,7 +172,7 @@ class Group:
 
     def enlist_all(self) -> None:
         """Tell the head what every node has just said of itself."""
-        self.members = self.ask("enlist", roster=None, arrivals=[door.member() for door in self.doors])["members"]
+        self.members = _members(self.ask("enlist", roster=None, arrivals=[door.member() for door in self.doors]))
 
     def _arrive(self, door: Door) -> Message:
         self.reach(door).greet(afresh=False)

@@ -7,36 +7,50 @@ import io
 import json
 import os
 import pickle
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
-from gpupool.errors import GpuPoolError, JobError, NodeError, SpecError
+from gpupool.errors import CouldNotLook, GpuPoolError, JobError, NodeError, SpecError
 from gpupool.node import tracking
+from gpupool.node.files import flush, write_whole
 from gpupool.node.folders import ACTIVE, Record
 from gpupool.node.wire import LinkLost
 from gpupool.runner.directory import Directory, Sighting
-from gpupool.runner.faults import Unreachable
+from gpupool.runner.fetching import Fetch, Fetched
 from gpupool.runner.hints import missing_file_hint
 from gpupool.runner.printing import Printer
 from gpupool.runner.project import RUNS
 from gpupool.runner.recipes import PYTHON
+from gpupool.runner.sources import Nowhere
 from gpupool.runner.summary import failure_text, summary
-from gpupool.runner.whereabouts import Whereabouts
-from gpupool.terminal import say
+from gpupool.runner.whereabouts import HEADLESS, Whereabouts
+from gpupool.terminal import printable, say
 
 R = TypeVar("R")
 NODE_FAULTS = ("node", "preempted", "ended")
 
 
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GpuPoolError(f"Cannot write to {folder}: {error.strerror}. Fetch to another folder.") from None
+
+
 class Job(Generic[R]):
+    """A job on a stack. It goes on whether or not this object does."""
+
     def __init__(self, directory: Directory, sighting: Sighting) -> None:
+        self._directory = directory
         self.whereabouts = Whereabouts(directory, sighting)
         self.id: str = self.record["id"]
         self._log_tail = ""
 
     def __repr__(self) -> str:
-        return f"<Job {self.id} {self.record['name']}: {self.record['state']}>"
+        return f"<Job {self.id} {printable(self.record['name'])}: {self.record['state']}>"
 
     def _repr_html_(self) -> str:
         from gpupool.runner.report import job_html
@@ -54,7 +68,7 @@ class Job(Generic[R]):
         return self.record["state"] in ACTIVE
 
     def status(self) -> str:
-        """queued, running, succeeded, failed, cancelled or lost."""
+        """queued, running, succeeded, failed, cancelled or lost. Raises CouldNotLook if its head cannot be asked."""
         return self.whereabouts.follow(None, wait=False)
 
     def wait(self) -> str:
@@ -83,11 +97,13 @@ class Job(Generic[R]):
     def cancel(self) -> None:
         """Returns when its processes are gone. Cancelling a job that is over does nothing."""
         self.whereabouts.use(lambda source: source.cancel(self.id))
+        if self.record["state"] == "unknown":
+            self.status()
         self.wait()
 
     def result(self) -> R:
         """Wait, then return one result a rank, or the function's one result."""
-        if self.record["state"] in (*ACTIVE, "lost"):
+        if self.record["state"] in (*ACTIVE, *HEADLESS):
             self.wait()
         if self.record["state"] != "succeeded":
             self._raise()
@@ -104,30 +120,48 @@ class Job(Generic[R]):
         return results
 
     def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Copy the job's output folder here, by default into gpupool_runs/ID."""
-        target = Path(folder or Path(RUNS, self.id))
-        over = self.status() not in ACTIVE
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-            self._copy("output", target)
-            tracking.merge(target)
-        except OSError as error:
-            raise GpuPoolError(f"Cannot write to {target}: {error.strerror}. Fetch to another folder.") from None
-        if over:
-            self._mark("output", *([] if self.record["python"] else ["result"]))
+        """Copy the job's output here, by default into gpupool_runs/ID. Says how old the copy is, and what it lacks."""
+        target, fetched = self.copy_output(folder)
+        for line in fetched.lines():
+            say(line)
         return target
+
+    def copy_output(self, folder: str | os.PathLike[str] | None = None) -> tuple[Path, Fetched]:
+        """Like `fetch`, but returns what there is to say. Only a whole copy of an ended job counts as fetched."""
+        target = Path(folder or Path(RUNS, self.id))
+        self.whereabouts.refresh()
+        over, fetch = not self.is_active, Fetch(self._directory, self.whereabouts, target)
+        with _writing_to(target):
+            target.mkdir(parents=True, exist_ok=True)
+            fetched = fetch.run()
+            tracking.merge(target)
+            flush([target, target.parent])
+        if over and not fetched.unseen:
+            with contextlib.suppress(CouldNotLook):
+                fetch.release_kept_parts()
+            self._mark("output", *([] if self.record["python"] else ["result"]))
+        return target, fetched
+
+    def dismiss(self) -> None:
+        """Give up a job's results unfetched. `down` no longer brings them home, and in time they expire."""
+        if self.status() in ACTIVE:
+            raise SpecError(f"Job {self.id} is not over. Cancel it first.")
+        self.record["ended"] = self.record["ended"] or time.time()
+        self.whereabouts.source.mark_fetched(self.record, ["result", "output"])
+        self.record["unfetched"] = []
 
     def usage(self) -> list[dict[str, Any]]:
         """The nodes' readings: `node`, `at`, `cpu`, and `use` and `memory` for each of `gpus`."""
-        self.status()
+        self.whereabouts.refresh()
         found = self._read("usage.jsonl", lambda file: file.read())
         return [json.loads(line) for text in found.values() for line in text.split(b"\n")[:-1]]
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write a self-contained page that plots the job's use of its nodes."""
-        from gpupool.runner.report import job_html
+        from gpupool.runner.report import default_path, job_html
 
-        samples, target = self.usage(), Path(path or Path(RUNS, self.id, "report.html"))
+        samples = self.usage()
+        target = Path(path) if path else default_path(Path(RUNS, self.id))
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(job_html(self.record, samples, whole_page=True), encoding="utf-8")
@@ -153,23 +187,25 @@ class Job(Generic[R]):
             say(f"Its output is in {self.fetch()}")
         return self.result()
 
-    def rescue(self) -> Path:
+    def rescue(self) -> tuple[Path, Fetched]:
         """Bring home the output, and beside it the record, the log and the pickled results."""
-        target = self.fetch()
-        kept = target / "gpupool-job"
-        kept.mkdir(exist_ok=True)
-        (kept / "record.json").write_text(json.dumps(self.record, indent=2))
-        with (kept / "log.txt").open("wb") as log:
-            self.follow(wait=False, into=log)
-        self._copy("results", kept / "results")
-        self._mark("result")
-        return target
+        kept = Path(RUNS, self.id, "gpupool-job")
+        if isinstance(self.whereabouts.source, Nowhere):
+            return self.copy_output()
+        with _writing_to(kept.parent):
+            kept.mkdir(parents=True, exist_ok=True)
+            with (kept / "log.txt").open("wb") as log:
+                self.whereabouts.refresh(Printer(log))
+            self.whereabouts.use(lambda source: source.copy(self.id, "results", kept / "results"))
+            flush([kept / "log.txt"])
+            write_whole(kept / "record.json", [json.dumps(self.record, indent=2).encode()], 0o644, durable=True)
+        target, fetched = self.copy_output()
+        if not fetched.unseen:
+            self._mark("result")
+        return target, fetched
 
     def _read(self, name: str, reader: Callable[[IO[bytes]], Any]) -> dict[str, Any]:
         return self.whereabouts.use(lambda source: source.read(self.id, name, reader))
-
-    def _copy(self, name: str, folder: Path) -> None:
-        self.whereabouts.use(lambda source: source.copy(self.id, name, folder))
 
     def _unpickle(self, file: IO[bytes]) -> Any:
         try:
@@ -200,6 +236,6 @@ class Job(Generic[R]):
 
     def _mark(self, *what: str) -> None:
         if set(what) & set(self.record["unfetched"]):
-            with contextlib.suppress(Unreachable):
+            with contextlib.suppress(CouldNotLook):
                 self.whereabouts.source.mark_fetched(self.record, list(what))
             self.record["unfetched"] = [each for each in self.record["unfetched"] if each not in what]

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpupool.errors import JobError
 from gpupool.runner.job import Job
-from gpupool.terminal import say
+from gpupool.terminal import printable, say
 
 MOST_IN_FLIGHT = 256
 
@@ -57,7 +57,7 @@ def run_all(lanes: list[Callable[[Any], Job[Any]]], inputs: list[Any], name: str
         for thread in threads:
             thread.start()
         with Progress(*columns, console=Console(file=sys.stderr), refresh_per_second=4) as progress:
-            task = progress.add_task(name.replace("[", r"\["), total=len(inputs))
+            task = progress.add_task(printable(name).replace("[", r"\["), total=len(inputs))
             for _ in inputs:
                 finished.get()
                 progress.advance(task)

@@ -8,6 +8,7 @@ import sys
 from typing import IO, Any
 
 from gpupool.node.folders import REMARK, STDOUT, take_entries
+from gpupool.terminal import printable
 
 TAIL_BYTES = 2000
 
@@ -42,6 +43,9 @@ class Printer:
                 self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
 
     def _show(self, rank: int, stream: int, data: bytes) -> None:
+        if rank == REMARK:
+            # gpupool's own remarks name the job's files. What the ranks print is theirs, colours and all.
+            data = printable(data.decode(errors="surrogateescape"), keep="\n\t").encode()
         if rank != REMARK and (not self.marked or self.only is not None):
             return self._write(stream, data)
         # Whole lines only, so that ranks do not mix. A carriage return ends a progress bar's line.

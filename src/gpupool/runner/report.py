@@ -12,9 +12,11 @@ import jinja2
 
 from gpupool.node.folders import Record
 from gpupool.runner.summary import cost, failure_text, seconds_run
+from gpupool.terminal import printable
 from gpupool.units import show_duration, show_usd
 
 WIDTH, HEIGHT, MOST_POINTS = 720, 160, 360
+SIGNATURE = b'<meta name="generator" content="gpupool">'
 Series = dict[str, list[tuple[float, float]]]
 
 
@@ -45,6 +47,21 @@ def _chart(title: str, unit: str, top: float, series: Series, span: float) -> Ch
     return Chart(title, unit, top, lines)
 
 
+def default_path(folder: Path) -> Path:
+    """Where a job's report goes. A `report.html` that the job itself wrote is left alone."""
+    path = folder / "report.html"
+    while path.exists() and not _is_ours(path):
+        path = path.with_name(f"gpupool-{path.name}")
+    return path
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return SIGNATURE in file.read(1000)
+
+
 def job_html(record: Record, samples: list[dict[str, Any]], whole_page: bool) -> str:
     use, memory, cpu = (collections.defaultdict[str, list[tuple[float, float]]](list) for _ in range(3))
     start = min([sample["at"] for sample in samples] + [record["started"] or record["submitted"]])
@@ -67,7 +84,7 @@ def job_html(record: Record, samples: list[dict[str, Any]], whole_page: bool) ->
     }
     template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(), autoescape=True)
     return template.render(
-        record=record,
+        record={**record, "name": printable(record["name"])},
         facts=facts,
         failure=record["error"] and failure_text(record),
         charts=[_chart(title, unit, top, series, span) for title, unit, top, series in wanted if series],

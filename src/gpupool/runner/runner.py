@@ -9,27 +9,29 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gpupool.errors import NodeError, SpecError, argument, suggest
+from gpupool.errors import CouldNotLook, NodeError, SpecError, argument, suggest
 from gpupool.inventory import Inventory, Node
 from gpupool.node.folders import no_such_job
 from gpupool.node.job.script import Call
 from gpupool.options import Options
 from gpupool.runner import blocks, limits
 from gpupool.runner.choosing import choose_groups
-from gpupool.runner.directory import Directory, Sighting
+from gpupool.runner.directory import Directory, Search, Sighting
 from gpupool.runner.door import Door
 from gpupool.runner.faults import Ended
-from gpupool.runner.group import CloudView, Group, on_all
+from gpupool.runner.group import CloudView, Group, on_all, on_each
 from gpupool.runner.job import Job
 from gpupool.runner.packing import Packed, pack
 from gpupool.runner.reach import Code
-from gpupool.runner.sources import OnNode
+from gpupool.runner.sources import Nowhere, OnNode
 from gpupool.runner.submission import Submission
-from gpupool.terminal import say, step
-from gpupool.units import parse_duration
+from gpupool.terminal import step
+from gpupool.units import count, parse_duration
 
 
 class Runner:
+    """Submits jobs to a stack, and finds them again."""
+
     def __init__(
         self, inventory: Inventory, cloud: CloudView | None = None, in_place: bool = False, patient: bool = True
     ) -> None:
@@ -65,12 +67,17 @@ class Runner:
     def door(self, node: str | int | None = None) -> Door:
         """By name or index. Default: the first pool's head."""
         doors = self.directory.doors
+        self._require_nodes()
         if node is None:
             return self.groups[0].head()
         name = self.nodes[int(node)].name if str(node).isdigit() and int(node) < len(doors) else str(node)
         if not (group := self.directory.group_of(name)):
             raise SpecError(f"This stack has no node {node!r}. {suggest(name, doors)}")
         return group.reach(doors[name])
+
+    def _require_nodes(self) -> None:
+        if not self.groups:
+            raise Ended(f"Of the stack {self.inventory.name}, only results are left. `gpupool up` starts new nodes.")
 
     def wait_ready(self) -> None:
         """Until every node has shown its GPUs, is known to its head, and holds the stack's limits."""
@@ -103,38 +110,45 @@ class Runner:
         return not any(group.head().facts["leaving"] for group in self.groups)
 
     def extend(self, duration: Any) -> float:
-        """Move the deadline later. Returns the new one, in seconds since the epoch."""
+        """Move the deadline later, on the nodes that have not ended. Returns it, in seconds since the epoch."""
         with argument(f"{duration!r}"):
             seconds = parse_duration(duration)
-        doors = [door for group in self.groups for door in group.doors if not group.gone(door)]
-        if not doors or not self.keep_alive():
-            raise Ended("This stack has ended, or cannot be reached. `gpupool up` brings it back.")
-        return limits.extend(doors, self.inventory.limits, min(seconds, 3650 * 86400))
+        answers = on_each(self.directory.doors.values(), self._leaving)
+        staying = [door for door, leaving in answers.items() if not leaving]
+        unseen = [str(each) for each in answers.values() if isinstance(each, NodeError) and not isinstance(each, Ended)]
+        if not staying and unseen:
+            raise CouldNotLook("\n".join(unseen))
+        if not staying:
+            raise Ended("This stack has ended. `gpupool up` brings it back.")
+        end = limits.extend(staying, self.inventory.limits, min(seconds, 3650 * 86400))
+        if unseen:
+            moved = f"The deadline has moved on {count(len(staying), 'node')}, and not on these. Try `gpupool up`:"
+            raise CouldNotLook("\n".join([moved, *unseen]))
+        return end
+
+    def _leaving(self, door: Door) -> bool:
+        """Count this moment as use of a node, and say whether it is on its way out."""
+        self.door(door.node.name).ask("limits", in_use=True)
+        door.greet(afresh=False)
+        return bool(door.facts["leaving"])
 
     def jobs(self) -> list[Job[Any]]:
-        """Oldest first."""
-        found, silent = self.directory.search()
-        for error in silent.values():
-            if not (found or isinstance(error, Ended) or self.inventory.storage):
-                raise error
-        return self._in_order(found)
+        """All the stack's jobs, oldest first. Raises CouldNotLook if there may be others."""
+        search = self.directory.search()
+        search.require_complete()
+        return self.jobs_of(search)
 
     def job(self, job_id: str) -> Job[Any]:
-        found, silent = self.directory.search(job_id)
-        if job_id in found:
-            return Job(self.directory, found[job_id])
-        raise next(iter(silent.values()), SpecError(str(no_such_job(job_id))))
+        search = self.directory.search(job_id)
+        if job_id in search.found and not (search.unreadable and isinstance(search.found[job_id].source, Nowhere)):
+            return Job(self.directory, search.found[job_id])
+        search.require_complete()
+        raise next(iter(search.ended), SpecError(str(no_such_job(job_id))))
 
-    def reachable_jobs(self) -> list[Job[Any]]:
-        """Like `jobs`, but a pool that cannot be reached is only mentioned."""
-        found, silent = self.directory.search()
-        for error in silent.values():
-            if not isinstance(error, Ended):
-                say(str(error))
-        return self._in_order(found)
-
-    def _in_order(self, found: dict[str, Sighting]) -> list[Job[Any]]:
-        return [Job(self.directory, each) for each in sorted(found.values(), key=lambda s: s.record["submitted"])]
+    def jobs_of(self, search: Search) -> list[Job[Any]]:
+        """The jobs that a search found, oldest first."""
+        sightings = sorted(search.found.values(), key=lambda each: each.record["submitted"])
+        return [Job(self.directory, each) for each in sightings]
 
     def launch(
         self, script: str | os.PathLike[str], args: Sequence[str] = (), ray: bool = False, **options: Any
@@ -176,6 +190,7 @@ class Runner:
         return run_all(mixed[:MOST_IN_FLIGHT], list(calls), _name_of(function), return_exceptions)
 
     def _usable(self, kind: str, options: Options) -> list[Group]:
+        self._require_nodes()
         groups = choose_groups(self.groups, kind, options, any_pool=self.in_place or options.makes_a_stack)
         if len(groups) == 1:
             return groups

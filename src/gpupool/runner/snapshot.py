@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpupool.errors import GpuPoolError, SpecError, argument
-from gpupool.node.files import Signature, send_file, signature
+from gpupool.node.files import Signature, signature
 from gpupool.node.store import content_digest
+from gpupool.node.transfer import send_file
 from gpupool.node.wire import Link
 from gpupool.runner.modules import import_places
 from gpupool.runner.project import Files, folder_files, included_files, left_out, project_files, project_root

@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from gpupool.errors import NodeError
-from gpupool.node.files import inside, receive_files
+from gpupool.errors import CouldNotLook, ProvisionError
+from gpupool.node.bucket_folder import BucketFolder, let_expire
+from gpupool.node.files import flush
 from gpupool.node.folders import Record
+from gpupool.node.transfer import receive_files
+from gpupool.node.tree import apply_layout
 from gpupool.node.wire import CHUNK, SILENCE_SECONDS, Link
 from gpupool.runner.door import ANSWER_SECONDS, Door
 from gpupool.runner.printing import Printer
@@ -29,7 +32,8 @@ class Source(Protocol):
     def read(self, job: str, name: str, reader: Callable[[IO[bytes]], T]) -> dict[str, T]:
         """Apply `reader` to the file of this name, or to each in the folder of this name."""
 
-    def copy(self, job: str, name: str, folder: Path) -> None: ...
+    def copy(self, job: str, name: str, folder: Path) -> dict[str, str]:
+        """Copy the folder of this name into `folder`. Returns what is missing, each with the reason."""
 
     def mark_fetched(self, record: Record, what: list[str]) -> None: ...
 
@@ -51,7 +55,24 @@ class _Incoming(io.RawIOBase):
         return size
 
 
+def receive_folder(door: Door, folder: Path, **request: str) -> dict[str, str]:
+    """Ask a node for a folder, and put it on this disk. Returns what is missing, each with the reason."""
+
+    def dialogue(link: Link) -> dict[str, str]:
+        link.send(b"", **request)
+        receive_files(link, folder, durable=True)
+        answer = link.receive()
+        layout = answer.get("layout", {"folders": {}, "links": {}})
+        apply_layout(folder, layout)
+        flush([folder, *(folder / name for name in layout["folders"])])
+        return answer.get("missing", {})
+
+    return door.talk(dialogue)
+
+
 class OnNode:
+    """A job's folder on its head."""
+
     def __init__(self, door: Door) -> None:
         self.door = door
 
@@ -87,13 +108,8 @@ class OnNode:
 
         return self.door.talk(dialogue)
 
-    def copy(self, job: str, name: str, folder: Path) -> None:
-        def dialogue(link: Link) -> None:
-            link.send(op="files", job=job, name=name)
-            receive_files(link, folder)
-            link.receive()
-
-        self.door.talk(dialogue)
+    def copy(self, job: str, name: str, folder: Path) -> dict[str, str]:
+        return receive_folder(self.door, folder, op="files", job=job, name=name)
 
     def mark_fetched(self, record: Record, what: list[str]) -> None:
         self.door.ask("mark_fetched", job=record["id"], what=what)
@@ -108,11 +124,15 @@ def bucket_errors() -> Iterator[None]:
 
     try:
         yield
-    except BucketError as error:
-        raise NodeError(f"The stack's bucket failed: {error}. Check your credentials, and try again.") from None
+    except (BucketError, ProvisionError) as error:
+        raise CouldNotLook(
+            f"The stack's bucket failed: {str(error).rstrip('.')}. Check your credentials, and try again."
+        ) from None
 
 
 class InBucket:
+    """A job's folder as its head last saved it."""
+
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
 
@@ -135,17 +155,18 @@ class InBucket:
                     found[path.name] = reader(file)
         return found
 
-    def copy(self, job: str, name: str, folder: Path) -> None:
-        key = f"jobs/{job}/{name}"
+    def copy(self, job: str, name: str, folder: Path) -> dict[str, str]:
         with bucket_errors():
-            for rest in [rest for rest in self.bucket.names(key) if rest[:1] in ("", "/")]:
-                self.bucket.download(key + rest, inside(folder, rest[1:] or name))
+            return BucketFolder(self.bucket, f"jobs/{job}/").download(name, folder)
 
     def mark_fetched(self, record: Record, what: list[str]) -> None:
-        if record["state"] != "lost":
+        """A job that never ended is left as it is, since another head may yet take it over."""
+        if record["ended"]:
             record = {**record, "unfetched": [each for each in record["unfetched"] if each not in what]}
             with bucket_errors():
                 self.bucket.put_bytes(f"records/{record['id']}", json.dumps(record).encode())
+                if not record["unfetched"]:
+                    let_expire(self.bucket, record["id"])
 
     def cancel(self, job: str) -> None:
         """A job with no head is not running."""
@@ -158,7 +179,7 @@ class Nowhere:
         seen(record)
 
     def read(self, job: str, *_: Any, **__: Any) -> NoReturn:
-        raise NodeError(f"Job {job}'s files are on a node that cannot be reached, and in no bucket.")
+        raise CouldNotLook(f"Job {job}'s files are on a node that cannot be reached, and in no bucket.")
 
     copy = read
 

@@ -13,10 +13,11 @@ from typing import IO
 
 from gpupool.errors import NodeError, SpecError
 from gpupool.node import logging_setup
-from gpupool.node.files import digest_of, is_installed, listing, send_file, send_files
+from gpupool.node.files import digest_of, is_installed, listing
 from gpupool.node.folders import Record
 from gpupool.node.job.plan import LAUNCH_PROTOCOL
 from gpupool.node.store import offer_snapshot
+from gpupool.node.transfer import send_file, send_files
 from gpupool.node.wire import Link, Message
 from gpupool.options import Options
 from gpupool.runner import recipes, tracking
@@ -132,7 +133,7 @@ class Submission:
             "env": env,
             "node_env": {},
             "timeout": options.timeout,
-            "retries": options.retries,
+            "retries": options.retries or 0,
             "retry_on_error": options.retry_on_error,
             "has_build_secrets": bool(build_secrets),
             "logging": None if command else logging_setup.capture(),
@@ -187,7 +188,9 @@ class Submission:
         run = tracking.prepare(self.group, self.request, job, self.reach, self.options.mlflow, detached)
         with file, run as tracked, step("Sending the job"):
             hidden = {**tracked.secrets, **self.secrets["job"], **(secret_env or {})}
-            request = {**self.request, "node_env": tracked.node_env, "has_secrets": bool(hidden)}
+            # A job that runs in place gets all the caller's variables this way, and few of those are secrets.
+            masked = [*tracked.secrets, *self.options.secrets, *(secret_env or {})]
+            request = {**self.request, "node_env": tracked.node_env, "has_secrets": bool(hidden), "masked": masked}
             fields = {"job": job, "request": request, "secrets": {**self.secrets, "job": hidden}}
             try:
                 return self.group.on_head(lambda head: self._deliver(head, fields, file, tracked))

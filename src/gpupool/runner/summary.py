@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from gpupool.node.folders import Record
+from gpupool.terminal import printable
 from gpupool.units import show_duration, show_usd
 
 
@@ -23,7 +24,7 @@ def summary(record: Record) -> str:
         facts.append(f"cost {show_usd(cost(record))}")
     if "mean_gpu" in record["usage"]:
         facts.append(f"mean GPU use {record['usage']['mean_gpu']:.0f}%")
-    return f"Job {record['id']} ({record['name']}) {', '.join(facts)}."
+    return f"Job {record['id']} ({printable(record['name'])}) {', '.join(facts)}."
 
 
 def failure_text(record: Record) -> str:
@@ -35,4 +36,6 @@ def failure_text(record: Record) -> str:
         "node": " With retries=, a job runs again after such a fault.",
     }
     text = f"Job {record['id']}: {who} {error['message'].rstrip('.')}.{hints.get(error['kind'], '')}"
-    return f"{text}\n\n{error['traceback'].rstrip()}" if "traceback" in error else text
+    if "traceback" in error:
+        text += f"\n\n{error['traceback'].rstrip()}"
+    return printable(text, keep="\n\t")

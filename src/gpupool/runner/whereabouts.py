@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from gpupool.errors import CouldNotLook
 from gpupool.node.folders import ACTIVE, Record
-from gpupool.runner.directory import Directory, Sighting, as_lost
-from gpupool.runner.faults import UnknownJob, Unreachable
+from gpupool.runner.directory import Directory, Sighting
+from gpupool.runner.faults import Ended, UnknownJob, Unreachable
 from gpupool.runner.group import Group
 from gpupool.runner.printing import Printer
 from gpupool.runner.sources import Nowhere, OnNode, Source
@@ -20,32 +21,30 @@ ADOPTION_SECONDS = 300
 IMPATIENT_SECONDS = 10
 # A connection that held for this long before it dropped counts as a new loss.
 STEADY_SECONDS = 60
+HEADLESS = ("lost", "unknown")
 
 
 class Whereabouts:
+    """A job's latest record, and the place that it came from."""
+
     def __init__(self, directory: Directory, sighting: Sighting) -> None:
         self._directory, self.source = directory, sighting.source
         self.record: Record = sighting.record
+        self._why_unknown = ""
 
     @property
     def _group(self) -> Group | None:
         return self._directory.group_of(self.record["head"])
 
-    @property
-    def is_beyond_reach(self) -> bool:
-        """Its files are on a node that does not answer, and in no bucket."""
-        return isinstance(self.source, Nowhere)
-
-    @property
-    def may_still_run(self) -> bool:
-        """It counts as lost because its head does not answer, but the cloud says that the head is up."""
-        if not (group := self._group) or self.record["state"] != "lost" or self.record["ended"]:
-            return False
-        head = self._directory.doors[self.record["head"]]
-        return not head.is_open and group.is_up(head)
-
     def follow(self, printer: Printer | None, wait: bool) -> str:
-        """The job's state, after its log has gone to `printer`."""
+        """The job's state, after its log has gone to `printer`. Raises CouldNotLook if that is not known."""
+        self.refresh(printer, wait)
+        if self.record["state"] == "unknown":
+            raise CouldNotLook(f"Job {self.record['id']} may still be running. {self._why_unknown}".strip())
+        return self.record["state"]
+
+    def refresh(self, printer: Printer | None = None, wait: bool = False) -> None:
+        """Bring the record up to date, as far as that can be done."""
 
         def seen(record: Record) -> None:
             self.record = record
@@ -57,12 +56,12 @@ class Whereabouts:
         self.use(lambda source: source.follow(self.record, printer, wait, seen), patient=wait)
         if printer:
             printer.finish(more_may_come=self.record["state"] in ACTIVE)
-        return self.record["state"]
 
     def use(self, work: Callable[[Source], T], patient: bool = False) -> T:
         """Reconnects for as long as the head may still be there. `patient` is for those who wait anyway."""
-        # A lost job's head may be back, or another may have taken it over.
-        if self.record["state"] == "lost" and not isinstance(self.source, OnNode):
+        # The job's head may be back, or another may have taken it over.
+        is_headless = self.record["state"] in HEADLESS and not isinstance(self.source, OnNode)
+        if is_headless or isinstance(self.source, Nowhere):
             self._relocate(time.monotonic(), patient)
         since = None
         while True:
@@ -71,7 +70,7 @@ class Whereabouts:
                 if isinstance(self.source, OnNode) and (group := self._group) and group.gone(self.source.door):
                     raise Unreachable(f"Node {self.record['head']} has ended.")
                 return work(self.source)
-            except (Unreachable, UnknownJob) as error:
+            except (Unreachable, UnknownJob, Ended) as error:
                 if since is None or time.monotonic() - before > STEADY_SECONDS:
                     since = time.monotonic()
                     say(f"Lost touch with job {self.record['id']}: {error}")
@@ -84,17 +83,20 @@ class Whereabouts:
     def _relocate(self, since: float, patient: bool) -> None:
         job, group = self.record["id"], self._group
         while True:
-            found, silent = self._directory.search(job)
-            sighting = found.get(job) or Sighting(as_lost(self.record), Nowhere())
-            if not patient or sighting.record["state"] != "lost" or sighting.record["ended"]:
+            search = self._directory.search(job)
+            sighting = search.found.get(job) or Sighting(self._directory.without_head(self.record, search), Nowhere())
+            if search.unreadable and job not in search.found and not sighting.record["ended"]:
+                sighting.record = {**sighting.record, "state": "unknown", "error": None}
+            self._why_unknown = " ".join(search.problems)
+            if not patient or sighting.record["state"] not in HEADLESS or sighting.record["ended"]:
                 break
             # With no node to ask, the fault may be this machine's own network.
-            cut_off = group is not None and isinstance(silent.get(group), Unreachable)
-            retryable = self._directory.buckets and self.record["retries"]
-            patience = RECONNECT_SECONDS if cut_off else ADOPTION_SECONDS if retryable and not silent else 0
+            cut_off = sighting.record["state"] == "unknown"
+            retryable = self._directory.buckets and self.record["retries"] and not search.ended
+            patience = RECONNECT_SECONDS if cut_off else ADOPTION_SECONDS if retryable else 0
             if time.monotonic() - since > patience:
                 break
-            if group and not cut_off:
+            if group and not group.silent:
                 group.muster(pause=5)
             time.sleep(1)
         # The follower's own `resumed` tells the head whether its place in the log still holds.

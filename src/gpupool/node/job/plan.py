@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpupool.node.logging_setup import LoggingSetup
+    from gpupool.node.wire import Message
 
 PROGRAM = str(Path(__file__).parents[3])
-LAUNCH_PROTOCOL = 2
+LAUNCH_PROTOCOL = 3
 """A client and the nodes must agree on it to start a job. Following and fetching jobs work across it."""
 REPORT = 3
 STACK_SIGNAL = signal.SIGVTALRM
@@ -25,6 +26,11 @@ def python_command(executable: str, module: str, *arguments: str, function: str 
     """Calls a function of this package in a new interpreter. Its arguments are `sys.argv[2:]`."""
     code = f"import sys; sys.path[0] = sys.argv[1]; from gpupool.node.job.{module} import {function}; {function}()"
     return [executable, "-c", code, PROGRAM, *arguments]
+
+
+def was_killed(report: Message) -> bool:
+    """Whether a rank's report says that a signal ended it, or the program that it ran."""
+    return report.get("exit_code", 0) > 128
 
 
 @dataclass

@@ -18,7 +18,7 @@ from typing import Any
 from gpupool.node import hardware
 from gpupool.node.folders import STDERR, STDOUT, log_entry, remark
 from gpupool.node.job import processes, rank, store_proxy
-from gpupool.node.job.plan import REPORT, STACK_SIGNAL, Plan
+from gpupool.node.job.plan import REPORT, STACK_SIGNAL, Plan, was_killed
 from gpupool.node.job.usage import Sampler
 from gpupool.node.wire import Link, LinkLost, Message
 
@@ -36,6 +36,8 @@ class Supervisor:
         self._launcher: int | None = None
         self._stop_at: float | None = None
         self._failed = False
+        self._graceful = False
+        """A rank ended by itself after SIGTERM."""
         self._proxy: store_proxy.StoreProxy | None = None
         self._remarked: set[str] = set()
 
@@ -44,6 +46,7 @@ class Supervisor:
             os.dup2(log.fileno(), 2)
         try:
             self._supervise()
+            forced = self._ranks_live()
         finally:
             if not processes.LINUX:
                 # Only Linux hands orphans to us. Elsewhere a dead rank's children are found by their group.
@@ -54,7 +57,7 @@ class Supervisor:
         self._drain()
         for pipe in self._pipes:
             os.close(pipe)
-        self.agent.send(event="over")
+        self.agent.send(event="over", graceful=self._graceful, forced=forced)
 
     def _supervise(self) -> None:
         plan = self.plan
@@ -177,6 +180,8 @@ class Supervisor:
         if local in self._settled:
             return
         self._settled.add(local)
+        if self._stop_at is not None and not was_killed(report):
+            self._graceful = True
         if report["event"] == "failed":
             self._failed = True
             self.agent.send(**report, rank=self.plan.first_rank + local)

@@ -1,0 +1,76 @@
+"""A worker's side of saving: sends its part's files to the head, and knows which of them the head has confirmed."""
+
+from __future__ import annotations
+
+import time
+
+from gpupool.node.folders import JobFolder
+from gpupool.node.output import BEING_WRITTEN, saveable
+from gpupool.node.replica import Replica
+from gpupool.node.transfer import receive_files, send_listed
+from gpupool.node.tree import apply_layout, below, scan
+from gpupool.node.wire import SILENCE_SECONDS, Link
+
+SYNC_SECONDS = 10
+# A file that is rewritten again and again is finished for only moments at a time.
+RETRY_SECONDS = 1
+# The head may have to compare large files, and wait for its disk.
+STORING_SECONDS = 300
+
+
+class Handover:
+    """The files of one part of a job, on their way to the head."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+        self.copy = Replica(folder.path)
+        self._due = time.monotonic() + SYNC_SECONDS
+
+    def take_inputs(self, head: Link) -> None:
+        """Receive the call, and the output of earlier attempts."""
+        receive_files(head, self._folder.path)
+        apply_layout(self._folder.path, head.receive()["layout"])
+        inputs = scan(self._folder.path, ["output"])
+        self.copy.held = inputs.files
+        self.copy.hold_layout(inputs.layout)
+
+    def sync_if_due(self, head: Link) -> None:
+        if time.monotonic() >= self._due:
+            self._sync(head, succeeded=False)
+
+    def finish(self, head: Link, succeeded: bool) -> bool:
+        """Send the rest, once the part's processes are gone. Returns whether the head has it all."""
+        if self.copy.held or scan(self._folder.output).files:
+            # The head's own ranks go first, so that their files keep their names.
+            while (answer := _ask(head, event="finishing")).get("wait"):
+                pass
+            for name in answer["again"]:
+                self.copy.held.pop(name, None)
+                self.copy.layout["links"].pop(name, None)
+        return self._sync(head, succeeded)
+
+    def _sync(self, head: Link, succeeded: bool) -> bool:
+        tree = saveable(self._folder, "results", "output")
+        changed = self.copy.outdated(tree.files)
+        is_whole = True
+        if changed or tree.layout != self.copy.layout:
+            links = {name: to for name, to in tree.links.items() if self.copy.layout["links"].get(name) != to}
+            head.stream.settimeout(STORING_SECONDS)
+            head.send(event="files", layout={"folders": tree.folders, "links": links})
+            tree.missing |= send_listed(head, self._folder.path, changed)
+            answer = head.receive()
+            head.stream.settimeout(SILENCE_SECONDS)
+            self.copy.held |= {name: changed[name] for name in answer["stored"] if name in changed}
+            if not answer["failed"]:
+                self.copy.hold_layout(tree.layout)
+            is_whole = not answer["failed"] and not self.copy.outdated(tree.files)
+        deleted = self.copy.take_deleted(tree, succeeded and is_whole)
+        head.send(event="synced", deleted=deleted, missing=below("output", tree.missing))
+        is_behind = BEING_WRITTEN in tree.missing.values() or not is_whole
+        self._due = time.monotonic() + (RETRY_SECONDS if is_behind else SYNC_SECONDS)
+        return is_whole
+
+
+def _ask(head: Link, event: str) -> dict[str, list[str]]:
+    head.send(event=event)
+    return head.receive()

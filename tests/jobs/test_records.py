@@ -1,0 +1,178 @@
+"""What a node stores and shows of a job: on the disk before it is acknowledged, with no secret, and as plain text."""
+
+import base64
+import contextlib
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpupool as gp
+from gpupool.cli.common import print_table
+from gpupool.node.bootstrap import answers
+from gpupool.node.files import listing
+from gpupool.node.folders import STDOUT, log_entry, take_entries
+from gpupool.node.masking import Masker
+from gpupool.terminal import printable
+from tests.support.pools import Machines
+from tests.support.processes import wait_for
+
+SECRET = "hf_Zq8/w+Lk3'9x"
+
+
+@pytest.fixture
+def one(project):
+    machines = Machines(project.parent / "machines", "local", nodes=1)
+    yield machines
+    machines.close()
+
+
+def test_a_secret_is_masked_wherever_a_job_puts_it(pool, project, monkeypatch):
+    @gp.distributed(gpus=2, nodes=2, torch=False, secrets=["TOKEN"])
+    def leak():
+        token = os.environ["TOKEN"]
+        if os.environ["RANK"] == "0":
+            time.sleep(600)
+        print("using", token, {"token": token})
+        raise RuntimeError(f"401 for https://hub/?token={quote(token, safe='')}", token)
+
+    monkeypatch.setenv("TOKEN", SECRET)
+    job = leak.submit()
+    error = pytest.raises(gp.JobError, job.result).value
+    assert "401 for https://hub/?token=***" in str(error) and error.__cause__.args[1] == "*" * len(SECRET)
+    assert f"using {'*' * len(SECRET)}" in job.logs()
+    job.report(), job.rescue()
+    for folder in (project, pool.machines.root(0) / "jobs" / job.id):
+        assert [name for name in listing(folder) if b"Zq8" in (folder / name).read_bytes()] == []
+
+
+@given(st.lists(st.integers(0, 60), max_size=6))
+def test_a_secret_is_masked_however_its_writes_are_split(cuts):
+    text, masker = f"a {SECRET}{SECRET} b hf_ and hf".encode(), Masker([SECRET])
+    ends = [0, *sorted(cuts), len(text)]
+    pieces = [log_entry(0, STDOUT, text[start:end]) for start, end in zip(ends, ends[1:], strict=False)]
+    log = b"".join(masker.mask_event({"body": piece})["body"] for piece in pieces) + masker.rest_of_log()
+    assert b"".join(data for *_, data in take_entries(bytearray(log))) == text.replace(SECRET.encode(), b"*" * 15)
+
+
+def test_a_secret_that_a_message_cuts_short_is_masked():
+    event = {"message": f"raised {SECRET[:9]}", "exception": base64.b64encode(b"")}
+    assert Masker([SECRET]).mask_event(event)["message"] == "raised *********"
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("\x1b]0;title\x07.py", r"\x1b]0;title\x07.py"), (os.fsdecode(b"caf\xe9.py"), r"caf\xe9.py")]
+)
+def test_a_jobs_name_stays_text(one, project, capfd, name, shown):
+    (project / name).write_text("raise ValueError(__file__)")
+    with one.runner() as runner:
+        job = runner.launch(name, gpus=1, torch=False)
+        error = pytest.raises(gp.JobError, job.attend).value
+        print_table(["NAME"], [[job.record["name"]]])
+        texts = [*capfd.readouterr(), str(error), repr(job), job.report().read_text(), job._repr_html_()]
+    assert all(shown in text and printable(text, keep="\n") == text for text in texts)
+
+
+def test_a_corrupt_record_is_an_error_that_names_its_file_and_is_kept(one):
+    with one.runner() as runner:
+        broken, sound = (gp.function(abs).submit(-number) for number in (1, 2))
+        broken.wait(), sound.wait()
+        (record := one.root(0) / "jobs" / broken.id / "record.json").write_text('{"format": 1, "i')
+        one.reboot(0)
+        for look in (runner.jobs, lambda: runner.job(broken.id)):
+            with pytest.raises(gp.CouldNotLook, match=f"{record} is corrupt"):
+                look()
+        assert runner.job(sound.id).result() == 2
+    assert record.read_text() == '{"format": 1, "i'
+
+
+def test_a_jobs_end_is_recorded_on_a_disk_that_is_full_to_the_last_byte(one, signals):
+    (root := one.root(0)).mkdir()
+    one.run_on(0, "mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", root)
+    try:
+        with one.runner() as runner:
+            job = runner.launch("sh", ["-c", f"echo up; until [ -e {signals}/go ]; do sleep .1; done"], gpus=1)
+            wait_for(lambda: "up" in job.logs() and (root / "reserve").exists())
+            with contextlib.suppress(OSError), open(root / "filler", "wb", buffering=0) as filler:
+                while filler.write(bytes(4096)):
+                    pass
+            (signals / "go").touch()
+            ended = job.wait()
+            one.reboot(0)
+            assert runner.job(job.id).status() == ended
+    finally:
+        one.close()
+        one.run_on(0, "umount", "--lazy", root)
+
+
+def start_agent_with(machines, patch):
+    """Start the node's agent by hand, after `patch` has run in it."""
+    machines.runner().close()
+    command = json.loads((machines.root(0) / "agent.command").read_text())
+    machines.reboot(0)
+    command[4] = command[4].replace("from gpupool", f"exec({patch!r}); from gpupool")
+    with open(machines.root(0) / "agent.log", "ab") as log:
+        subprocess.Popen(command, cwd=machines.root(0), stderr=log)
+    wait_for(lambda: answers(command[-1]))
+
+
+RECORD_SYNCS = """
+import os
+fsync, replace, trace = os.fsync, os.replace, open("trace", "a", buffering=1)
+os.fsync = lambda file: (fsync(file), trace.write(f"synced {os.fstat(file).st_ino}\\n"))
+os.replace = lambda old, new: (trace.write(f"renaming {os.stat(old).st_ino} {new}\\n"), replace(old, new))
+"""
+
+
+def test_what_is_acknowledged_has_been_synced_to_the_disk(one, signals):
+    start_agent_with(one, RECORD_SYNCS)
+
+    def unsynced(*paths):
+        trace = (one.root(0) / "trace").read_text().splitlines()
+        for index, line in enumerate(trace):
+            assert not line.endswith("record.json") or f"synced {line.split()[1]}" in trace[:index]
+        return [path for path in paths if f"synced {path.stat().st_ino}" not in trace]
+
+    @gp.function
+    def save():
+        while not (signals / "go").exists():
+            time.sleep(0.02)
+        Path("model.pt").write_text("weights")
+
+    with one.runner():
+        job = save.submit()
+        folder, snapshot = one.root(0) / "jobs" / job.id, one.root(0) / "blobs" / job.record["snapshot"]
+        assert not unsynced(folder.parent, folder, folder / "request.json", folder / "call", snapshot)
+        (signals / "go").touch()
+        job.wait()
+        assert not unsynced(*(folder / name for name in ("record.json", "results/0", "output", "output/model.pt")))
+
+
+@pytest.mark.parametrize("method", ["Attempt.run", "Attempt._earliest", "Head._consider", "Head._conclude"])
+def test_a_fault_of_the_heads_own_fails_the_job_is_logged_and_frees_the_pool(one, method):
+    owner, name = method.split(".")
+    patch = f"""
+from gpupool.node.head import {owner}
+sound = {owner}.{name}
+def once(*arguments):
+    {owner}.{name} = sound
+    raise ZeroDivisionError("a bug")
+{owner}.{name} = once
+"""
+    start_agent_with(one, patch)
+    with one.runner():
+        with pytest.raises(gp.JobError, match="(?s)met a fault in gpupool.*ZeroDivisionError: a bug"):
+            gp.function(gpus=2)(int)("not a number")
+        assert gp.function(gpus=2)(abs)(-1) == 1
+    assert "ZeroDivisionError: a bug" in (one.root(0) / "agent.log").read_text()
+
+
+def test_retries_none_means_no_retry(one):
+    with one.runner(), pytest.raises(gp.JobError, match="raised ValueError"):
+        gp.function(retries=None, retry_on_error=True)(int)("not a number")
