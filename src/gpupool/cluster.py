@@ -135,7 +135,7 @@ class Cluster:
         if self._up:
             while self._clients:
                 self._clients.pop().close()
-            self.stack.destroy(force=True)
+            self.stack.finish()
             self._up = False
             atexit.unregister(self._at_exit)
 

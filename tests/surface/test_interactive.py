@@ -20,6 +20,7 @@ from gpupool.options import Options
 from gpupool.runner.choosing import choose_groups
 from gpupool.runner.report import job_html
 from gpupool.runner.summary import summary
+from gpupool.stack.accounts import Accounts
 from gpupool.stack.status import stack_status
 from tests.support.cards import show_cards
 from tests.support.commands import run
@@ -166,7 +167,7 @@ def test_a_jobs_own_cards_are_read(project, monkeypatch):
         hold.submit()
         job = hold.options(gpus=2).submit()
         cards = wait_for(job.usage)[0]["gpus"]
-        (node,) = stack_status(runner)["nodes"]
+        (node,) = stack_status(runner, Accounts.of(runner.inventory))["nodes"]
         (project / "go").touch()
         job.wait()
     assert [(card["index"], card["use"], card["memory"] >> 30) for card in cards] == [(1, 40, 2), (2, 60, 3)]

@@ -19,8 +19,9 @@ _PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _COMMANDS: list[Callable[..., None]] = [
-    *(stacks.init, stacks.plan, stacks.up, stacks.status, stacks.extend, stacks.down),
-    *(jobs.run, jobs.jobs, jobs.logs, jobs.cancel, jobs.fetch, jobs.report, nodes.ssh, nodes.forward, nodes.notebook),
+    *(stacks.init, stacks.plan, stacks.up, stacks.status, stacks.extend, stacks.down, sweep.stacks),
+    *(jobs.run, jobs.jobs, jobs.logs, jobs.cancel, jobs.fetch, jobs.dismiss, jobs.report),
+    *(nodes.ssh, nodes.forward, nodes.notebook),
     *(catalog.gpus, catalog.schema, doctor.doctor, sweep.sweep),
 ]
 for command in _COMMANDS:
@@ -39,7 +40,7 @@ def _show_version(asked: bool) -> None:
 def _top(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """GPU clusters as code. STACK is a definition's path, or the name of one under stacks/."""
+    """GPU clusters as code. STACK is a definition's path, the name of one under stacks/, or an id."""
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpupool.errors import GpuPoolError
+from gpupool.terminal import printable
 
 if TYPE_CHECKING:
     from gpupool.runner import Runner
@@ -37,7 +38,7 @@ def print_json(data: Any) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Plain columns that are never wrapped or cut, so that ids can be copied and searched for."""
-    lines = [[*headings], *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
+    lines = [[*headings], *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -24,17 +24,24 @@ from gpupool.terminal import say
 from gpupool.units import show_duration, show_usd
 
 if TYPE_CHECKING:
+    from gpupool.node.folders import Record
     from gpupool.runner import Job
 
 JobArgument = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Default: the latest.")]
 
 
 def _job(stack: str, job: str | None, local: bool) -> Job[Any]:
-    runner = attach(stack, local)
+    from gpupool.stack.attachment import attach_for_results
+
+    runner = attach_for_results(stack, local, job)
     if job:
         return runner.job(job)
-    if not (listed := runner.jobs()):
+    search = runner.directory.search()
+    if not (listed := runner.jobs_of(search)):
+        search.require_complete()
         raise SpecError(f"The stack {runner.inventory.name} has no jobs. Start one with `gpupool run`.")
+    if search.problems:
+        say("\n".join([*search.problems, f"So {listed[-1].id} may not be the latest job."]))
     return listed[-1]
 
 
@@ -95,11 +102,23 @@ def run(
 
 def jobs(stack: OptionalStack = None, local: Local = False, as_json: Json = False) -> None:
     """List the stack's jobs."""
+    from gpupool.stack.attachment import attach_for_results
+
+    runner = attach_for_results(stack, local)
+    search = runner.directory.search()
+    records = [job.record for job in runner.jobs_of(search)]
+    if not records:
+        search.require_complete()
+    if as_json:
+        print_json(records)
+    else:
+        _print_jobs(records)
+    search.require_complete()
+
+
+def _print_jobs(records: list[Record]) -> None:
     from gpupool.runner.summary import cost, seconds_run
 
-    records = [job.record for job in attach(stack, local).jobs()]
-    if as_json:
-        return print_json(records)
     print_table(
         ["JOB", "NAME", "STATE", "POOL", "GPUS", "SUBMITTED", "TIME", "COST"],
         (
@@ -148,7 +167,20 @@ def fetch(
     local: Local = False,
 ) -> None:
     """Copy a job's output folder here."""
-    print(_job(stack, job, local).fetch(to))
+    folder, fetched = _job(stack, job, local).copy_output(to)
+    for line in fetched.lines():
+        say(line)
+    print(folder)
+    raise typer.Exit(1 if fetched.unseen else 0)
+
+
+def dismiss(
+    stack: StackArgument, job: Annotated[list[str], typer.Argument(metavar="JOB...")], local: Local = False
+) -> None:
+    """Give up the results of jobs, so that nothing is kept for their sake."""
+    for each in job:
+        _job(stack, each, local).dismiss()
+        print(f"{each} dismissed")
 
 
 def report(

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from gpupool.cli.common import Json, Local, OptionalStack, StackArgument, Yes, attach, confirm, print_json, print_table
+from gpupool.errors import CouldNotLook
 from gpupool.units import count, show_bytes, show_duration, show_usd
 
-Force = Annotated[bool, typer.Option("--force", help="End the jobs on nodes that go.")]
+Force = Annotated[bool, typer.Option("--force", help="End the nodes that go, even if they are at work or silent.")]
 
 
 def init() -> None:
@@ -46,8 +47,8 @@ def up(
     wait: Annotated[str | None, typer.Option(metavar="TIME", help="Keep trying for stock this long.")] = None,
 ) -> None:
     """Plan, ask, apply, and wait until the nodes can take a job."""
+    from gpupool.stack.rescue import Busy
     from gpupool.stack.stack import Stack
-    from gpupool.stack.teardown import Busy
 
     chosen = Stack(stack, local=local)
     print(planned := chosen.plan(), flush=True)
@@ -62,14 +63,27 @@ def up(
     print(f"{chosen.name} is up, with {count(len(runner.nodes), 'node')}.")
 
 
-def down(stack: StackArgument, yes: Yes = False, local: Local = False, force: Force = False) -> None:
+def down(
+    stack: StackArgument,
+    yes: Yes = False,
+    local: Local = False,
+    force: Force = False,
+    discard: Annotated[bool, typer.Option("--discard", help="As --force, and give up unfetched results.")] = False,
+) -> None:
     """Bring home what was not fetched, and remove the stack."""
+    from gpupool.stack import known, teardown
+    from gpupool.stack.rescue import consent_of
     from gpupool.stack.stack import Stack
 
     chosen = Stack(stack, local=local)
-    confirm(f"Destroy the stack {chosen.name}?", yes)
-    chosen.destroy(force)
-    print(f"{chosen.name} is down.")
+    by_id = known.is_id(stack) and not chosen.reference.definition
+    name = stack if by_id else chosen.name
+    confirm(f"Destroy the stack {name}{', with its unfetched results' if discard else ''}?", yes)
+    if by_id:
+        teardown.down_by_id(stack, consent_of(force, discard))
+    else:
+        chosen.destroy(force, discard)
+    print(f"{name} is down.")
 
 
 def _node_row(node: dict[str, Any]) -> list[Any]:
@@ -83,24 +97,34 @@ def _node_row(node: dict[str, Any]) -> list[Any]:
 
 def status(stack: OptionalStack = None, local: Local = False, as_json: Json = False) -> None:
     """Show the nodes, their use, the spend so far and the time left."""
+    from gpupool.stack.accounts import Accounts
     from gpupool.stack.status import stack_status
 
-    now = stack_status(attach(stack, local))
+    runner = attach(stack, local)
+    now = stack_status(runner, Accounts.of(runner.inventory))
     if as_json:
-        return print_json(now)
+        print_json(now)
+    else:
+        _print_status(now)
+    if now["problems"]:
+        raise CouldNotLook("\n".join(now["problems"]))
+
+
+def _print_status(now: dict[str, Any]) -> None:
     print_table(
         ["NODE", "STATE", "MACHINE", "ZONE", "HOST", "GPU", "GPU MEMORY", "CPU", "IDLE"], map(_node_row, now["nodes"])
     )
     states = [job["state"] for job in now["jobs"]]
-    print(f"\nJobs: {states.count('running')} running, {states.count('queued')} queued.")
+    of_those_seen = ", on the nodes that answered" if now["problems"] else ""
+    print(f"\nJobs: {states.count('running')} running, {states.count('queued')} queued{of_those_seen}.")
     if now["spent_usd"] != 0:
         print(f"Spent so far: {show_usd(now['spent_usd'])}, at list prices.")
-    print(f"Time left: {'no limit' if now['seconds_left'] is None else show_duration(now['seconds_left'])}.")
+    if now["seconds_left"] is not None:
+        print(f"Time left: {show_duration(now['seconds_left'])}.")
+    elif any(node["state"] == "up" for node in now["nodes"]):
+        print("Time left: no limit.")
     for each in now["billing_without_a_node"]:
         print(f"Billing with no node: {each['what']}, {show_usd(each['usd_per_hour'])} an hour.")
-    for node in now["nodes"]:
-        if node["state"] == "unreachable":
-            print(node["problem"])
 
 
 def extend(

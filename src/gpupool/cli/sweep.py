@@ -1,38 +1,53 @@
-"""The command that finds and removes what no stack holds."""
+"""The commands that look at all stacks: one lists them, and one removes what no stack holds."""
 
 from __future__ import annotations
 
+import dataclasses
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpupool.cli.common import Json, Repeated, Yes, confirm, print_json
-from gpupool.errors import GpuPoolError, SpecError
-from gpupool.terminal import say
-from gpupool.units import count, show_usd
+from gpupool.cli.common import Json, Repeated, Yes, confirm, print_json, print_table
+from gpupool.errors import CouldNotLook
+from gpupool.terminal import printable, say
+from gpupool.units import count, show_bytes, show_duration, show_usd
 
 if TYPE_CHECKING:
-    from gpupool.stack.sweep import Remains
+    from gpupool.stack.listing import Overview
+    from gpupool.stack.remains import Remains
+
+GcpProject = Annotated[str | None, typer.Option(help="On GCP.")]
 
 
-def _search(named: Repeated, project: str | None, regions: Repeated) -> list[Remains]:
-    """A cloud that was not named may fail, as long as another answers."""
-    from gpupool.spec.cluster import CLOUDS
-    from gpupool.stack.sweep import survey
+def _row(stack: Overview) -> list[object]:
+    unfetched = "unknown" if stack.unfetched is None else count(len(stack.unfetched), "job")
+    if stack.bucket_bytes:
+        unfetched += f"; bucket {show_bytes(stack.bucket_bytes)}, {show_usd(stack.bucket_usd_per_month)} a month"
+    deadline = stack.deadline and f"in {show_duration(stack.deadline - time.time())}"
+    prices = show_usd(stack.usd_per_hour), show_usd(stack.spent_usd)
+    return [stack.stack, stack.id, stack.state, stack.nodes, *prices, deadline, unfetched, stack.project]
 
-    if unknown := set(named or []) - set(CLOUDS):
-        raise SpecError(f"--cloud is {' or '.join(CLOUDS)}, not {unknown.pop()}.")
-    stacks, failures = [], []
-    for cloud in named or CLOUDS:
-        try:
-            stacks += survey(cloud, project if cloud == "gcp" else None, regions)
-        except GpuPoolError as error:
-            failures.append(f"{cloud} was not searched: {error}")
-    if failures and (named or len(failures) == len(CLOUDS)):
-        raise GpuPoolError("\n".join(failures))
-    for failure in failures:
-        say(failure)
-    return stacks
+
+def stacks(
+    cloud: Annotated[bool, typer.Option("--cloud", help="Also ask the clouds, by tag.")] = False,
+    project: GcpProject = None,
+    as_json: Json = False,
+) -> None:
+    """List every stack that you have up, or that holds results, from any folder."""
+    from gpupool.stack.listing import list_stacks
+
+    listed, problems = list_stacks(cloud, project)
+    if as_json:
+        print_json([dataclasses.asdict(each) for each in listed])
+    elif listed:
+        headings = ["STACK", "ID", "STATE", "NODES", "AN HOUR", "SPENT", "DEADLINE", "UNFETCHED", "PROJECT"]
+        print_table(headings, map(_row, listed))
+    elif not problems:
+        print("No stack is up." if cloud else "This machine knows of no stack. --cloud asks the clouds.")
+    problems += [f"{each.stack}: {problem}" for each in listed for problem in each.problems]
+    if problems:
+        raise CouldNotLook("\n".join(problems))
 
 
 def _describe(stack: Remains, spared: str | None) -> dict[str, Any]:
@@ -43,25 +58,29 @@ def _describe(stack: Remains, spared: str | None) -> dict[str, Any]:
 def sweep(
     cloud: Annotated[Repeated, typer.Option(help="Default: each that has credentials.")] = None,
     region: Annotated[Repeated, typer.Option(help="On AWS. Default: all.")] = None,
-    project: Annotated[str | None, typer.Option(help="On GCP.")] = None,
+    project: GcpProject = None,
     stack_id: Annotated[str | None, typer.Option("--id", help="Only this stack, which you vouch is yours.")] = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Find what gpupool made by its tags, and remove what no stack holds."""
-    from gpupool.stack.accounts import remove
+    """Find what gpupool made by its tags, and remove what no stack, job or unfetched result needs."""
+    from gpupool.stack.remains import take_census
+    from gpupool.stack.sweep import remove_left_over, why_spared
 
-    stacks = [each for each in _search(cloud, project, region) if stack_id in (None, each.id)]
-    judged = [(each, each.why_spared(named=bool(stack_id))) for each in stacks]
+    census, named = take_census(cloud or [], project, region), bool(stack_id)
+    for unused in [each for each in census.unused if each not in census.problems]:
+        say(unused)
+    judged = [(each, why_spared(each, named)) for each in census.stacks if stack_id in (None, each.id)]
     if as_json:
         print_json([_describe(*each) for each in judged])
     else:
         for stack, spared in judged:
             heading = f"{stack.name} ({stack.id}), {show_usd(stack.usd_per_hour)} an hour: {spared or 'left over'}"
-            print(heading, *stack.found, sep="\n  ")
-    doomed = [found for stack, spared in judged if not spared for found in stack.found]
-    if not doomed or (as_json and not yes):
-        return say("Nothing was removed.")
-    confirm(f"Remove the {count(len(doomed), 'thing')} left over, and any results in their buckets?", yes)
-    remove(doomed)
-    say("Removed.")
+            print(printable(heading), *stack.found, sep="\n  ")
+    doomed = [stack for stack, spared in judged if not spared]
+    if doomed and (yes or not as_json):
+        confirm(f"Remove the {count(sum(len(each.found) for each in doomed), 'thing')} left over?", yes)
+        remove_left_over(doomed, named, whole=not census.problems and not region)
+    else:
+        say("Nothing was removed.")
+    census.require_complete()

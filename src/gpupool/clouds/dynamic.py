@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import secrets
 import time
 from typing import Any
 
@@ -32,17 +33,18 @@ class HostProvider(ResourceProvider):
     """A node's folder, on this machine or on an SSH host. Deleting it ends what runs from there."""
 
     def create(self, props: Props) -> CreateResult:
-        return CreateResult(props["root"], _outputs(props))
+        # It tells this node from a retired one of the same name.
+        return CreateResult(props["root"], {**_outputs(props), "generation": secrets.token_hex(4)})
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
-        changed = [name for name, value in _outputs(news).items() if olds.get(name) != value]
+        changed = [name for name, value in _outputs(news).items() if name != "generation" and olds.get(name) != value]
         return DiffResult(bool(changed), [name for name in changed if name == "root"], delete_before_replace=True)
 
-    def update(self, _id: str, _olds: Props, news: Props) -> UpdateResult:
-        return UpdateResult(_outputs(news))
+    def update(self, _id: str, olds: Props, news: Props) -> UpdateResult:
+        return UpdateResult({**_outputs(news), "generation": olds.get("generation")})
 
     def delete(self, _id: str, props: Props) -> None:
-        from gpupool.clouds.hosts import retire
+        from gpupool.clouds.retirement import retire
 
         retire(props)
 

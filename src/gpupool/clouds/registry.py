@@ -6,6 +6,7 @@ An entry outlives a plain `pulumi destroy`, which leaves the bucket. Only `down`
 from __future__ import annotations
 
 import json
+import time
 from pathlib import Path
 
 from gpupool.clouds.project_file import read_project_file
@@ -13,6 +14,13 @@ from gpupool.errors import ProvisionError
 from gpupool.home import home, write_private
 from gpupool.inventory import Storage, Stored
 from gpupool.node.files import read_json
+
+
+class Receipt(Stored):
+    """How long a node is known to have run."""
+
+    seconds: float
+    usd_per_hour: float | None
 
 
 class Entry(Stored):
@@ -23,11 +31,12 @@ class Entry(Stored):
     stack: str
     folder: Path
     """Where its Pulumi project was last seen."""
+    made: float = 0
     storage: dict[str, Storage] = {}
-    places: list[tuple[str, str | None]] = []
-    """Each cloud with a region, or on GCP a project."""
-    spent: dict[str, float] = {}
-    """The most that each instance was seen to have cost, in USD."""
+    places: list[tuple[str, str | None]] | None = None
+    """Each cloud with a region, or on GCP a project. Release 0.1.0 did not record them."""
+    receipts: dict[str, Receipt] = {}
+    """For the nodes that `status` has seen, by NODE.START."""
 
 
 def project_of(folder: str | Path) -> Path | None:
@@ -40,9 +49,8 @@ def registered(stack_id: str) -> Entry | None:
 
 
 def entries() -> list[Entry]:
-    """Oldest first."""
-    paths = sorted(home("known").glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)
-    return [entry for path in paths if (entry := registered(path.name))]
+    found = filter(None, (registered(path.name) for path in home("known").iterdir()))
+    return sorted(found, key=lambda entry: entry.made)
 
 
 def _write(entry: Entry) -> None:
@@ -51,7 +59,7 @@ def _write(entry: Entry) -> None:
 
 
 def register(stack_id: str, folder: str | Path, stack: str) -> None:
-    entry = registered(stack_id) or Entry(id=stack_id, stack=stack, folder=Path(folder))
+    entry = registered(stack_id) or Entry(id=stack_id, stack=stack, folder=Path(folder), made=time.time())
     _write(entry.model_copy(update={"folder": project_of(folder) or Path(folder), "stack": stack}))
 
 

@@ -16,6 +16,7 @@ from gpupool.node.bucket import BucketError
 from gpupool.runner import Runner
 from gpupool.spec import ClusterSpec, PoolSpec
 from gpupool.stack import attachment, recovery, teardown
+from gpupool.stack.rescue import Consent
 from gpupool.stack.stack import Stack
 from gpupool.stack.temporary import temporary_name
 from gpupool.terminal import say
@@ -140,9 +141,7 @@ class Trial:
         with recovery.exclusive(engine) as note:
             state = engine.state(secrets=True)
             if state or note.crashed:
-                teardown.destroy(note, state)
-            if state:
-                engine.call("stack", "rm", "--yes")
+                teardown.down(note, state, Consent.RESULTS, engine.stack)
 
     def _empty_own_bucket(self) -> bool:
         """Remove the stack's folder from a bucket of the user's own, which outlives it. False if that is refused."""

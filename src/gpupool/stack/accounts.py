@@ -4,26 +4,57 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gpupool.clouds.contract import Account, Found, account_for
+from gpupool.clouds.contract import Account, CloudError, Found, PartlySeen, account_for
 from gpupool.errors import GpuPoolError, ProvisionError
 from gpupool.inventory import Inventory
+from gpupool.terminal import say_once
 
 CENSUS_SECONDS = 3
 
 
 class Accounts:
-    def __init__(self, stack_id: str, places: Iterable[Sequence[str | None]]) -> None:
-        """A place is a cloud with a region, or on GCP a project."""
+    """Looks at what one stack has in the clouds."""
+
+    def __init__(
+        self, stack_id: str, places: Iterable[Sequence[str | None]], tried: Iterable[Sequence[str | None]] = ()
+    ) -> None:
+        """A place is a cloud with a region, or on GCP a project.
+
+        The stack may be in those that were `tried`. One of them that the account forbids cannot hold any of it.
+        """
         self.id = stack_id
+        self.places = [*dict.fromkeys(map(tuple, places))]
+        self.places += [place for place in dict.fromkeys(map(tuple, tried)) if self._may_hold(place)]
         self._regions: dict[tuple[str, str | None], list[str]] = {}
-        for cloud, where in dict.fromkeys(map(tuple, places)):
+        for cloud, where in self.places:
             regions = self._regions.setdefault((str(cloud), where if cloud == "gcp" else None), [])
             regions += [where] if cloud == "aws" and where else []
         self._accounts: dict[tuple[str, str | None], Account] = {}
         self._census: tuple[float, dict[str, float] | None] | None = None
         self._lock = threading.Lock()
+
+    def _may_hold(self, place: tuple[str | None, ...]) -> bool:
+        cloud, where = place
+        if place in self.places:
+            return False
+        try:
+            if cloud == "aws" and where:
+                account_for(cloud).instances(self.id, [where])
+        except CloudError as error:
+            if error.denied:
+                say_once(f"Passing over {where}, which the account forbids. {error}")
+                return False
+        return True
+
+    @property
+    def has_clouds(self) -> bool:
+        return bool(self.places)
+
+    def afresh(self) -> Accounts:
+        """The same, with nothing remembered of what runs."""
+        return Accounts(self.id, self.places)
 
     @classmethod
     def of(cls, inventory: Inventory) -> Accounts:
@@ -46,7 +77,28 @@ class Accounts:
         return [each for _, account, regions in self._each() for each in account.ending(self.id, regions)]
 
     def find(self) -> list[Found]:
-        return [each for _, account, regions in self._each() for each in account.find(self.id, regions)]
+        """All that carries the stack's id. Raises PartlySeen, after it has looked wherever it can."""
+        found: list[Found] = []
+        causes: dict[str, CloudError] = {}
+        for cloud, account, regions in self._each():
+            try:
+                found += account.find(self.id, regions)
+            except PartlySeen as partly:
+                found += partly.found
+                causes |= partly.causes
+            except CloudError as error:
+                causes[cloud] = error
+        if causes:
+            raise PartlySeen(found, causes)
+        return found
+
+    def find_what_can_be_seen(self) -> list[Found]:
+        """For acting on what is there. Never for concluding that something is not."""
+        try:
+            return self.find()
+        except PartlySeen as partly:
+            say_once(str(partly))
+            return partly.found
 
     def launched(self) -> dict[str, float] | None:
         with self._lock:
@@ -64,10 +116,19 @@ class Accounts:
 
 
 def remove(found: Sequence[Found]) -> None:
+    _on_each_account(found, lambda account, its_own: account.remove(its_own))
+
+
+def stop(found: Sequence[Found]) -> None:
+    _on_each_account(found, lambda account, its_own: account.stop(its_own))
+
+
+def _on_each_account(found: Sequence[Found], act: Callable[[Account, list[Found]], None]) -> None:
+    """A failure in one account does not spare the others."""
     failures = []
     for key in dict.fromkeys((each.cloud, each.project) for each in found):
         try:
-            account_for(*key).remove([each for each in found if (each.cloud, each.project) == key])
+            act(account_for(*key), [each for each in found if (each.cloud, each.project) == key])
         except ProvisionError as error:
             failures.append(str(error))
     if failures:

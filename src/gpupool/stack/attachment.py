@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gpupool.clouds.registry import register, registered, remember
 from gpupool.compute import rehearsing
 from gpupool.errors import SpecError
 from gpupool.home import home
+from gpupool.inventory import Inventory
 from gpupool.runner import Runner
+from gpupool.stack import known
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.engine import Engine
 from gpupool.stack.project import REHEARSAL, Reference, find_project, projects_to_read
@@ -36,11 +40,36 @@ def runner_of(engine: Engine) -> Runner:
         if not (inventory := state and state.inventory):
             name = engine.stack.removesuffix(REHEARSAL) + " --local" * engine.stack.endswith(REHEARSAL)
             raise NotUp(f"The stack {engine.stack} is not up. Start it with `gpupool up {name}`.")
+        _remember(engine, inventory)
         _runners[key] = Runner(inventory, Accounts.of(inventory))
         for group in _runners[key].groups:
             if all(group.gone(door) for door in group.doors):
                 say(f"Pool {group.pool.name} has ended. Its results can be fetched, and `gpupool up` brings it back.")
     return _runners[key]
+
+
+def _remember(engine: Engine, inventory: Inventory) -> None:
+    """Keep the registry up to date with a project that has moved, or a stack that a colleague made."""
+    entry = registered(inventory.id)
+    if not (entry and (entry.folder / "Pulumi.yaml").is_file()):
+        register(inventory.id, engine.project.folder, engine.stack)
+    remember(inventory.id, storage=inventory.storage, places=Accounts.of(inventory).places)
+
+
+def _runner_by_id(stack_id: str) -> Runner:
+    held = known.find_state(stack_id)
+    if held and (inventory := held.state.inventory):
+        return Runner(inventory, Accounts.of(inventory))
+    return known.find_remains(stack_id).runner()
+
+
+def earlier_runners(stack: str, local: bool = False) -> Iterator[Runner]:
+    """For the buckets that plain `pulumi destroy` has left of stacks of this name, the latest first."""
+    for engine in engines_for(stack, local):
+        state = engine.state()
+        for stack_id in reversed(known.earlier_ids(engine.project.folder, engine.stack)):
+            if stack_id != (state and state.id) and (runner := known.find_remains(stack_id).runner()).inventory.storage:
+                yield runner
 
 
 def engines_for(stack: Any, local: bool = False) -> list[Engine]:
@@ -67,6 +96,8 @@ def find_runner(stack: Any, local: bool = False, fresh: bool = False) -> Runner:
         return stack
     if not (stack := stack or default_stack()):
         raise NotUp("No stack is named. Name one, set GPUPOOL_STACK, or start one with `gpupool up STACK`.")
+    if known.is_id(stack) and not Reference.of(stack).definition:
+        return _runner_by_id(stack)
     failures = []
     engines = engines_for(stack, local)
     for engine in sorted(engines, key=lambda each: (home(), each.project.folder, each.stack) not in _runners):
@@ -82,3 +113,23 @@ def find_runner(stack: Any, local: bool = False, fresh: bool = False) -> Runner:
 def attach(stack: Any = None, local: bool = False) -> Runner:
     """A runner on a stack that is up. Leaving its `with` block leaves the stack up."""
     return find_runner(stack, local, fresh=True)
+
+
+def attach_for_results(stack: str | None, local: bool, job: str | None = None) -> Runner:
+    """Like `attach`, but if the stack is gone or lacks the job, an earlier one of its name may have left it."""
+    name = stack or default_stack()
+    earlier = (runner for runner in earlier_runners(name, local) if _may_have(runner, job)) if name else iter([])
+    try:
+        current = attach(stack, local)
+    except NotUp:
+        if runner := next(earlier, None):
+            return runner
+        raise
+    return current if _may_have(current, job) else next(earlier, current)
+
+
+def _may_have(runner: Runner, job: str | None) -> bool:
+    if job is None:
+        return True
+    search = runner.directory.search(job)
+    return job in search.found or bool(search.problems)

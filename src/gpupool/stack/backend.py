@@ -12,7 +12,7 @@ import psutil
 
 from gpupool.clouds.owner import host_names, random_file, remember_host_name
 from gpupool.home import home
-from gpupool.node.files import read_json
+from gpupool.node.files import read_cache, read_json
 from gpupool.proxy import exempt_loopback
 from gpupool.stack.install import find_engine
 from gpupool.stack.project import Project, pulumi_home
@@ -77,5 +77,6 @@ def mend(project: Project, stack: str | None, env: dict[str, str]) -> None:
                 path.unlink()
     # `pulumi cancel` needs a stack, so it cannot clear the lock of an engine that died while it made one.
     for path in [] if _holds(root.parent, project, stack) else locks.glob("*"):
-        if "pid" in (owner := read_json(path, {})) and is_dead(owner["hostname"], owner["pid"]):
+        owner = read_cache(path, dict[str, str]())
+        if "pid" in owner and is_dead(owner["hostname"], int(owner["pid"])):
             path.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpupool.clouds.contract import Landing
+from gpupool.clouds.retirement import LET_HOSTS_GO
 from gpupool.errors import ProvisionError, SpecError
 from gpupool.node.files import read_json
 from gpupool.stack import backend
@@ -27,6 +28,8 @@ class Engine:
     def __init__(self, project: Project, stack: str) -> None:
         self.project, self.stack = project, stack
         self.on_start: Callable[[int], None] = lambda pid: None
+        self.lets_hosts_go = False
+        """Whether an update may drop a host that it cannot reach."""
 
     @functools.cached_property
     def env(self) -> dict[str, str]:
@@ -60,7 +63,8 @@ class Engine:
     def state(self, secrets: bool = False) -> State | None:
         """None if there is no such stack."""
         try:
-            return State(json.loads(self.call("stack", "export", *["--show-secrets"] * secrets))["deployment"])
+            exported = json.loads(self.call("stack", "export", *["--show-secrets"] * secrets))
+            return State(exported["deployment"] or {})
         except ProvisionError as error:
             if "no stack named" not in str(error):
                 raise
@@ -75,6 +79,7 @@ class Engine:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "given.json").write_text(json.dumps(handover))
             variables = {"PULUMI_ENABLE_STREAMING_JSON_PREVIEW": "true", **({HANDOVER: folder} if handover else {})}
+            variables[LET_HOSTS_GO] = "1" if self.lets_hosts_go else ""
             apart = {"stderr": subprocess.STDOUT, "start_new_session": True}
             with self._start([*arguments, "--json"], variables, **apart) as process:
                 try:

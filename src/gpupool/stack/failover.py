@@ -53,7 +53,7 @@ class Failover:
         return {each.id: each.tags.get(POOL_TAG) for each in self._accounts.instances()}
 
     def up(self) -> None:
-        self.note.add_places([place for search in self._searches for place in search.places])
+        self.note.add_places("tried", [place for search in self._searches for place in search.places])
         held = self.state.inventory
         self._earlier = {node.instance_id for node in held.nodes} & self._running().keys() if held else set()
         while not (outcome := self._update()).ok:
@@ -90,7 +90,7 @@ class Failover:
 
     def _remove_unrecorded(self) -> None:
         """A step can fail after the cloud has done its part, and the next update would then make a second one."""
-        found = self._accounts.find()
+        found = self._accounts.find_what_can_be_seen()
         # Read after the cloud, so that what a colleague's update has just made is in it, or is pending.
         self.state = self.note.engine.state() or self.state
         if not self.state.interrupted:
@@ -154,7 +154,7 @@ class Failover:
             self._pause(search, problem, ProvisionError)
             return
         search.crowded |= crowded
-        found = self._accounts.find()
+        found = self._accounts.find_what_can_be_seen()
         remove([each for each in found if each.kind in BILLING and each.tags.get(POOL_TAG) == search.label])
         while not (following := search.next_landing()):
             if not (search.crowded and not search.has_waited and self._await_ending()):

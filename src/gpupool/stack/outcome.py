@@ -34,6 +34,8 @@ class Outcome:
     errors: dict[str, str] = field(default_factory=dict)
     """By resource name."""
     said: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """What gpupool's own program and providers told the user."""
     landings: dict[str, Landing] = field(default_factory=dict)
     """By group name."""
 
@@ -65,6 +67,7 @@ class Outcome:
         if diagnostic["severity"] == "error" and urn and "pulumi:pulumi:Stack::" not in urn:
             self.errors[name_in(urn)] = " ".join(message.split())
         elif message.startswith("gpupool: "):
-            say(message.removeprefix("gpupool: "))
+            self.remarks.append(message.removeprefix("gpupool: "))
+            say(self.remarks[-1])
         elif diagnostic["severity"] in ("error", "info#err"):
             self.said.append(message)

@@ -9,13 +9,15 @@ import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gpupool.clouds.project_file import read_project_file, set_toolchain
 from gpupool.clouds.registry import move_stacks, project_of
 from gpupool.errors import SpecError
 from gpupool.home import home, write_private
 from gpupool.names import label
-from gpupool.node.files import read_json
+from gpupool.node.files import read_cache
+from gpupool.stack.origin import Origin, definition_digest
 from gpupool.terminal import say_once
 
 STARTER = Path(__file__).parents[1] / "starter"
@@ -77,7 +79,7 @@ class Project:
         """As the engine records it, so that finding none costs no run of it."""
         file = os.path.realpath(self.folder / "Pulumi.yaml")
         name = f"{self.name}-{hashlib.sha1(os.fsencode(file)).hexdigest()}-workspace.json"
-        settings = read_json(pulumi_home() / "workspaces" / name, {})
+        settings: dict[str, Any] = read_cache(pulumi_home() / "workspaces" / name, {})
         selected = settings.get("stack") or next(iter(settings.get("stacks", {}).values()), "")
         return selected.rpartition("/")[2] or None
 
@@ -90,12 +92,15 @@ def _own_folder(key: str) -> Path:
     return home("projects") / hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
 
 
-def _write_project(folder: Path, stem: str) -> None:
+def _new_name(stem: str) -> str:
+    """Projects of one name on one backend share their stacks, so each gets a random ending."""
+    return f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', stem).strip('-.')[:40] or 'gpupool'}-{secrets.token_hex(4)}"
+
+
+def _write_project(folder: Path, name: str) -> None:
     (folder / "stacks").mkdir(parents=True, exist_ok=True)
     shutil.copyfile(STARTER / "stacks" / "__main__.py", folder / "stacks" / "__main__.py")
-    # Projects of one name on one backend share their stacks.
-    name = f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', stem).strip('-.')[:40] or 'gpupool'}-{secrets.token_hex(4)}"
-    draft = write_private(folder / f".{name}", _PROJECT_FILE.format(name=name))
+    draft = write_private(folder / f".{secrets.token_hex(4)}", _PROJECT_FILE.format(name=name))
     draft.chmod(0o644)
     try:
         os.link(draft, folder / "Pulumi.yaml")
@@ -115,13 +120,68 @@ def find_project(stack: str, start: Path) -> Project:
     start = _base(start.resolve())
     if not stack.startswith(TEMPORARY) and (folder := project_of(start)) and Project(folder).is_gpupools:
         return Project(folder)
-    keys = ["temporary"] if stack.startswith(TEMPORARY) else [str(each) for each in (start, *start.parents)]
+    if stack.startswith(TEMPORARY):
+        return _own_project(_own_folder("temporary"))
     # From a subfolder, a stack is found in the folder that made it.
-    holding = [each for each in map(_own_folder, keys) if (each / f"Pulumi.{stack}.yaml").exists()]
-    folder = holding[0] if holding else _own_folder(keys[0])
+    folders = [start, *start.parents]
+    served = next((each for each in folders if _holds(_own_folder(str(each)), stack)), None)
+    if not served and (moved := _follow_move(stack, folders)):
+        return Project(moved)
+    project = _own_project(_own_folder(str(served or start)))
+    if not (project.folder / Origin.FILE).exists():
+        Origin.of(served or start).write(project.folder)
+    return project
+
+
+def _holds(own_folder: Path, stack: str) -> bool:
+    return (own_folder / f"Pulumi.{stack}.yaml").exists()
+
+
+def _own_project(folder: Path, name: str | None = None) -> Project:
     if not (folder / "Pulumi.yaml").exists():
-        _write_project(folder, "gpupool")
+        _write_project(folder, name or _new_name("gpupool"))
     return Project(folder)
+
+
+def _follow_move(stack: str, folders: list[Path]) -> Path | None:
+    """If one of `folders` has been moved here with this stack, move its project under gpupool's home after it."""
+    for own in [each for each in home("projects").iterdir() if _holds(each, stack)]:
+        origin = Origin.read(own)
+        for folder in folders:
+            if origin and origin.has_moved_to(folder, stack, definition_beside(stack.removesuffix(REHEARSAL), folder)):
+                new = _own_folder(str(folder))
+                if any(new.glob("Pulumi.*.yaml")):
+                    return own  # the new place has stacks of its own already
+                shutil.rmtree(new, ignore_errors=True)
+                own.rename(new)
+                move_stacks(own, new)
+                Origin.of(folder, origin.definitions).write(new)
+                say_once(f"The project in {origin.path} has moved to {folder}, and its stacks with it.")
+                return new
+    return None
+
+
+def note_definition(project: Project, stack: str, definition: Path | None) -> None:
+    """Remember a stack's definition, by which its folder is known again after a move to another disk."""
+    if (
+        definition
+        and definition.is_file()
+        and project.folder.is_relative_to(home())
+        and (origin := Origin.read(project.folder))
+    ):
+        definitions = {**origin.definitions, stack: definition_digest(definition)}
+        Origin.of(Path(origin.path), definitions).write(project.folder)
+
+
+def folder_served_by(project_folder: Path) -> Path:
+    """The user's folder that a project is for. That is the project's own, unless it lies under gpupool's home."""
+    origin = Origin.read(project_folder) if project_folder.is_relative_to(home()) else None
+    return Path(origin.path) if origin else project_folder
+
+
+def stand_in_project(name: str) -> Project:
+    """A project of this name, through which its stacks in gpupool's own backend can be read and destroyed."""
+    return _own_project(home("stand-ins") / name, name)
 
 
 def projects_to_read(start: Path) -> list[Project]:
@@ -137,9 +197,11 @@ def init(folder: Path) -> list[Path]:
         name = read_project_file(folder).name
         raise SpecError(f"{folder} holds another Pulumi project, {name!r}. Run `gpupool init` in a subfolder.")
     if not (folder / "Pulumi.yaml").exists():
+        for path in [*home("projects").glob("*/Pulumi.*.yaml")]:
+            _follow_move(path.name.removeprefix("Pulumi.").removesuffix(".yaml"), [folder])
         for path in _own_folder(str(folder)).glob("Pulumi*.yaml"):
             shutil.move(path, folder / path.name)
-        _write_project(folder, folder.name)
+        _write_project(folder, _new_name(folder.name))
         move_stacks(_own_folder(str(folder)), folder)
         written += [folder / "Pulumi.yaml", folder / "stacks" / "__main__.py"]
     Project(folder).pin_toolchain()
@@ -180,3 +242,9 @@ def definition_of(name: str, start: Path) -> Path | None:
     folders = [start, project_of(start) or start]
     paths = [folder / "stacks" / f"{name}{suffix}" for folder in folders for suffix in (".yaml", ".yml")]
     return next((Path(os.path.relpath(path)) for path in paths if os.path.isfile(path)), None)
+
+
+def definition_beside(name: str, start: Path) -> Path | None:
+    """Like `definition_of`, but the file may also lie in `start` itself."""
+    beside = (start / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
+    return definition_of(name, start) or next((path for path in beside if os.path.isfile(path)), None)

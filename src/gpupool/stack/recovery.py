@@ -26,7 +26,13 @@ from gpupool.stack.state import State
 from gpupool.terminal import say
 
 
+class CannotRefresh(ProvisionError):
+    """The state could not be brought into line with the cloud."""
+
+
 class Note:
+    """The file that says that an update is under way, with what is needed to pick up after it."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._path = home("running") / f"{engine.project.name}.{engine.stack}.json"
@@ -41,16 +47,21 @@ class Note:
         self.fields, self.crashed = {}, False
         self._path.unlink(missing_ok=True)
 
-    def add_places(self, places: Iterable[Sequence[str | None]]) -> None:
-        self.write(places=[*dict.fromkeys(map(tuple, [*self.fields.get("places", []), *places]))])
+    def was_destroying(self, stack_id: str) -> bool:
+        """Whether a destroy of this very stack was cut short. A colleague may have made another of its name since."""
+        return bool(self.fields.get("destroying")) and self.fields.get("id") == stack_id
+
+    def add_places(self, kind: str, places: Iterable[Sequence[str | None]]) -> None:
+        """`kind` is `places` for where the stack is, and `tried` for where failover may take it."""
+        self.write(**{kind: [*dict.fromkeys(map(tuple, [*self.fields.get(kind, []), *places]))]})
 
     def accounts(self, state: State | None) -> Accounts | None:
         """Remembers where the stack is, since a destroy erases that from the state before it is done."""
-        if identity := state and state.memory("identity"):
-            self.write(id=identity["id"])
-        self.add_places(state.places if state else [])
-        stack_id, places = self.fields.get("id"), self.fields["places"]
-        return Accounts(stack_id, places) if stack_id and places else None
+        if state and state.id:
+            self.write(id=state.id)
+        self.add_places("places", state.places if state else [])
+        stack_id, places, tried = self.fields.get("id"), self.fields["places"], self.fields.get("tried", [])
+        return Accounts(stack_id, places, tried) if stack_id and (places or tried) else None
 
 
 @contextlib.contextmanager
@@ -111,20 +122,22 @@ def tidy(note: Note) -> None:
     """Remove what the cloud made and the state never heard of, then have the state forget the attempt."""
     engine = note.engine
     refresh = ("refresh", "--yes", "--skip-preview", "--clear-pending-creates")
-    # This comes first because it takes the lock: what a live update has just made is not a leftover.
+    # The cloud is read first. The refresh then takes the lock, so whatever a colleague's update had made by then is
+    # in the state that is read last, and what it makes later is not in the list.
+    accounts = note.accounts(engine.state())
+    found = accounts.find_what_can_be_seen() if accounts else []
     outcome = engine.run(*refresh)
     if clear_dead_lock(engine, outcome):
         outcome = engine.run(*refresh)
     if not outcome.ok:
-        raise ProvisionError(f"The stack {engine.stack} could not be refreshed:\n{outcome.text}")
-    state = engine.state()
-    if state and (accounts := note.accounts(state)):
-        known = {resource.get("id") for resource in state.resources}
-        # A destroy drops the bucket from the state on purpose.
-        spared = ["bucket"] if note.fields.get("destroying") else []
-        if strays := [each for each in accounts.find() if each.id not in known and each.kind not in spared]:
-            say(f"Removing what an interrupted update left: {', '.join(map(str, strays))}")
-            remove(strays)
+        raise CannotRefresh(f"The stack {engine.stack} could not be refreshed:\n{outcome.text}")
+    state = engine.state() or State({})
+    known = {resource.get("id") for resource in state.resources}
+    # A bucket may hold results, and a destroy drops it from the state on purpose.
+    spared = ["bucket"] if note.fields.get("destroying") or not state.id else []
+    if strays := [each for each in found if each.id not in known and each.kind not in spared]:
+        say(f"Removing what an interrupted update left: {', '.join(map(str, strays))}")
+        remove(strays)
     note.crashed = False
 
 

@@ -38,6 +38,12 @@ class State:
         return bool(self.deployment.get("pending_operations"))
 
     @property
+    def id(self) -> str | None:
+        """What the stack's resources are tagged with. None before its first `up`, and after its end."""
+        identity = self.memory("identity")
+        return identity["id"] if identity else None
+
+    @property
     def inventory(self) -> inventory.Inventory | None:
         """The component's own output, which a failed update and a user's own program both leave in place."""
         for resource in self.resources:

@@ -1,56 +1,65 @@
-"""Finds stacks by their tags in the cloud, with or without their state."""
+"""Decides which of the stacks in the clouds are left over, and can go with nothing lost."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from gpupool.clouds.contract import ID_TAG, OWNER_TAG, STACK_TAG, Found, account_for
-from gpupool.clouds.owner import is_ours
-from gpupool.clouds.registry import project_of, registered
-from gpupool.errors import ProvisionError
-from gpupool.stack.engine import Engine
-from gpupool.stack.project import TEMPORARY, Project
-
-
-@dataclass
-class Remains:
-    """All that carries one stack's id."""
-
-    id: str
-    found: list[Found]
-
-    def _tag(self, key: str) -> str:
-        return next((each.tags[key] for each in self.found if key in each.tags), "unknown")
-
-    @property
-    def name(self) -> str:
-        return self._tag(STACK_TAG)
-
-    @property
-    def usd_per_hour(self) -> float | None:
-        prices = [each.usd_per_hour for each in self.found]
-        return None if None in prices else sum(filter(None, prices))
-
-    def why_spared(self, named: bool) -> str | None:
-        """Naming its id takes a stack as one's own, as after a move to another machine."""
-        running = any(each.kind == "instance" for each in self.found)
-        if not is_ours(self._tag(OWNER_TAG)) and not named:
-            return "someone else's, or made on another machine"
-        known = registered(self.id)
-        if known and (folder := project_of(known.folder)):
-            try:
-                state = Engine(Project(folder), known.stack).state()
-            except ProvisionError:
-                return None if named else f"its state in {folder} cannot be read"
-            live = state and (state.memory("identity") or {}).get("id") == self.id
-            if live and (running or not known.stack.startswith(TEMPORARY)):
-                return f"live: `gpupool down {known.stack}` in {folder} removes it"
-        return None
+from gpupool.clouds.registry import unregister
+from gpupool.errors import CouldNotLook
+from gpupool.home import home
+from gpupool.stack.accounts import remove
+from gpupool.stack.known import find_state
+from gpupool.stack.project import TEMPORARY, folder_served_by
+from gpupool.stack.remains import Remains
+from gpupool.terminal import say
+from gpupool.units import count
 
 
-def survey(cloud: str, project: str | None, regions: Sequence[str] | None) -> list[Remains]:
-    by_id: dict[str, list[Found]] = {}
-    for each in account_for(cloud, project).find(None, regions):
-        by_id.setdefault(each.tags[ID_TAG], []).append(each)
-    return [Remains(stack_id, found) for stack_id, found in by_id.items()]
+def why_spared(stack: Remains, named: bool) -> str | None:
+    """None if it is left over. Naming its id takes a stack as one's own, as after a move to another machine."""
+    if not (stack.is_ours or named):
+        return "someone else's, or made on another machine"
+    try:
+        held = find_state(stack.id)
+    except CouldNotLook as error:
+        if not named:
+            return f"perhaps live. {error}"
+        held = None
+    if held and (stack.running or not held.engine.stack.startswith(TEMPORARY)):
+        folder = folder_served_by(held.engine.project.folder)
+        if folder.is_dir() and not folder.is_relative_to(home()):
+            return f"live: `gpupool down {held.engine.stack}` in {folder} removes it"
+        return f"live: `gpupool down {stack.id}` removes it"
+    if holds := _work_or_results(stack):
+        return f"{holds}. See `gpupool down {stack.id}`"
+    return None
+
+
+def _work_or_results(stack: Remains) -> str | None:
+    """What the stack itself shows to be at stake, whatever this machine knows of it."""
+    if any(each.kind == "instance" and not each.started for each in stack.found):
+        return "it has a stopped node, whose disk may hold results"
+    if {each.cloud for each in stack.running} - stack.inventory.storage.keys():
+        return "it has running nodes, and no bucket that would tell whether they are at work"
+    search = stack.runner().directory.search()
+    if search.problems:
+        return " ".join(search.problems).rstrip(".")
+    records = [each.record for each in search.found.values()]
+    if stack.running and any(not record["ended"] for record in records):
+        return "it is at work"
+    if unfetched := [record for record in records if record["unfetched"]]:
+        return f"it holds the unfetched results of {count(len(unfetched), 'job')}"
+    return None
+
+
+def remove_left_over(stacks: list[Remains], named: bool, whole: bool) -> None:
+    """Remove those that are still left over, since the user may have taken long to agree.
+
+    `whole` says that all regions were searched, so that nothing else can be left of them.
+    """
+    for stack in stacks:
+        if spared := why_spared(stack, named):
+            say(f"{stack.name} ({stack.id}) stays after all: {spared}.")
+            continue
+        remove(stack.found)
+        if whole:
+            unregister(stack.id)
+        say(f"Removed {stack.name} ({stack.id}).")

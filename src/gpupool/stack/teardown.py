@@ -2,97 +2,145 @@
 
 from __future__ import annotations
 
-from gpupool.clouds.contract import BILLING
+import time
+
+from gpupool.clouds.contract import BILLING, Found, PartlySeen
 from gpupool.clouds.registry import unregister
-from gpupool.errors import GpuPoolError, ProvisionError
-from gpupool.inventory import Inventory
-from gpupool.runner import Runner
-from gpupool.stack import recovery
+from gpupool.clouds.retirement import STAYS_ON
+from gpupool.errors import CouldNotLook, ProvisionError
+from gpupool.stack import attachment, known, recovery
 from gpupool.stack.accounts import Accounts, remove
+from gpupool.stack.project import TEMPORARY
+from gpupool.stack.remains import Remains
+from gpupool.stack.rescue import Consent, bring_home
 from gpupool.stack.state import State
 from gpupool.terminal import say, step
 
+# A cloud can go on listing what it has just deleted for this long.
+SETTLE_SECONDS = 20
 
-class Busy(ProvisionError):
-    """Jobs are at work on nodes that would go."""
+
+def down(note: recovery.Note, state: State | None, consent: Consent, name: str) -> None:
+    """Bring a stack's results home, and then destroy it. `name` is what the user calls it in a command."""
+    engine = note.engine
+    attachment.forget(engine)
+    inventory = state and state.inventory
+    # A `down` that was cut short had brought everything home, and closed the nodes, before it began to destroy.
+    if inventory and not note.was_destroying(inventory.id):
+        bring_home(inventory, Accounts.of(inventory), consent, name)
+    engine.lets_hosts_go = consent is Consent.RESULTS
+    hosts_left = destroy(note, state)
+    if state and engine.stack.startswith(TEMPORARY):
+        engine.call("stack", "rm", "--yes")
+    if hosts_left:
+        raise CouldNotLook(
+            f"The stack {engine.stack} is removed, but the hosts named above could not be reached, and may still run "
+            "its jobs. Removing the folder there ends them."
+        )
 
 
-def bring_home(inventory: Inventory, force: bool, nodes: list[str] | None = None) -> None:
-    """Save what was not fetched, of all jobs or of those on `nodes`. Unless forced, running jobs refuse."""
-    accounts = Accounts.of(inventory)
-    if nodes is not None and (launched := accounts.launched()) is not None:
-        # A node that has stopped or is ending runs no job, and nothing can be fetched from it.
-        halted = {node.name for node in inventory.nodes if node.instance_id and node.instance_id not in launched}
-        nodes = [name for name in nodes if name not in halted]
-        if not nodes:
-            return
-    runner = Runner(inventory, accounts, patient=False)
+def down_remains(remains: Remains, consent: Consent) -> None:
+    """Like `down`, for what the clouds hold of a stack that has no state."""
+    accounts = remains.accounts
+    if accounts.has_clouds:
+        bring_home(remains.inventory, accounts, consent, remains.id)
+        _raise_unless_gone(remains.name, remains.id, _clear(accounts))
+    unregister(remains.id)
+
+
+def down_by_id(stack_id: str, consent: Consent) -> None:
+    """Take a stack down from any folder, through its state if that can be found."""
     try:
-        jobs = [
-            job
-            for job in runner.reachable_jobs()
-            if nodes is None or set(nodes) & {job.record["head"], *job.record["nodes"]}
-        ]
-        working = [
-            job.id for job in jobs if (job.is_active or job.whereabouts.may_still_run) and not job.record["service"]
-        ]
-        if working and not force:
-            raise Busy(
-                f"The stack {inventory.name} has jobs at work on nodes that would go: {', '.join(working)}. "
-                "Wait for them, or end them with --force."
-            )
-        for job in [job for job in reversed(jobs) if job.is_active]:
-            job.cancel()
-        for job in jobs:
-            if job.record["unfetched"] and (nodes is None or job.record["head"] in nodes):
-                try:
-                    say(f"Job {job.id} was not fetched. It is now in {job.rescue()}")
-                except GpuPoolError as error:
-                    if not (force or job.whereabouts.is_beyond_reach):
-                        raise ProvisionError(f"Job {job.id} could not be saved: {error} --force gives it up.") from None
-                    say(f"Job {job.id} could not be saved: {error}")
-    finally:
-        runner.close()
+        held = known.find_state(stack_id)
+    except CouldNotLook:
+        if consent < Consent.MACHINES:
+            raise
+        if consent < Consent.RESULTS:
+            end_machines(known.find_remains(stack_id))
+            raise
+        held = None
+    if not held:
+        return down_remains(known.find_remains(stack_id), consent)
+    with recovery.exclusive(held.engine) as note:
+        down(note, held.engine.state(secrets=True), consent, stack_id)
 
 
-def destroy(note: recovery.Note, state: State | None) -> None:
+def end_machines(remains: Remains) -> None:
+    """End what bills by its tags, and leave the rest."""
+    if billing := [each for each in remains.found if each.kind in BILLING]:
+        remove(billing)
+        say(f"Ended by their tags: {', '.join(map(str, billing))}.")
+
+
+def _look(accounts: Accounts) -> tuple[list[Found], list[str]]:
+    """What the clouds hold of a stack, and why that may not be all."""
+    try:
+        return accounts.find(), []
+    except PartlySeen as partly:
+        return partly.found, [str(partly)]
+    except ProvisionError as error:
+        return [], [str(error)]
+
+
+def _clear(accounts: Accounts) -> list[str]:
+    """Remove all that the clouds hold of a stack, past any place that fails. Returns what went wrong."""
+    found, problems = _look(accounts)
+    if not found:
+        return problems
+    try:
+        remove(found)
+        deadline = time.monotonic() + SETTLE_SECONDS
+        failures = []
+    except ProvisionError as error:
+        deadline, failures = 0, [str(error)]
+    while True:
+        left, problems = _look(accounts)
+        if not left or time.monotonic() >= deadline:
+            break
+        time.sleep(1)
+    still_there = ["Still there, and perhaps billing:" + "".join(f"\n  {each}" for each in left)] if left else []
+    return [*failures, *problems, *still_there]
+
+
+def _raise_unless_gone(stack: str, name: str, problems: list[str]) -> None:
+    if problems:
+        raise ProvisionError(
+            "\n".join([f"The stack {stack} is not all gone.", *problems, f"Run `gpupool down {name}` again."])
+        )
+
+
+def destroy(note: recovery.Note, state: State | None) -> bool:
+    """Delete a stack, whatever it holds. Returns whether hosts that could not be reached were let go."""
     engine, accounts = note.engine, note.accounts(state)
     note.write(destroying=True)
-    problems: dict[str, str] = {}
-    left = []
+    hosts_left = False
 
-    def run_engine(state: State) -> None:
-        with step(f"Destroying {engine.stack}"):
-            outcome = recovery.update(note, state, "destroy")
-        problems["engine"] = "" if outcome.ok else outcome.text
-
-    def remove_directly(billing_only: bool) -> None:
+    def run_engine(state: State) -> list[str]:
+        nonlocal hosts_left
         try:
-            remove([each for each in (accounts.find() if accounts else []) if each.kind in BILLING or not billing_only])
-            problems["cloud"] = ""
-        except ProvisionError as error:
-            problems["cloud"] = str(error)
+            with step(f"Destroying {engine.stack}"):
+                outcome = recovery.update(note, state, "destroy")
+        except recovery.CannotRefresh as error:
+            return [str(error)]
+        hosts_left = hosts_left or any(STAYS_ON in remark for remark in outcome.remarks)
+        return [] if outcome.ok else [outcome.text]
 
-    if state:
-        run_engine(state)
-    if accounts and problems.get("engine"):
+    engine_problems = run_engine(state) if state else []
+    cloud_problems = []
+    if accounts and engine_problems:
         # What bills goes now. The engine then tries the rest again, since only it knows of grants in other projects.
-        say(f"The engine did not finish, and will try again:\n{problems['engine']}")
-        remove_directly(billing_only=True)
-        run_engine(State({}))
+        say(f"The engine did not finish, and will try again:\n{engine_problems[0]}")
+        try:
+            remove([each for each in _look(accounts)[0] if each.kind in BILLING])
+        except ProvisionError as error:
+            say(str(error))
+        engine_problems = run_engine(State({}))
     if accounts:
-        remove_directly(billing_only=False)
-        left = accounts.find()
-        if problems.get("engine") and not left:
-            run_engine(State({}))
-    failure = "\n".join(filter(None, problems.values()))
-    if failure or left:
-        remaining = "".join(f"\n  {each}" for each in left)
-        raise ProvisionError(
-            f"The stack {engine.stack} is not all gone. {failure}"
-            + (f"\nStill there, and perhaps billing:{remaining}" if left else "")
-            + f"\nRun `gpupool down {engine.stack}` again."
-        )
+        cloud_problems = _clear(accounts)
+        if engine_problems and not cloud_problems:
+            engine_problems = run_engine(State({}))
+    _raise_unless_gone(engine.stack, engine.stack, [*engine_problems, *cloud_problems])
     if stack_id := note.fields.get("id"):
         unregister(stack_id)
     note.clear()
+    return hosts_left

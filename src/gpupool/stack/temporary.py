@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import json
 import math
 import os
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from gpupool import catalog, forks
 from gpupool.catalog.gpus import is_kind
 from gpupool.compute import choose_cloud
-from gpupool.errors import GpuPoolError, SpecError
+from gpupool.errors import SpecError
 from gpupool.options import Options
 from gpupool.placement import place
 from gpupool.runner import Runner, recipes
@@ -40,8 +39,7 @@ def start(stack: Stack) -> Runner:
     try:
         return stack.up()
     except BaseException:
-        with contextlib.suppress(GpuPoolError):
-            stack.destroy(force=True)
+        stack.abandon()
         raise
 
 

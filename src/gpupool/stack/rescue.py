@@ -1,0 +1,256 @@
+"""The one check before anything that holds results is deleted: there is a confirmed copy here, or consent.
+
+`down`, the end of a `with` block and an `up` that removes nodes all come through `bring_home`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import time
+from dataclasses import dataclass, field
+
+from gpupool.clouds.contract import BILLING, UNSAVED_TAG, Found
+from gpupool.errors import CouldNotLook, GpuPoolError, NodeError, ProvisionError
+from gpupool.inventory import Inventory
+from gpupool.node.job.plan import LAUNCH_PROTOCOL
+from gpupool.runner import Job, Runner
+from gpupool.runner.door import Door
+from gpupool.runner.group import on_each
+from gpupool.runner.sources import Nowhere, OnNode
+from gpupool.stack.accounts import Accounts, remove, stop
+from gpupool.terminal import say
+
+
+class Consent(enum.IntEnum):
+    """What the user has agreed to lose. Each level includes those before it."""
+
+    NOTHING = 0
+    JOBS = 1
+    """The jobs that are at work, as at the end of a `with` block."""
+    MACHINES = 2
+    """The machines, with what is only on the disks of cloud nodes: `--force`."""
+    RESULTS = 3
+    """Everything: `--discard`."""
+
+
+def consent_of(force: bool, discard: bool) -> Consent:
+    return Consent.RESULTS if discard else Consent.MACHINES if force else Consent.NOTHING
+
+
+class Busy(ProvisionError):
+    """Jobs are at work on nodes that would go."""
+
+
+class ResultsKept(ProvisionError):
+    """The machines have ended, and the stack stays for the sake of results that could not be brought home."""
+
+
+@dataclass
+class Obstacles:
+    """Why deleting now could lose something."""
+
+    unseen: list[str] = field(default_factory=list)
+    unsaved: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.unseen or self.unsaved)
+
+    def __str__(self) -> str:
+        return "\n".join(dict.fromkeys([*self.unseen, *self.unsaved]))
+
+
+class Rescue:
+    """One pass over a stack's nodes, or only over those that are `going`. It closes them to new jobs."""
+
+    def __init__(self, inventory: Inventory, accounts: Accounts, going: list[str] | None = None) -> None:
+        self._inventory, self._accounts, self._only = inventory, accounts, going
+        self._runner = Runner(inventory, accounts, patient=False)
+        doors = self._runner.directory.doors
+        self._going = [door for name, door in doors.items() if going is None or name in going]
+        self._closed: list[Door] = []
+
+    def run(self, end_jobs: bool) -> Obstacles:
+        """Bring home all that can be. Raises Busy if jobs are at work and may not be ended."""
+        obstacles, directory = Obstacles(self._out_of_reach()), self._runner.directory
+        live = [door for door in self._going if not directory.is_gone(door.node.name)]
+        if self._only is not None and not live:
+            return obstacles
+        # A job on a node that goes may have its head on one that stays.
+        peers = [door for group in directory.groups if {*live} & {*group.doors} for door in group.doors]
+        search = directory.search_nodes(peers, first=self._close, with_buckets=self._only is None)
+        obstacles.unseen += [str(search.silent[door.node.name]) for door in live if door.node.name in search.silent]
+        obstacles.unseen += search.unreadable
+        jobs = [job for job in self._runner.jobs_of(search) if self._is_affected(job)]
+        unended = [job for job in jobs if job.is_active or job.record["state"] == "unknown"]
+        if not end_jobs and (at_work := [job.id for job in unended if not job.record["service"]]):
+            problem = f"The stack {self._inventory.name} has jobs at work on nodes that would go: {', '.join(at_work)}."
+            raise Busy(f"{problem} Wait for them, or end them with --force.\n{obstacles}".strip())
+        if obstacles and not end_jobs:
+            return obstacles
+        for job in reversed(jobs):
+            try:
+                _end(job)
+            except NodeError as error:
+                obstacles.unseen.append(str(error))
+        for job in jobs:
+            if self._needs_saving(job):
+                obstacles.unsaved += self._save(job)
+        return obstacles
+
+    def _close(self, door: Door) -> None:
+        # An agent of an earlier release cannot be closed, and takes no job from this one.
+        if door in self._going and door.facts.get("launch_protocol") == LAUNCH_PROTOCOL:
+            self._closed.append(door)
+            door.ask("set_closed", closed=True)
+
+    def reopen(self) -> None:
+        """Let the nodes take jobs again, since they stay after all."""
+        for door, answer in on_each(self._closed, lambda door: door.ask("set_closed", closed=False)).items():
+            if isinstance(answer, NodeError):
+                say(f"Node {door.node.name} takes no new job until the next `gpupool up`.")
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _instances(self) -> list[Found]:
+        instances = [each for each in self._accounts.find_what_can_be_seen() if each.kind == "instance"]
+        going = {door.node.instance_id for door in self._going}
+        return [each for each in instances if self._only is None or each.id in going]
+
+    def _out_of_reach(self) -> list[str]:
+        """The instances that may hold results, and that nothing here can log in to."""
+        try:
+            running = self._accounts.instances()
+            stopped = [each for each in self._instances() if not each.started]
+        except ProvisionError as error:
+            return [str(error)]
+        # `up` shows in its plan that it replaces a stopped node, unless that is known to hold unsaved results.
+        holding = [each for each in stopped if self._only is None or UNSAVED_TAG in each.tags]
+        remedy = "Start it: it saves them to the bucket, or `gpupool up` reaches it."
+        unseen = [
+            f"The {each} is stopped, and its disk may have the only copy of results. {remedy}" for each in holding
+        ]
+        if not self._inventory.pools:
+            unseen += [f"The {each} is running, and its key went with the stack's state." for each in running]
+        return unseen
+
+    def _is_affected(self, job: Job[object]) -> bool:
+        nodes = {job.record["head"], *job.record["nodes"], *job.record.get("kept_on", [])}
+        return self._only is None or bool(nodes & {*self._only})
+
+    def _needs_saving(self, job: Job[object]) -> bool:
+        record = job.record
+        if not record["unfetched"] or job.is_active or record["state"] == "unknown":
+            return False
+        return self._only is None or bool({record["head"], *record.get("kept_on", [])} & {*self._only})
+
+    def _save(self, job: Job[object]) -> list[str]:
+        """Bring one job home. Returns what stood in the way."""
+        try:
+            folder, fetched = job.rescue()
+        except GpuPoolError as error:
+            if not isinstance(job.whereabouts.source, Nowhere):
+                return [f"Job {job.id} could not be brought home: {error}"]
+            # If its head or the bucket is only out of reach, that is an obstacle already.
+            say(f"Job {job.id} could not be brought home: {error}")
+            return []
+        say(" ".join([f"Job {job.id} was not fetched. It is now in {folder}", *fetched.lines()]))
+        return [] if isinstance(job.whereabouts.source, Nowhere) else fetched.unseen
+
+    def end_cloud_nodes(self, keep_disks: bool) -> list[str]:
+        """End all that bills. With `keep_disks`, a node that has not saved everything is only stopped.
+
+        Returns a sentence for each such node.
+        """
+        doors = [door for door in self._going if door.pool.on_cloud and door.is_open]
+        answers = on_each(doors, lambda door: door.ask("save"))
+        saved = {door.node.instance_id for door, said in answers.items() if isinstance(said, dict) and said["saved"]}
+        billing = [each for each in self._accounts.find_what_can_be_seen() if each.kind in BILLING]
+        kept = [each for each in billing if keep_disks and each.kind == "instance" and each.id not in saved]
+        remove([each for each in billing if each not in kept])
+        try:
+            stop([each for each in kept if each.started])
+        except ProvisionError as error:
+            return [f"{error}\nWhat still runs ends itself when it is idle."]
+        return [f"The {each} is stopped, with its disk. Start it, and run `gpupool up` to reach it." for each in kept]
+
+    def end_hosts(self) -> list[str]:
+        """End the agents on machines that stay on. Their folders stay. Returns what went wrong."""
+        answers = on_each([door for door in self._closed if not door.pool.on_cloud], lambda door: door.ask("end"))
+        return [str(answer) for answer in answers.values() if isinstance(answer, NodeError)]
+
+
+def _end(job: Job[object]) -> None:
+    """Cancel a job. Unlike `Job.cancel`, this does not wait long for a head that falls silent."""
+    if job.is_active and isinstance(job.whereabouts.source, OnNode):
+        job.whereabouts.use(lambda source: source.cancel(job.id))
+        while job.status() in ("queued", "running"):
+            time.sleep(0.05)
+
+
+def _where_results_are(inventory: Inventory) -> str:
+    hosts = [node for pool in inventory.pools if not pool.on_cloud for node in pool.nodes]
+    places = [storage.url for storage in inventory.storage.values()]
+    places += [f"{node.host}:{node.root}/jobs" if node.host else f"{node.root}/jobs" for node in hosts]
+    return ", ".join(places) or "the stopped nodes' disks"
+
+
+def bring_home(inventory: Inventory, accounts: Accounts, consent: Consent, name: str) -> None:
+    """Return only when the whole stack can be deleted. `name` is what the user calls it in a command.
+
+    With consent to end its jobs, the machines end even if the results have to stay.
+    """
+    if consent is Consent.RESULTS:
+        return
+    with contextlib.ExitStack() as passes:
+        rescue = passes.enter_context(contextlib.closing(Rescue(inventory, accounts)))
+        if consent is Consent.NOTHING:
+            return _all_or_nothing(rescue, inventory.name, end_jobs=False, despite_unseen=False)
+        if not (obstacles := rescue.run(end_jobs=True)):
+            return
+        say(f"{obstacles}\nEnding the machines all the same.")
+        stopped = rescue.end_cloud_nodes(keep_disks=consent is Consent.JOBS)
+        if consent is Consent.MACHINES and accounts.has_clouds:
+            # The cloud nodes that could not be asked are gone now, and what they saved is in the bucket.
+            rescue = passes.enter_context(contextlib.closing(Rescue(inventory, accounts.afresh())))
+            if not (obstacles := rescue.run(end_jobs=True)):
+                return
+        obstacles.unseen += rescue.end_hosts()
+    raise ResultsKept(
+        "\n".join(
+            [
+                f"The stack {inventory.name} is not all gone. The nodes that could be ended were, and its results stay "
+                f"in {_where_results_are(inventory)}.",
+                str(obstacles),
+                *stopped,
+                f"Once that is mended, `gpupool down {name}` brings them home, and `gpupool fetch {name} JOB --to DIR` "
+                f"one of them. `gpupool down {name} --discard` gives them up.",
+            ]
+        )
+    )
+
+
+def vacate(inventory: Inventory, nodes: list[str], force: bool) -> None:
+    """Return only when these nodes of a stack can be deleted. `force` ends their jobs, and gives up silent ones."""
+    with contextlib.closing(Rescue(inventory, Accounts.of(inventory), nodes)) as rescue:
+        _all_or_nothing(rescue, inventory.name, end_jobs=force, despite_unseen=force)
+
+
+def _all_or_nothing(rescue: Rescue, stack: str, end_jobs: bool, despite_unseen: bool) -> None:
+    """Unless everything comes home, raise, and leave the nodes open to jobs as they were."""
+    try:
+        obstacles = rescue.run(end_jobs)
+        if obstacles.unsaved:
+            remedy = "Mend that, fetch those jobs to another folder, or give them up with `gpupool dismiss`."
+            raise ProvisionError(f"Nothing of the stack {stack} was removed.\n{obstacles}\n{remedy}")
+        if obstacles and not despite_unseen:
+            raise CouldNotLook(
+                f"Nothing of the stack {stack} was removed, since it may hold jobs or results that could not be seen."
+                f"\n{obstacles}\nTry again, or use --force: it ends the machines, with what is only on their disks."
+            )
+    except BaseException:
+        rescue.reopen()
+        raise
+    if obstacles:
+        say(f"{obstacles}\nGoing on all the same.")

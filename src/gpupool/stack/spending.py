@@ -1,0 +1,62 @@
+"""What a stack has cost so far, at list prices. Nodes that are gone count too."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from gpupool.clouds.contract import Found
+from gpupool.clouds.registry import Receipt, registered, remember
+from gpupool.inventory import Inventory
+from gpupool.runner.sources import bucket_errors
+
+if TYPE_CHECKING:
+    from gpupool.node.bucket import Bucket
+
+Receipts = dict[str, Receipt]
+"""By NODE.START, where the start is in whole seconds since the epoch."""
+
+
+def seen_receipts(inventory: Inventory, found: list[Found]) -> Receipts:
+    """For what the clouds show now, and what this machine saw earlier. It remembers them."""
+    entry = registered(inventory.id)
+    receipts = dict(entry.receipts) if entry else {}
+    for pool in inventory.pools:
+        for node in pool.nodes:
+            # A reservation that the stack made bills for each node's place, with or without the node.
+            own = [each for each in found if each.id == node.instance_id or _is_reservation(each, pool.reservation)]
+            for started in filter(None, [each.started for each in own]):
+                receipt = Receipt(seconds=time.time() - started, usd_per_hour=node.usd_per_hour)
+                receipts[f"{node.name}.{started:.0f}"] = receipt
+    remember(inventory.id, receipts=receipts)
+    return receipts
+
+
+def _is_reservation(found: Found, name: str | None) -> bool:
+    return found.kind == "reservation" and found.id.rpartition("/")[2] == name
+
+
+def stored_receipts(buckets: Iterable[Bucket]) -> Receipts:
+    """Those that the nodes leave in the bucket, every minute and as they end."""
+    with bucket_errors():
+        stored = {
+            name: bucket.read_json(f"receipts/{name}") for bucket in buckets for name in bucket.names("receipts/")
+        }
+    return {name: Receipt.model_validate(fields) for name, fields in stored.items() if fields}
+
+
+def spent_by_node(*sources: Receipts) -> dict[str, float | None]:
+    """In USD, or None where the price is unknown. Time that several receipts cover counts once."""
+    spans = [(*name.rpartition("."), receipt) for source in sources for name, receipt in source.items()]
+    spent: dict[str, float | None] = {}
+    counted_until: dict[str, float] = {}
+    for node, _, start, receipt in sorted(spans, key=lambda span: float(span[2])):
+        begin = max(float(start), counted_until.get(node, 0))
+        end = counted_until[node] = max(float(start) + receipt.seconds, begin)
+        so_far = spent.get(node, 0.0)
+        if so_far is None or receipt.usd_per_hour is None:
+            spent[node] = None
+        else:
+            spent[node] = so_far + receipt.usd_per_hour * (end - begin) / 3600
+    return spent
