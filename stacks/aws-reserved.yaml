@@ -1,4 +1,4 @@
-# Reserves two A10G machines for a day. For a reservation or Capacity Block that you have, give its id.
+# Two A10G machines for a day. To use a reservation or Capacity Block that you have, give its id below.
 ttl: 1d
 pools:
   train:
@@ -6,4 +6,4 @@ pools:
     gpu: a10g
     nodes: 2
     regions: [us-east-1]
-    reservation: create
+    # reservation: cr-0123456789abcdef0

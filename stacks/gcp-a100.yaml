@@ -1,4 +1,4 @@
-# Eight 80 GB A100s on two nodes, reserved for as long as they run.
+# Eight 80 GB A100s on two nodes, for one training run.
 ttl: 12h
 pools:
   train:
@@ -6,5 +6,4 @@ pools:
     gpu: a100-80gb:4
     nodes: 2
     regions: [us-central1, europe-west4]
-    reservation: create
     image: ../images/pytorch.yaml

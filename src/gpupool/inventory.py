@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpupool.errors import GpuPoolError
 
@@ -34,7 +34,15 @@ class Node(Stored):
     zone: str | None = None
     instance_id: str | None = None
     usd_per_hour: float | None = None
+    ceiling_usd_per_hour: float | None = None
+    """What a budget counts for it: no less than it costs in its region, with its disk and address."""
     capacity: str | None = None
+    launch_id: str | None = None
+    """Tells a cloud node from one that replaced it. On GCP the two have the same `instance_id`."""
+    backstop_seconds: float | None = None
+    """How long after its start GCP itself deletes it."""
+    capacity_ends: float | None = None
+    """When the cloud starts to take back the reserved capacity that it stands in, in seconds since the epoch."""
     generation: str | None = None
     """Tells a local or ssh node from an earlier one that had the same folder."""
     first_device: int = 0
@@ -82,7 +90,7 @@ class Limits(Stored):
     ttl_seconds: float | None = None
     budget_usd: float | None = None
     backstop_seconds: float | None = None
-    """How long after its start GCP itself deletes a node."""
+    """Where release 0.1.0 kept `Node.backstop_seconds`, for all nodes on GCP."""
 
 
 class Inventory(Stored):
@@ -95,6 +103,12 @@ class Inventory(Stored):
     storage: dict[str, Storage] = {}
     """The bucket on each cloud."""
     limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _give_nodes_their_backstop(self) -> Inventory:
+        for node in [node for pool in self.pools if pool.cloud == "gcp" for node in pool.nodes]:
+            node.backstop_seconds = node.backstop_seconds or self.limits.backstop_seconds
+        return self
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Inventory:

@@ -1,8 +1,11 @@
 """Which AWS nodes `up` makes, leaves alone and replaces."""
 
+import time
+
 import pytest
 
 import gpupool as gp
+from gpupool.clouds.contract import account_for
 from tests.emulators.aws_ec2 import TARGET
 from tests.support.clouds import REGIONS, sent, stack_of
 
@@ -24,6 +27,17 @@ def test_a_pool_comes_up_whole_past_a_full_region_and_throttling(aws, capfd):
     assert sorted(each.id for each in aws.instances()) == sorted(node.instance_id for node in gp.attach("lab").nodes)
     assert [each.zone[:-1] for each in aws.instances()] == ["us-west-2"] * 8
 
+    # None of these has booted, and there is no ttl. Their backstops outlast a `down` that fails, and end them.
+    account = account_for("aws")
+    found = account.find(gp.attach("lab").inventory.id, ["us-west-2"])
+    aws.fail("delete")
+    with pytest.raises(gp.ProvisionError, match="may not be terminated"):
+        account.remove([each for each in found if each.kind in ("instance", "schedule", "role", "instance profile")])
+    aws.run_backstops(time.time() + 1800)
+    assert len(aws.instances()) == 8
+    aws.run_backstops(time.time() + 3600)
+    assert aws.instances() == [] and aws.scheduler.schedules == {}
+
 
 def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_replace_halted_ones(aws, capfd):
     first, second = (aws.ec2.reserve("us-east-2a", "g6.xlarge", size, tenancy="dedicated") for size in (3, 2))
@@ -37,7 +51,8 @@ def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_repla
     changed = stack_of(aws, nodes=3, reservation=second, limits={"storage": "none"})
     plan = changed.plan()
     assert sorted(plan.doomed_nodes) == ["train-1", "train-2"]
-    changed.apply(plan=plan)
+    replaced_at = int(time.time())
+    changed.apply(force=True, plan=plan)
     after = by_name(aws)
     assert after["train-0"].id == before["train-0"].id and not sent(aws, "ec2:StopInstances")
     assert {name: each.raw[TARGET] for name, each in after.items()} == {
@@ -46,6 +61,7 @@ def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_repla
         "train-2": second,
     }
     assert len(aws.ec2.live()) == 3
+    assert aws.backstop(after["train-0"]) < replaced_at + 3600 <= aws.backstop(after["train-1"]) <= time.time() + 3600
     assert "running nodes outside its reservation" in capfd.readouterr().err
 
     # Now the reservation is full, and the place of a node that ends is free only once it is gone.
@@ -58,6 +74,6 @@ def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_repla
             aws.finish_ending()
 
     aws.on_request = finish_after_the_refusal
-    changed.apply(plan=changed.plan(offline=True))
+    changed.apply(force=True, plan=changed.plan(offline=True))
     assert "Waiting for the nodes that are ending" in capfd.readouterr().err
     assert [name for name, each in by_name(aws).items() if each.id != after[name].id] == ["train-2"]

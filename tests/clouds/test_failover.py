@@ -1,6 +1,7 @@
 """Stock, quota, throttling and failing deletes, injected at the emulators."""
 
 import json
+import time
 
 import pytest
 
@@ -36,6 +37,7 @@ def test_out_of_stock_moves_on_while_what_had_started_is_still_ending_and_sticks
     assert aws.ec2.groups[landed[0].raw["Placement.GroupName"]]["strategy"] == "cluster"
     aws.finish_ending()
     gpupool("pulumi", "destroy", "--yes", "--skip-preview")
+    aws.run_backstops(time.time() + 3600)  # the schedules outlast their nodes, and then delete themselves
     assert aws.leftovers() == [f"buckets/gpupool-{landed[0].tags['gpupool-id']}"]
 
 
@@ -58,10 +60,10 @@ def test_zones_come_before_capacity_kinds_and_running_nodes_never_move(gcp, capf
     assert running in gcp.instances() and [each.zone for each in gcp.instances()] == [running.zone] * 2
 
     gcp.fail("delete")
-    failed = gpupool("down", "lab", "--yes", code=1).stderr
+    failed = gpupool("down", "lab", "--yes", "--force", code=1).stderr
     assert "Still there, and perhaps billing" in failed and running.id in failed
     gcp.clear_faults()
-    gpupool("down", "lab", "--yes")
+    gpupool("down", "lab", "--yes", "--force")
     assert gcp.leftovers() == []
 
 

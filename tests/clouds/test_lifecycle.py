@@ -3,6 +3,7 @@
 import datetime
 import json
 import shutil
+import time
 
 import pytest
 
@@ -10,8 +11,9 @@ import gpupool as gp
 from gpupool.clouds.contract import Unfit, account_for
 from gpupool.placement import place
 from tests.provision import REPOSITORY
-from tests.support.clouds import definition, sent, stack_of
+from tests.support.clouds import check_expiry, definition, sent, stack_of
 from tests.support.commands import gpupool
+from tests.support.user_data import files_in
 
 
 def ids(cloud):
@@ -30,11 +32,11 @@ def check_aws(aws):
     rules = {rule.get("ToPort"): [each["CidrIp"] for each in rule["IpRanges"]] for rule in group["IpPermissions"]}
     assert rules.pop(22) == ["203.0.113.0/24"] and list(rules.values()) == [[]]
     assert group["IpPermissionsEgress"][0]["UserIdGroupPairs"][0]["GroupId"] == group["GroupId"]
-    (policy,) = sent(aws, "iam:PutRolePolicy")
+    (policy,) = [each for each in sent(aws, "iam:PutRolePolicy") if each["PolicyName"] == "buckets"]
     reach = {rule["Resource"].split(":::")[1] for rule in json.loads(policy["PolicyDocument"])["Statement"]}
     own = f"gpupool-{aws.instances()[0].tags['gpupool-id']}"
     assert reach == {own, f"{own}/*"}
-    assert aws.client("s3").get_bucket_lifecycle_configuration(Bucket=own)["Rules"][0]["Expiration"] == {"Days": 30}
+    check_expiry(aws)
 
 
 def check_gcp(gcp):
@@ -49,7 +51,7 @@ def check_gcp(gcp):
     assert inside["sourceTags"] == inside["targetTags"] == raw["tags"]["items"] and not inside.get("sourceRanges")
     (bucket,) = gcp.storage.buckets.values()
     assert bucket["iamConfiguration"]["publicAccessPrevention"] == "enforced"
-    assert bucket["lifecycle"]["rule"][0]["condition"]["age"] == 30
+    check_expiry(gcp)
     assert not gcp.iam.policies.get("projects/my-project")
 
 
@@ -74,8 +76,9 @@ def test_a_pool_from_up_to_destroy(cloud, project, capfd):
     assert stack().plan().changes == []
     grown = stack("3h", nodes=3, regions=[*stack().spec.pools["train"].regions, "fra"])
     plan = grown.plan()
-    assert {step.op for step in plan.changes if "Cluster" not in step.type} == {"create"}
+    assert {step.op for step in plan.changes if "gpupool:" not in step.type} == {"create"}
     grown.apply(plan=plan)
+    assert "These nodes keep their old limits until the next `up`. train-0: " in capfd.readouterr().err
     assert ids(cloud) > first and len(ids(cloud)) == 3
     images = {json.dumps(each.raw.get("ImageId") or each.raw["disks"]) for each in cloud.instances()}
     assert len(images) == 1
@@ -83,9 +86,9 @@ def test_a_pool_from_up_to_destroy(cloud, project, capfd):
     changed = stack(nodes=1, image={"apt": ["ffmpeg"]})
     plan = changed.plan()
     assert "will be REPLACED, and lose their disks: train-0" in str(plan) and len(plan.doomed_nodes) == 3
-    changed.apply(plan=plan)
+    changed.apply(force=True, plan=plan)
     assert ["ffmpeg" in each.user_data for each in cloud.instances()] == [True]
-    changed.destroy()
+    changed.destroy(force=True)
     assert cloud.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
 
 
@@ -96,7 +99,9 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
     subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.9.1.0/24", AvailabilityZone="us-east-2c")["Subnet"]["SubnetId"]
     iam.create_instance_profile(InstanceProfileName="mine")
     held = aws.ec2.reserve("us-east-2b", "g5.xlarge", 1)
-    block = aws.ec2.reserve("us-east-2a", "p5.48xlarge", 2, reservationType="capacity-block")
+    block = aws.ec2.reserve(
+        "us-east-2a", "p5.48xlarge", 2, reservationType="capacity-block", endDate="2100-01-01T11:30:00Z"
+    )
     network = gcp.compute.insert("projects/my-project/global/networks", {"name": "mine"})["selfLink"]
     own_subnet = {"name": "mine", "network": network, "ipCidrRange": "10.9.0.0/24"}
     gcp.compute.insert("projects/my-project/regions/us-central1/subnetworks", own_subnet)
@@ -147,6 +152,12 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
     assert made["g-closed"].public_ip is None
 
     inventory = {pool.name: pool for pool in gp.attach("mixed").inventory.pools}
+    wind_down = datetime.datetime.fromisoformat("2100-01-01T11:00:00+00:00").timestamp()
+    assert [node.capacity_ends for node in inventory["block"].nodes] == [wind_down] * 2
+    assert json.loads(files_in(made["block"].user_data)["/opt/gpupool/watchdog.json"])["capacity_ends"] == wind_down
+    # A profile of the user's own may not be able to renew a lease.
+    hours = {name: round((aws.backstop(made[name]) - time.time()) / 3600) for name in ("closed", "spot")}
+    assert hours == {"closed": 30, "spot": 1}
     assert inventory["made"].reservation == created["capacityReservationId"]
     assert (inventory["closed"].nodes[0].host, inventory["closed"].jump) == (made["closed"].private_ip, "me@bastion")
     assert stack.plan().changes == []
@@ -156,7 +167,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
         gcp.terminate(instance.id)
     billing = json.loads(gpupool("status", "mixed", "--json").stdout)["billing_without_a_node"]
     assert {each["what"].split()[1] for each in billing} >= {"reservation"}
-    stack.destroy()
+    stack.destroy(force=True)
     assert aws.leftovers() + gcp.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
     assert aws.ec2.reservations[held]["state"] == aws.ec2.reservations[block]["state"] == "active"
 
@@ -198,6 +209,10 @@ def test_a_reservation_is_checked_before_any_node_is_made(cloud):
 def test_every_ready_definition_previews(name, aws, gcp, project):
     for folder in ("stacks", "images"):
         shutil.copytree(REPOSITORY / folder, project / folder)
+    if name in ("aws-reserved", "gcp-a100"):
+        # As the release had them, so that a created reservation's names are held too.
+        with open(project / "stacks" / f"{name}.yaml", "a") as file:
+            file.write("    reservation: create\n")
     plan = gp.Stack(name).plan()
     assert sum(step.is_node for step in plan.changes) == sum(pool.nodes for pool in plan.placement.spec.pools.values())
     assert aws.leftovers() == gcp.leftovers() == []

@@ -3,11 +3,10 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from botocore.auth import S3SigV4Auth
@@ -18,30 +17,17 @@ from gpupool.clouds.contract import account_for
 from gpupool.node import bucket, watchdog
 from gpupool.node.lifetime import Lifetime
 from tests.support.processes import wait_for
+from tests.support.watchdogs import metadata_server
 
 MAINTENANCE = "instance/maintenance-event"
 
 
 @pytest.fixture
-def metadata(monkeypatch):
+def metadata():
     """The items that a metadata server on loopback gives, for either cloud."""
     items = {"/latest/api/token": "token"}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            answer = items.get(self.path.removeprefix("/computeMetadata/v1/").removeprefix("/latest/meta-data/"))
-            self.send_response(404 if answer is None else 200)
-            self.end_headers()
-            self.wfile.write((answer or "").encode())
-
-        do_PUT = do_GET
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("GCE_METADATA_HOST", f"127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    with metadata_server(lambda path: items.get(re.sub("^/(computeMetadata/v1|latest/meta-data)/", "", path))):
         yield items
-        server.shutdown()
 
 
 def test_objects_of_any_name_and_size_go_and_come_back(cloud, project, monkeypatch):
@@ -78,11 +64,9 @@ def test_requests_are_signed_as_botocore_signs_them():
     ("now", "lease", "extension", "reason"),
     [(1059, 0, 0, None), (1060, 0, 0, "idle"), (1100, 1050, 0, None), (2000, 1999, 0, "ttl"), (2000, 1999, 5, None)],
 )
-def test_when_a_node_ends(tmp_path, now, lease, extension, reason):
-    (tmp_path / "lease").touch()
-    os.utime(tmp_path / "lease", (lease, lease))
+def test_when_a_node_ends(now, lease, extension, reason):
     limits = {"deadline": 2000, "extension": extension, "idle_seconds": 60}
-    given = watchdog.reason_to_end(tmp_path, limits, now, settled=1000)
+    given = watchdog.reason_to_end(limits, now, last_use=max(lease, 1000))
     assert given is None if reason is None else reason in given
 
 

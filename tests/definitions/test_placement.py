@@ -17,14 +17,14 @@ from gpupool import catalog
 from gpupool.catalog.gpus import KINDS, canonical_gpu, is_kind
 from gpupool.catalog.regions import CITIES, known_regions
 from gpupool.clouds.contract import Landing, group_name
-from gpupool.inventory import Limits
 from gpupool.names import label, label_value, node_name
 from gpupool.placement import place
-from gpupool.runner.limits import deadline
+from tests.provision import REPOSITORY
 from tests.support.commands import gpupool, run
 from tests.support.containers import serving
 from tests.support.processes import wait_for
 
+DISK = 200 * 0.17 / 730
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1, max_size=100)
 
 
@@ -137,20 +137,53 @@ def test_compute_is_a_pool_spread_over_its_regions(monkeypatch):
 
 def test_the_plan_prices_marks_estimates_and_never_calls_the_unknown_free(project):
     shown = plan({"ttl": "10h"}, cloud="aws", gpu="a10g", nodes=2, regions=["iad"])
-    assert shown.to_data()["most_usd"] == pytest.approx(20.12)
+    assert shown.to_data()["most_usd"] == pytest.approx(2 * (1.006 + DISK + 0.03) * (10 + 1 / 3))
     assert "$2.01/h\n" in str(shown) and "iad is us-east-1" in str(shown)
     assert "(estimate)" in str(plan(cloud="aws", gpu="a10g", regions=["fra"]))
     unknown = plan({"ttl": "1h"}, cloud="gcp", gpu="b200:8", capacity="spot")
     assert unknown.usd_per_hour is None and "price unknown" in str(unknown) and "$0" not in str(unknown)
     capped = plan({"ttl": "2w", "budget": "$100"}, cloud="aws", gpu="t4").to_data()
-    assert (capped["lifetime_seconds"], capped["most_usd"]) == pytest.approx((100 / 0.526 * 3600, 100))
+    assert (capped["lifetime_seconds"], capped["most_usd"]) == pytest.approx(
+        (100 / (0.526 + DISK + 0.03) * 3600 - 1200, 100)
+    )
     assert "&lt;b&gt;" in gp.Stack("s", gp.ClusterSpec(pools={"<b>": {}})).plan(offline=True)._repr_html_()
 
 
-def test_the_budget_counts_each_node_from_its_own_start():
-    assert deadline(Limits(budget_usd=10), [(0, 1), (7200, 3)]) == 4 * 3600
-    assert deadline(Limits(budget_usd=10, ttl_seconds=60), [(5, 1), (9, 3)]) == 65
-    assert deadline(Limits(), [(0, 1)]) is None
+@pytest.mark.parametrize(
+    ("cloud", "regions", "factor"),
+    [("aws", ["pdx"], 1), ("aws", ["pdx", "fra"], 1.45), ("aws", ["gru"], 1.75), ("gcp", ["iad"], 1.45)],
+)
+def test_the_budget_counts_the_dearest_region_that_failover_may_take(project, cloud, regions, factor):
+    shown = plan({"budget": 100}, cloud=cloud, gpu="t4", regions=regions)
+    priced = shown.to_data()
+    rate = (priced["usd_per_hour"] + DISK) * factor + 0.03
+    assert (priced["lifetime_seconds"], priced["most_usd"]) == pytest.approx((100 / rate * 3600 - 1200, 100))
+    said = " ".join(str(shown).split())
+    assert "Outside it: traffic, the bucket, tax, extend" in said
+    assert ("a dead node until its backstop at" in said) == (cloud == "gcp")
+
+
+def test_a_budget_too_small_to_boot_and_save_is_refused_with_the_least_that_works(project):
+    with pytest.raises(gp.SpecError, match=r"budget.*Use 19\.30 or more"):
+        plan({"budget": 19.29}, cloud="aws", gpu="h100:8")
+    assert plan({"budget": 19.30}, cloud="aws", gpu="h100:8").to_data()["lifetime_seconds"] >= 60
+
+
+@pytest.mark.parametrize("limits", [{"ttl": "12h", "budget": 50}, {"budget": 50}])
+def test_the_budget_bounds_a_created_reservation(project, limits):
+    shown = plan(limits, cloud="gcp", gpu="a100-80gb:4", nodes=2, reservation="create")
+    (pool,) = shown.to_data()["pools"]
+    assert pool["most_usd"] == pytest.approx(50) and 45 < pool["reserved_seconds"] / 3600 * pool["usd_per_hour"] < 50
+    assert "idling saves nothing" in str(shown)
+
+
+def test_no_example_creates_a_reservation():
+    examples = [*REPOSITORY.glob("stacks/*.yaml"), *REPOSITORY.glob("docs/*.md"), REPOSITORY / "README.md"]
+    assert [path.name for path in examples if re.search(r"(?m)^ +reservation: create", path.read_text())] == []
+
+
+def test_with_no_limit_the_plan_says_when_gcp_ends_the_nodes(project):
+    assert "GCP itself deletes its nodes after 7d" in str(plan(cloud="gcp", gpu="l4"))
 
 
 def publish(folder, cloud, offers):

@@ -79,7 +79,7 @@ BOMB = "x-0: &0 [a, a, a, a, a, a, a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{f'
         ),
         (pool("cloud: aws", "machine_type: g5g.xlarge"), 4, "it has Arm CPUs"),
         (pool("cloud: aws", "capacity: reserved"), 4, "Add `reservation:`"),
-        (pool("cloud: aws", "reservation: create"), 4, "Set `reserve_for` or `ttl`"),
+        (pool("cloud: aws", "reservation: create"), 4, "Set `reserve_for`, `ttl` or `budget`"),
         (pool("cloud: aws", "machine_type: x9.huge", top="budget: 5\n"), 1, "needs known prices"),
         (pool("regions: [ams]"), 3, "needs `cloud: aws or gcp`"),
         (pool("cloud: ssh"), 2, "an ssh pool needs them"),

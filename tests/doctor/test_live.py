@@ -39,7 +39,7 @@ def test_a_trial_has_one_node_of_each_pool_and_ends_soon(path):
 def test_a_reservation_that_a_trial_makes_ends_with_it():
     pool = gp.PoolSpec(cloud="aws", gpu="t4", reservation="create", reserve_for="30d")
     priced = gp.Stack("trial", trial_of(gp.ClusterSpec(pools={"a": pool}))).plan(offline=True).to_data()
-    assert priced["most_usd"] < priced["usd_per_hour"]
+    assert priced["pools"][0]["reserved_seconds"] == TTL_SECONDS
 
 
 def test_a_trial_shares_neither_name_nor_state_with_the_users_stack(project):

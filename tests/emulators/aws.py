@@ -173,6 +173,10 @@ class Aws(Emulator):
         if instance.raw.get("InstanceInitiatedShutdownBehavior") == "terminate" or self.ec2.is_spot(instance.raw):
             self.terminate(instance.id)
 
+    def start(self, instance_id):
+        with self._lock:
+            next(each for each, _ in self.ec2.live() if each.id == instance_id).start()
+
     def backstop(self, instance):
         """When an enabled schedule will terminate an instance, or None."""
         with self._lock:

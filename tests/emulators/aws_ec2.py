@@ -330,7 +330,9 @@ class Ec2:
         return reply("DescribeCapacityReservations", capacityReservationSet=described)
 
     def ModifyCapacityReservation(self, region, fields, forward):
-        self.reservations[fields["CapacityReservationId"]]["totalInstanceCount"] = fields["InstanceCount"]
+        held = self.reservations[fields["CapacityReservationId"]]
+        held["totalInstanceCount"] = fields["InstanceCount"]
+        held["endDate"] = fields.get("EndDate", held.get("endDate"))
         return reply("ModifyCapacityReservation", **{"return": "true"})
 
     def CancelCapacityReservation(self, region, fields, forward):

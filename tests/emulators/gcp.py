@@ -106,6 +106,10 @@ class Gcp(Emulator):
         with self._lock:
             self.compute.set_status(self.compute.get(instance.id), "TERMINATED")
 
+    def start(self, instance_id):
+        with self._lock:
+            self.compute.set_status(self.compute.get(instance_id), "RUNNING")
+
     def terminate(self, instance_id):
         with self._lock:
             self.compute.delete(instance_id)

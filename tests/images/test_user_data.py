@@ -45,4 +45,4 @@ def test_cloud_init_is_valid_small_and_installs_what_was_asked(tmp_path, image, 
     run("shellcheck", "--exclude=SC2317", "-", input=(setup := files["/opt/gpupool/setup.sh"]))
     assert [word for word in has + lacks if word in setup] == has
     assert files["/opt/gpupool/watchdog.py"] == (REPOSITORY / "src/gpupool/node/watchdog.py").read_text()
-    assert len(gzip.compress(text.encode())) < 8192
+    assert len(gzip.compress(text.encode())) < 13 * 1024

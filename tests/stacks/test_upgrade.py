@@ -8,7 +8,7 @@ import pytest
 
 import gpupool as gp
 from gpupool.runner.recipes import PYTHON
-from tests.support.clouds import emulated
+from tests.support.clouds import check_expiry, emulated
 from tests.support.commands import gpupool
 from tests.support.recordings import replay, restore
 
@@ -61,6 +61,14 @@ def test_a_cloud_stack_opens_and_pulumi_up_leaves_its_nodes_running(sample, proj
         assert not DISRUPTIVE & {request.action for request in cloud.requests}
         assert set(resources) <= set(cloud.leftovers())
         after = gp.attach("lab").inventory
+        check_expiry(cloud)
+        if cloud.name == "aws":
+            # Their watchdogs were out of reach, and cannot renew a lease, so it is a long one.
+            assert {round((cloud.backstop(each) - time.time()) / 3600) for each in cloud.instances()} == {30}
+            cloud.run_backstops(time.time() + 30 * 3600)
+            assert cloud.instances() == []
+        else:
+            assert {node.backstop_seconds for node in [*before.nodes, *after.nodes]} == {30 * 3600}
         assert (after.id, after.keys, after.storage) == (before.id, before.keys, before.storage)
         assert [(node.instance_id, node.host_key) for node in after.nodes] == [
             (node.instance_id, node.host_key) for node in before.nodes

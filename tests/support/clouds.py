@@ -58,6 +58,24 @@ def stack_of(cloud, name="lab", limits=None, **pool):
     return gp.Stack(name, definition(cloud, limits, **pool))
 
 
+def check_expiry(cloud):
+    """The stack's own bucket lets only what was fetched expire, and keeps nothing that was deleted."""
+    if cloud.name == "gcp":
+        (bucket,) = cloud.storage.buckets.values()
+        (rule,) = bucket["lifecycle"]["rule"]
+        assert {key: value for key, value in rule["condition"].items() if value} == {"daysSinceCustomTime": 30}
+        assert int(bucket["softDeletePolicy"]["retentionDurationSeconds"]) == 0
+        return
+    s3 = cloud.client("s3")
+    (bucket,) = s3.list_buckets()["Buckets"]
+    abort, expire = s3.get_bucket_lifecycle_configuration(Bucket=bucket["Name"])["Rules"]
+    assert abort["AbortIncompleteMultipartUpload"] == {"DaysAfterInitiation": 1} and "Days" not in abort.get(
+        "Expiration", {}
+    )
+    assert expire["Expiration"] == {"Days": 30}
+    assert expire["Filter"]["And"]["Tags"] == [{"Key": "gpupool-fetched", "Value": "true"}]
+
+
 def sent(cloud, action):
     """The bodies of the requests of one kind that the cloud received."""
     return [request.body for request in cloud.requests if request.action == action]

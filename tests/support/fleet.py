@@ -98,8 +98,10 @@ class Host:
 class Fleet:
     """The cloud has to listen on every address of the test's network."""
 
-    def __init__(self, cloud, folder, gpus=1):
+    def __init__(self, cloud, folder, gpus=1, reaches_runcmd=True):
         self.cloud, self.folder, self.gpus = cloud, Path(folder), gpus
+        self.reaches_runcmd = reaches_runcmd
+        """False makes each boot fail: cloud-init never gets to its last stage."""
         self.hosts = {}
         self.noticed, self.in_maintenance = set(), set()
         """The ids of the instances that have a spot notice, and GCP's warning of maintenance."""
@@ -169,6 +171,8 @@ class Fleet:
             live = {(each.id, each.private_ip): each for each in self.cloud.instances()}
             for key, instance in live.items():
                 if key not in self.hosts:
+                    if not self.reaches_runcmd:
+                        instance.user_data = instance.user_data.partition("\nruncmd:")[0]
                     self.hosts[key] = Host(self.folder / str(len(self.hosts)), instance, self._settings())
                 elif self.hosts[key].process.poll() is not None:
                     self.cloud.shut_down(instance)

@@ -14,12 +14,14 @@ from gpupool.clouds import hosts
 from gpupool.clouds.context import Context, Declared, Placed
 from gpupool.clouds.contract import CLUSTER_TYPE, group_name, name_part, require_extra
 from gpupool.clouds.landing import land
+from gpupool.clouds.limits import declare_limits
 from gpupool.clouds.memory import Memory
 from gpupool.clouds.owner import owner
 from gpupool.clouds.registry import check_folder, register, remember
 from gpupool.images.user_data import NODE_ROOT, NODE_USER
 from gpupool.keys import new_link_key, ssh_key
 from gpupool.placement import PoolPlacement, place
+from gpupool.placement.ceiling import ceiling_usd_per_hour
 from gpupool.spec import ClusterSpec
 from gpupool.spec.cluster import CLOUDS
 from gpupool.units import finite
@@ -76,12 +78,9 @@ class GpuCluster(pulumi.ComponentResource):
             "pools": [self._pool(pool) for pool in placement.pools],
             "keys": pulumi.Output.secret({"client": client.recall(), "link": secret["link"]}),
             "storage": {cloud: each.storage for cloud, each in self._declared.items() if each.storage},
-            "limits": {
-                "ttl_seconds": finite(spec.ttl),
-                "budget_usd": spec.budget,
-                "backstop_seconds": next((each.backstop for each in self._declared.values() if each.backstop), None),
-            },
+            "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": spec.budget},
         }
+        declare_limits(context, stored, [*self._declared.values()])
         if not pulumi.runtime.is_dry_run():
             remember(who["id"], storage=stored["storage"], places=[placed.place for placed in self.placed])
         self.inventory = stored
@@ -124,4 +123,5 @@ class GpuCluster(pulumi.ComponentResource):
             "user": NODE_USER,
             "host_key": self._context.host_key(name)[1],
             "usd_per_hour": placed.machine.usd_per_hour,
+            "ceiling_usd_per_hour": ceiling_usd_per_hour(placed.machine, placed.landing.region, placed.spec.disk),
         }

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from urllib.parse import quote
 
 from gpupool.errors import CouldNotLook, ProvisionError, SpecError
+from gpupool.node import watchdog
 from gpupool.proxy import exempt_loopback
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ POOL_TAG = "gpupool-pool"
 SETUP_TAG = "gpupool-setup"
 REPLACES_TAG = "gpupool-replaces"
 """The stopped or ending instance that a node takes over from. Pulumi sees no other difference between the two."""
-UNSAVED_TAG = "gpupool-unsaved"
+UNSAVED_TAG = watchdog.UNSAVED_TAG
 """On an instance that was stopped, not deleted, because its disk has the only copy of some results."""
 CLUSTER_TYPE = "gpupool:index:Cluster"
 BILLING = ("instance", "reservation", "address")

@@ -25,6 +25,12 @@ class Watch:
     spot: bool = False
     lifetime: float | None = None
     idle_seconds: float | None = None
+    backstop_seconds: float | None = None
+    """How long after its launch the cloud itself ends the node. On AWS the watchdog moves that on."""
+    capacity_ends: float | None = None
+    """When the cloud starts to take back the reserved capacity that the node stands in."""
+    schedule_prefix: str | None = None
+    """On AWS, what comes before the instance's id in the name of its backstop's schedule."""
     root: str = NODE_ROOT
 
 

@@ -4,50 +4,80 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
-from gpupool.node.files import read_json, write_json
-from gpupool.node.watchdog import first_limits, modified, reason_to_end
+from gpupool.node.files import read_json, write_json, write_whole
+from gpupool.node.watchdog import Clock, LastUse, LimitsFile, first_limits, reason_to_end
+from gpupool.node.wire import Refused
 
 
 class Lifetime:
+    """A node's deadline and idle time, by a clock that does not jump, and whether it is on its way out."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._path = root / "limits.json"
+        self._lock = threading.RLock()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._clock = Clock(self.root)
+        self._ending: str | None = None
+        self._use = LastUse(self._clock)
+        # If no good limits.json is left, the stack's own limits count from now.
+        settings = self._read("settings.json")
+        first = first_limits(self._clock.now(), settings.get("lifetime"), settings.get("idle_seconds"))
+        self._file = LimitsFile(self.root, first)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        with contextlib.suppress(Refused):
+            return read_json(self.root / name, {})
+        return {}
 
     @property
     def limits(self) -> dict[str, Any]:
-        return read_json(self._path) or first_limits(None, None)
+        """limits.json, with what the watchdog knows of the node's `backstop` on AWS."""
+        with self._lock:
+            return {**self._file.read(), "backstop": self._read("backstop.json")}
 
     def arm(self, lifetime: float | None, idle_seconds: float | None, afresh: bool = False) -> None:
         """For a node with no watchdog. `afresh` brings back one that has ended."""
-        if afresh and self.ending:
-            for name in ("limits.json", "ending", "saved"):
-                (self.root / name).unlink(missing_ok=True)
-        if not self._path.exists():
-            write_json(self._path, first_limits(lifetime, idle_seconds))
+        with self._lock:
+            if afresh and self.ending:
+                for name in (self._file.path.name, self._file.copy.name, "clock.json", "ending", "saved"):
+                    (self.root / name).unlink(missing_ok=True)
+                self._begin()
+            if not self._file.path.exists():
+                write_json(self._file.path, first_limits(self._clock.now(), lifetime, idle_seconds))
+                self._file.read()
 
     def change(self, **changes: Any) -> None:
-        write_json(self._path, {**self.limits, **changes})
+        with self._lock:
+            write_json(self._file.path, {**self._file.read(), **changes})
+            self._file.read()
 
     @property
     def idle_for(self) -> float:
-        return time.time() - max(modified(self.root / "lease"), modified(self.root / "setup"))
+        last_use = self._use.look_at(self.root / "lease", self.root / "setup")
+        return self._clock.now() - last_use
 
     def renew(self, idle_for: float = 0) -> None:
         if idle_for < self.idle_for - 0.5:
+            self._use.at = max(self._use.at, self._clock.now() - idle_for)
+            stamp = time.time() - idle_for
             with contextlib.suppress(OSError):
-                (self.root / "lease").touch()
-                os.utime(self.root / "lease", (time.time() - idle_for,) * 2)
+                # Not `touch`, whose time a reader could see before it is set back.
+                os.close(os.open(self.root / "lease", os.O_CREAT | os.O_WRONLY, 0o644))
+                os.utime(self.root / "lease", (stamp, stamp))
 
     @property
     def ending(self) -> str | None:
         try:
             return (self.root / "ending").read_text()
         except FileNotFoundError:
-            return None
+            return self._ending
 
     @property
     def leaving(self) -> dict[str, str] | None:
@@ -64,9 +94,18 @@ class Lifetime:
 
     def enforce(self) -> None:
         """For a node with no watchdog: it takes no more work, and its machine stays on."""
-        limits = self.limits
-        if not self.ending and (reason := reason_to_end(self.root, limits, time.time(), limits["started"])):
-            (self.root / "ending").write_text(reason)
+        with self._lock:
+            limits, now = self._file.read(), self._clock.now()
+            if reason := reason_to_end(limits, now, max(now - self.idle_for, limits["started"])):
+                self.end(reason)
+
+    def end(self, reason: str) -> None:
+        """Take no more work. The first reason stays."""
+        if not self.ending:
+            try:
+                write_whole(self.root / "ending", [reason.encode()])
+            except OSError:
+                self._ending = reason  # a full disk must not lift the limits
 
     def mark_saved(self) -> None:
         (self.root / "saved").touch()

@@ -1,42 +1,81 @@
-"""Ends a cloud node when it is idle or past its deadline, and passes on the cloud's notices.
+"""Ends a cloud node when it is idle or past its deadline, renews its backstop, and passes on the cloud's notices.
 
 It is a single file, which user-data installs as a service, and it needs no other part of gpupool to work.
 It shares these files with the agent, in the node's folder:
 
-    limits.json  the deadline and the idle timeout      lease   touched while the pool is in use
-    setup        written when set-up is over            notice  why the cloud is about to stop the node
-    ending       why the node is about to end           saved   the agent has put its results away
+    limits.json  the deadline and the idle timeout      lease          touched while the pool is in use
+    setup        written when set-up is over            notice         why the cloud is about to stop the node
+    ending       why the node is about to end           saved          the agent has put its results away
+    clock.json   what the node's time is anchored to    backstop.json  when AWS itself terminates the node
 """
 
 from __future__ import annotations
 
+import calendar
 import contextlib
+import email.utils
 import fcntl
 import glob
 import hashlib
 import hmac
+import http.client
 import json
 import os
+import pwd
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from typing import TypedDict
+from urllib.parse import urlencode, urlsplit
 
 SETUP_SECONDS = 3600
+UNUSABLE_SECONDS = 1800  # how long a node whose set-up failed or hung stays, for someone to look at
+BOOT_SECONDS = 300
 SAVE_SECONDS = 600
+ENDING_SECONDS = SAVE_SECONDS + 120  # to save, and then to stop or delete the node
+LEASE_SECONDS = 3600
+RENEW_SECONDS = 300
+UNSAVED_TAG = "gpupool-unsaved"
 # An update of a schedule resets each of these that it leaves out.
 SCHEDULE_FIELDS = (
     *("ScheduleExpression", "ScheduleExpressionTimezone", "FlexibleTimeWindow", "Target"),
     *("State", "ActionAfterCompletion", "Description"),
 )
+SCHEDULE_TIME = "at(%Y-%m-%dT%H:%M:%S)"
+_FAILURES = (OSError, ValueError, KeyError, http.client.HTTPException)
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def fetch(url: str, method: str = "GET", **headers: str) -> str:
-    request = urllib.request.Request(url, None, {k.replace("_", "-"): v for k, v in headers.items()}, method=method)
+class Settings(TypedDict):
+    """What user-data tells the watchdog. `images.user_data.Watch` describes each."""
+
+    cloud: str
+    root: str
+    spot: bool
+    lifetime: float | None
+    idle_seconds: float | None
+    backstop_seconds: float | None
+    capacity_ends: float | None
+    schedule_prefix: str | None
+
+
+class NodeLimits(TypedDict):
+    """limits.json. Times are by the node's Clock, and `extend` cannot pass `latest`."""
+
+    format: int
+    started: float
+    deadline: float | None
+    extension: float
+    latest: float | None
+    idle_seconds: float | None
+
+
+def fetch(url: str, method: str = "GET", body: bytes | None = None, **headers: str) -> str:
+    request = urllib.request.Request(url, body, {k.replace("_", "-"): v for k, v in headers.items()}, method=method)
     with _direct.open(request, timeout=10) as reply:
         return reply.read().decode()
 
@@ -81,19 +120,202 @@ def modified(path: Path | str) -> float:
         return 0.0
 
 
-def first_limits(lifetime: float | None, idle_seconds: float | None) -> dict[str, Any]:
-    now = time.time()
-    deadline = lifetime and now + lifetime
-    return {"format": 1, "started": now, "deadline": deadline, "extension": 0, "idle_seconds": idle_seconds}
+def give(path: Path, text: str) -> None:
+    """Write a file in the node's folder, for its owner. A full disk must not keep the node alive."""
+    with contextlib.suppress(OSError):
+        draft, owner = path.with_name(f"{path.name}.{os.getpid()}.draft"), path.parent.stat()
+        draft.write_text(text)
+        if os.geteuid() == 0:
+            os.chown(draft, owner.st_uid, owner.st_gid)
+        draft.replace(path)
 
 
-def reason_to_end(root: Path, limits: dict[str, Any], now: float, settled: float) -> str | None:
-    """`settled` is the earliest moment from which idle time counts."""
-    if limits["deadline"] and now >= limits["deadline"] + limits["extension"]:
+def _uptime() -> float:
+    """It counts sleep too. On macOS the monotonic clock does."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class Clock:
+    """Seconds since the epoch, with no jumps: the wall clock is read once in a boot, and uptime counts from there."""
+
+    def __init__(self, root: Path) -> None:
+        self._offset = time.time() - _uptime()
+        try:
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        except OSError:
+            return
+        try:
+            self._offset = float(json.loads((root / "clock.json").read_text())[boot])
+        except (*_FAILURES, TypeError):
+            give(root / "clock.json", json.dumps({boot: self._offset}))
+
+    def now(self) -> float:
+        return _uptime() + self._offset
+
+
+class LastUse:
+    """When a node was last used, by its Clock. A file's time is by the wall clock, so it counts only when it is new."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.at = 0.0
+        self._clock = clock
+        self._seen: dict[str, float] = {}
+
+    def look_at(self, *paths: Path | str) -> float:
+        for path in map(str, paths):
+            if (stamp := modified(path)) and stamp != self._seen.get(path):
+                self._seen[path] = stamp
+                self.at = max(self.at, self._clock.now() - max(time.time() - stamp, 0))
+        return self.at
+
+
+def earliest(*moments: float | None) -> float | None:
+    return min((each for each in moments if each), default=None)
+
+
+def latest_end(started: float, run_limit: float | None, capacity_ends: float | None) -> float | None:
+    """The last moment from which a node can still end in good order, before the cloud takes it."""
+    taken = earliest(run_limit and started - BOOT_SECONDS + run_limit, capacity_ends)
+    return taken and taken - ENDING_SECONDS
+
+
+def first_limits(
+    now: float, lifetime: float | None, idle_seconds: float | None, latest: float | None = None
+) -> NodeLimits:
+    deadline = earliest(lifetime and now + lifetime, latest)
+    return NodeLimits(format=1, started=now, deadline=deadline, extension=0, latest=latest, idle_seconds=idle_seconds)
+
+
+def end_of(limits: NodeLimits) -> float | None:
+    """When the node ends, whatever runs."""
+    return earliest(limits["deadline"] and limits["deadline"] + limits["extension"], limits.get("latest"))
+
+
+class LimitsFile:
+    """Reads limits.json. While that is corrupt the last good limits hold, and a copy keeps them over a restart."""
+
+    def __init__(self, root: Path, first: NodeLimits) -> None:
+        self.path, self.copy = root / "limits.json", root / "limits.copy.json"
+        self._good, self._copied = first, ""
+
+    def read(self) -> NodeLimits:
+        for path in (self.path, self.copy):
+            with contextlib.suppress(*_FAILURES, TypeError):
+                text = path.read_text()
+                stored = {"latest": None, **json.loads(text)}
+                numbers = [stored["started"], stored["extension"]]
+                numbers += [stored[key] or 0 for key in ("deadline", "latest", "idle_seconds")]
+                if all(isinstance(each, (int, float)) for each in numbers):
+                    self._good = json.loads(text)
+                    if text != self._copied:
+                        give(self.copy, text)
+                        self._copied = text
+                    break
+        return self._good
+
+
+def reason_to_end(limits: NodeLimits, now: float, last_use: float) -> str | None:
+    if (latest := limits.get("latest")) and now >= latest:
+        return "the cloud was about to take it back"
+    if (end := end_of(limits)) and now >= end:
         return "its ttl or budget ran out"
-    if limits["idle_seconds"] and now >= max(settled, modified(root / "lease")) + limits["idle_seconds"]:
+    if limits["idle_seconds"] and now >= last_use + limits["idle_seconds"]:
         return "it was idle"
     return None
+
+
+class Aws:
+    """Requests to AWS under the node's own role. They go by AWS's clock, which the node's may not agree with."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.ahead = 0.0
+        """How far AWS's clock is ahead of the node's."""
+
+    def request(self, service: str, method: str, path: str, body: bytes = b"") -> str:
+        region, role = metadata("aws", "placement/region"), metadata("aws", "iam/security-credentials/").strip()
+        keys = json.loads(metadata("aws", f"iam/security-credentials/{role}"))
+        url = os.environ.get("AWS_ENDPOINT_URL", f"https://{service}.{region}.amazonaws.com").rstrip("/") + path
+        now = self.clock.now() + self.ahead
+        headers = sign_v4(method, url, region, service, keys, hashlib.sha256(body).hexdigest(), now)
+        headers["Content-Type"] = "application/x-www-form-urlencoded" if service == "ec2" else "application/json"
+        try:
+            reply = _direct.open(urllib.request.Request(url, body or None, headers, method=method), timeout=10)
+        except urllib.error.HTTPError as refusal:
+            self._set_clock(refusal.headers["Date"])
+            raise
+        with reply:
+            self._set_clock(reply.headers["Date"])
+            return reply.read().decode()
+
+    def _set_clock(self, date: str | None) -> None:
+        if date:
+            self.ahead = email.utils.parsedate_to_datetime(date).timestamp() - self.clock.now()
+
+    def ec2(self, action: str, fields: dict[str, str]) -> None:
+        self.request("ec2", "POST", "/", urlencode({"Action": action, "Version": "2016-11-15", **fields}).encode())
+
+
+class Backstop:
+    """The schedule by which AWS terminates this node, unless the node keeps moving it on."""
+
+    def __init__(self, root: Path, prefix: str, first_seconds: float, clock: Clock) -> None:
+        self.aws, self._prefix, self._clock = Aws(clock), prefix, clock
+        self._path, self._since = root / "backstop.json", clock.now()
+        self.expires = self._since - BOOT_SECONDS + first_seconds
+        with contextlib.suppress(*_FAILURES, TypeError):
+            self.expires = float(json.loads(self._path.read_text())["expires"])
+        self.renewed = False
+        self._end: float | None = None
+        self._due, self._pause = 0.0, 1.0
+
+    def _update(self, moment: float | None, state: str | None) -> None:
+        path = f"/schedules/{self._prefix}{metadata('aws', 'instance-id')}"
+        schedule = json.loads(self.aws.request("scheduler", "GET", path))
+        self.expires = calendar.timegm(time.strptime(schedule["ScheduleExpression"], SCHEDULE_TIME)) - self.aws.ahead
+        kept = {key: schedule[key] for key in SCHEDULE_FIELDS if schedule.get(key)}
+        if moment:
+            kept["ScheduleExpression"] = time.strftime(SCHEDULE_TIME, time.gmtime(moment + self.aws.ahead))
+        if state:
+            kept["State"] = state
+        self.aws.request("scheduler", "PUT", path, json.dumps(kept).encode())
+
+    def move_to(self, moment: float) -> bool:
+        denied = moved = False
+        try:
+            # A node that was stopped starts with its schedule off. One that is being stopped must leave it so.
+            self._update(moment, None if self.renewed else "ENABLED")
+            self.expires, self.renewed, moved = moment, True, True
+        except _FAILURES as error:
+            print("Could not renew the backstop:", error, flush=True)
+            denied = isinstance(error, urllib.error.HTTPError) and error.code == 403
+        give(self._path, json.dumps({"expires": self.expires, "denied": denied}))
+        return moved
+
+    def renew(self, end: float | None) -> None:
+        """Every few minutes, at once when the node's `end` has moved, and soon after a failure."""
+        now = self._clock.now()
+        if end != self._end:
+            self._end, self._due, self._pause = end, now, 1.0
+        if now < self._due:
+            return
+        if self.move_to(min(now + LEASE_SECONDS, end + ENDING_SECONDS) if end else now + LEASE_SECONDS):
+            self._due, self._pause = now + RENEW_SECONDS, 1.0
+        else:
+            self._due, self._pause = now + self._pause, min(2 * self._pause, RENEW_SECONDS)
+
+    @property
+    def is_near(self) -> bool:
+        """Whether it leaves little more than the time to save."""
+        return self._clock.now() + SAVE_SECONDS + 60 >= self.expires
+
+    @property
+    def is_lapsing(self) -> bool:
+        """A watchdog that has just started may know only an old time, so it keeps trying for a while."""
+        return self.is_near and self._clock.now() > self._since + RENEW_SECONDS
+
+    def disable(self) -> None:
+        self._update(None, "DISABLED")
 
 
 def cloud_notice(cloud: str, spot: bool) -> str | None:
@@ -110,7 +332,7 @@ def cloud_notice(cloud: str, spot: bool) -> str | None:
 
 def pass_on_notice(root: Path, cloud: str, spot: bool) -> None:
     """Keep the agent's `notice` file in step with the cloud."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*_FAILURES):
         if notice := cloud_notice(cloud, spot):
             give(root / "notice", notice)
         else:
@@ -127,62 +349,157 @@ def agent_runs(root: Path) -> bool:
     return False
 
 
-def end(cloud: str) -> None:
-    """On AWS shutting down terminates. On GCP it leaves the disk billing, so it is the last resort."""
-    if cloud == "gcp":
-        api = os.environ.get("GOOGLE_COMPUTE_CUSTOM_ENDPOINT", "https://compute.googleapis.com/compute/v1/")
-        for attempt in range(8):
-            try:
-                zone = metadata(cloud, "instance/zone").rpartition("/")[2]
-                project, name = metadata(cloud, "project/project-id"), metadata(cloud, "instance/name")
-                url = f"{api}projects/{project}/zones/{zone}/instances/{name}"
-                if "error" not in json.loads(fetch(url, "DELETE", Authorization=f"Bearer {google_token()}")):
-                    time.sleep(300)
-                    break
-            except (OSError, ValueError) as error:
-                print("Could not delete this instance:", error, flush=True)
-            time.sleep(2**attempt)
-    subprocess.run(["poweroff"], check=False)
+def _unusable_since(root: Path, started: float, last_use: float) -> float | None:
+    """From when a failed or hung set-up counts against the node. None if it went well."""
+    try:
+        return last_use if (root / "setup").read_text().strip() == "failed" else None
+    except OSError:
+        return max(last_use, started + SETUP_SECONDS)
 
 
-def give(path: Path, text: str) -> None:
-    """Write a file for the agent. A full disk must not keep the node alive."""
-    with contextlib.suppress(OSError):
-        draft, owner = path.with_suffix(".draft"), path.parent.stat()
-        draft.write_text(text)
-        os.chown(draft, owner.st_uid, owner.st_gid)
-        draft.replace(path)
-
-
-def watch(root: Path, settings: dict[str, Any]) -> str:
-    limits = first_limits(settings["lifetime"], settings["idle_seconds"])
-    if not (root / "limits.json").exists():
-        give(root / "limits.json", json.dumps(limits))
+def watch(root: Path, settings: Settings, backstop: Backstop | None = None) -> str:
+    """Returns why the node must end, once it must."""
+    clock, cloud = Clock(root), settings["cloud"]
+    run_limit = settings.get("backstop_seconds") if cloud == "gcp" else None
+    latest = latest_end(clock.now(), run_limit, settings.get("capacity_ends"))
+    stored = LimitsFile(root, first_limits(clock.now(), settings["lifetime"], settings["idle_seconds"], latest))
+    if not stored.path.exists():
+        give(stored.path, json.dumps(stored.read()))
+    use, typing = LastUse(clock), LastUse(clock)
     while True:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            limits.update(json.loads((root / "limits.json").read_text()))
-        pass_on_notice(root, settings["cloud"], settings["spot"])
-        # Typing or output in any terminal counts as use.
-        if (typed := max(map(modified, glob.glob("/dev/pts/[0-9]*")), default=0)) > modified(root / "lease"):
+        limits = stored.read()
+        pass_on_notice(root, cloud, settings["spot"])
+        # Typing or output in any terminal counts as use. Through the lease, the agent tells the rest of the pool.
+        if (typed := typing.look_at(*glob.glob("/dev/pts/[0-9]*"))) > use.look_at(root / "lease", root / "setup"):
+            use.at, stamp = typed, time.time() - (clock.now() - typed)
             give(root / "lease", "")
             with contextlib.suppress(OSError):
-                os.utime(root / "lease", (typed, typed))
-        settled = modified(root / "setup") or limits["started"] + SETUP_SECONDS
-        if reason := reason_to_end(root, limits, time.time(), settled):
+                os.utime(root / "lease", (stamp, stamp))
+        unusable = _unusable_since(root, limits["started"], use.at)
+        if reason := reason_to_end(limits, clock.now(), unusable or use.at):
             return reason
+        if unusable and clock.now() >= unusable + UNUSABLE_SECONDS:
+            return "its set-up failed or hung"
+        if backstop:
+            backstop.renew(end_of(limits))
+            if backstop.is_lapsing:
+                return "it could not renew its backstop, by which AWS was about to terminate it"
         time.sleep(2)
 
 
-def main(settings_path: str) -> None:
-    settings = json.loads(Path(settings_path).read_text())
-    root = Path(settings["root"])
-    reason = watch(root, settings)
-    print("Ending this node:", reason, flush=True)
-    give(root / "ending", reason)
-    patience = time.monotonic() + SAVE_SECONDS
-    while agent_runs(root) and not (root / "saved").exists() and time.monotonic() < patience:
+def has_unsaved_results(root: Path) -> bool:
+    """Whether the stack has a bucket, and this disk has something that is not in it."""
+    # Settings that cannot be read may name one.
+    with contextlib.suppress(*_FAILURES, TypeError):
+        if not json.loads((root / "settings.json").read_text())["storage"]:
+            return False
+    folders = [each for pattern in ("jobs/*", "parts/*") for each in root.glob(pattern) if each.is_dir()]
+    return not all((folder / "archived").exists() for folder in folders)
+
+
+def start_agent(root: Path) -> bool:
+    """Run the command that the last agent left, as the folder's owner."""
+    try:
+        owner = pwd.getpwuid(root.stat().st_uid)
+        subprocess.Popen(
+            json.loads((root / "agent.command").read_text()),
+            cwd=root,
+            env={**os.environ, "HOME": owner.pw_dir, "USER": owner.pw_name},
+            user=owner.pw_uid,
+            group=owner.pw_gid,
+            extra_groups=os.getgrouplist(owner.pw_name, owner.pw_gid),
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except (*_FAILURES, TypeError) as error:
+        print("Could not start the agent:", error, flush=True)
+        return False
+    return True
+
+
+def wait_until_saved(root: Path) -> None:
+    give_up_at, next_start = time.monotonic() + SAVE_SECONDS, 0.0
+    while not (root / "saved").exists() and time.monotonic() < give_up_at:
+        if not agent_runs(root) and time.monotonic() >= next_start:
+            if not (has_unsaved_results(root) and start_agent(root)):
+                return
+            next_start = time.monotonic() + 15
         time.sleep(0.5)
-    end(settings["cloud"])
+
+
+def _insist(what: str, request: Callable[[], object], attempts: int = 5) -> bool:
+    for attempt in range(attempts):
+        try:
+            request()
+            return True
+        except _FAILURES as error:
+            print(f"Could not {what}:", error, flush=True)
+        time.sleep(2**attempt)
+    return False
+
+
+def _ask_gcp(method: str, action: str = "", body: object = None) -> str:
+    """A request about this instance."""
+    api = os.environ.get("GOOGLE_COMPUTE_CUSTOM_ENDPOINT", "https://compute.googleapis.com/compute/v1/")
+    zone = metadata("gcp", "instance/zone").rpartition("/")[2]
+    project, name = metadata("gcp", "project/project-id"), metadata("gcp", "instance/name")
+    url = f"{api}projects/{project}/zones/{zone}/instances/{name}{action}"
+    data = json.dumps(body).encode() if body else None
+    reply = fetch(url, method, data, Authorization=f"Bearer {google_token()}", Content_Type="application/json")
+    if error := json.loads(reply).get("error"):
+        raise OSError(error)
+    return reply
+
+
+def _label_as_unsaved() -> None:
+    instance = json.loads(_ask_gcp("GET"))
+    labels = {**instance["labels"], UNSAVED_TAG: "true"}
+    _ask_gcp("POST", "/setLabels", {"labels": labels, "labelFingerprint": instance["labelFingerprint"]})
+
+
+def _stop_on_aws(backstop: Backstop) -> bool:
+    def ask(action: str, key: str, more: dict[str, str]) -> None:
+        backstop.aws.ec2(action, {key: metadata("aws", "instance-id"), **more})
+
+    _insist("disable the backstop", backstop.disable)
+    tag = {"Tag.1.Key": UNSAVED_TAG, "Tag.1.Value": "true"}
+    _insist("tag this instance", lambda: ask("CreateTags", "ResourceId.1", tag))
+    return _insist("stop this instance", lambda: ask("StopInstances", "InstanceId.1", {}))
+
+
+def end(settings: Settings, keep_disk: bool, backstop: Backstop | None) -> None:
+    """Delete the node, or only stop it. Powering off, the last resort, terminates on AWS and stops on GCP."""
+    under_way = False
+    if settings["cloud"] == "gcp" and keep_disk:
+        _insist("label this instance", _label_as_unsaved)
+    elif settings["cloud"] == "gcp":
+        under_way = _insist("delete this instance", lambda: _ask_gcp("DELETE"), attempts=8)
+    elif keep_disk and backstop and not settings["spot"]:  # a one-time spot instance cannot stop
+        under_way = _stop_on_aws(backstop)
+    if under_way:
+        time.sleep(300)
+    subprocess.run(["poweroff"], check=False)
+
+
+def main(settings_path: str) -> None:
+    settings: Settings = json.loads(Path(settings_path).read_text())
+    root = Path(settings["root"])
+    clock, backstop = Clock(root), None
+    if prefix := settings.get("schedule_prefix"):
+        backstop = Backstop(root, prefix, settings["backstop_seconds"] or LEASE_SECONDS, clock)
+    try:
+        # A node that was stopped on its way out, and is started again, takes up from there.
+        reason = (root / "ending").read_text()
+    except OSError:
+        reason = watch(root, settings, backstop)
+    print("Ending this node:", reason, flush=True)
+    with contextlib.suppress(OSError):
+        (root / "saved").unlink()
+    give(root / "ending", reason)
+    if backstop and (backstop.is_near or not backstop.renewed):
+        backstop.move_to(clock.now() + ENDING_SECONDS)
+    wait_until_saved(root)
+    end(settings, has_unsaved_results(root), backstop)
 
 
 if __name__ == "__main__":

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass, field
 
 from gpupool.catalog.gcp import SUCCESSOR
 from gpupool.catalog.machine import Machine
 from gpupool.images.compatibility import check_image
 from gpupool.names import label, node_name
+from gpupool.placement.ceiling import OVERHEAD_SECONDS, ceiling_usd_per_hour
 from gpupool.placement.machines import wanted_gpus
 from gpupool.placement.sites import Site, machine_choices, regions_of, sites_in
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
 from gpupool.spec.cluster import CLOUDS, MAX_LOCAL_NODES
 from gpupool.spec.model import BadField
-from gpupool.units import NEVER, count
+from gpupool.units import NEVER, count, show_duration
 
 __all__ = ["Group", "Placement", "PoolPlacement", "Site", "place", "rehearsal_of"]
 
 GCP_LONGEST_RUN = 120 * 86400
+BACKSTOP_WITH_NO_LIMIT = 7 * 86400
+SHORTEST_LIFETIME = 60
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,14 @@ class PoolPlacement:
 
     @property
     def most_usd_per_hour(self) -> float | None:
-        """At list prices, wherever failover takes it."""
+        """At ceiling prices, wherever failover takes it."""
         if not all(machine.usd_per_hour for machine in self.machines):
             return None
-        dearest = [max((site.machine.usd_per_hour or 0 for site in g.sites), default=0) for g in self.groups]
-        return sum(usd * len(group.nodes) for usd, group in zip(dearest, self.groups, strict=True))
+        total = 0.0
+        for group in self.groups:
+            prices = [ceiling_usd_per_hour(site.machine, site.region, self.spec.disk) or 0 for site in group.sites]
+            total += max(prices, default=0) * len(group.nodes)
+        return total
 
 
 @dataclass(frozen=True)
@@ -68,17 +75,31 @@ class Placement:
     pools: list[PoolPlacement]
 
     @property
-    def lifetime(self) -> float:
-        """Seconds until the ttl or the budget ends the nodes."""
-        usd_per_hour = sum(pool.most_usd_per_hour or 0 for pool in self.pools)
-        affordable = self.spec.budget / usd_per_hour * 3600 if self.spec.budget and usd_per_hour else NEVER
-        return min(self.spec.ttl, affordable)
+    def most_usd_per_hour(self) -> float:
+        """Of the pools that have a price."""
+        return sum(pool.most_usd_per_hour or 0 for pool in self.pools)
 
     @property
-    def backstop(self) -> float | None:
-        """Seconds until GCP itself deletes a node: far enough past the lifetime to leave room to extend."""
-        seconds = max(2 * self.lifetime, self.lifetime + 86400)
-        return min(seconds, GCP_LONGEST_RUN) if self.lifetime < GCP_LONGEST_RUN else None
+    def affordable(self) -> float:
+        """Seconds for which the budget pays for every node."""
+        rate = self.most_usd_per_hour
+        return self.spec.budget / rate * 3600 if self.spec.budget and rate else NEVER
+
+    @property
+    def lifetime(self) -> float:
+        """Seconds until the ttl or the budget ends the nodes."""
+        return min(self.spec.ttl, self.affordable - OVERHEAD_SECONDS)
+
+    def reserved_seconds(self, pool: PoolSpec) -> float:
+        """How long the reservation that the stack creates for a pool lasts."""
+        return min(pool.reserve_for or self.spec.ttl, self.affordable) if pool.reservation == "create" else 0
+
+    @property
+    def backstop(self) -> float:
+        """Seconds until the cloud ends a node that cannot renew its backstop, with room to extend."""
+        if self.lifetime == NEVER:
+            return BACKSTOP_WITH_NO_LIMIT
+        return min(max(2 * self.lifetime, self.lifetime + 86400), GCP_LONGEST_RUN)
 
 
 def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
@@ -122,7 +143,18 @@ def place(spec: ClusterSpec) -> Placement:
     names = collections.Counter(name for pool in pools for group in pool.groups for name in group.nodes)
     if (twice := names.most_common(1)[0])[1] > 1:
         raise spec.refusal(f"have two nodes called {twice[0]}. List each host once, or rename a pool", "pools")
-    return Placement(spec, pools)
+    placement = Placement(spec, pools)
+    _check_budget(placement)
+    return placement
+
+
+def _check_budget(placement: Placement) -> None:
+    budget, rate = placement.spec.budget, placement.most_usd_per_hour
+    least = math.ceil(rate * (OVERHEAD_SECONDS + SHORTEST_LIFETIME) / 36) / 100
+    if budget and budget < least:
+        overhead = show_duration(OVERHEAD_SECONDS)
+        problem = f"{budget:g} does not cover the {overhead} that the nodes may take to boot and to save"
+        raise placement.spec.refusal(f"{problem}. Use {least:.2f} or more", "budget")
 
 
 def _stand_in(pool: PoolPlacement) -> PoolSpec:

@@ -114,7 +114,9 @@ class PoolSpec(Model):
         [], description="In order of preference. Default: reserved with a reservation, else on-demand."
     )
     reservation: CloudId | None = Field(None, description="An existing reservation or Capacity Block, or `create`.")
-    reserve_for: Duration | None = Field(None, description="When a created reservation ends. Default: the ttl.")
+    reserve_for: Duration | None = Field(
+        None, description="When a created reservation ends. Default: the ttl. A budget can end it sooner."
+    )
     project: CloudId | None = Field(None, description="The GCP project. Default: that of your credentials.")
     subnet: CloudId | None = Field(None, description="An existing subnet. Default: a network of the stack's own.")
     private: bool = Field(False, description="No public addresses. Needs a subnet with NAT.")
@@ -240,12 +242,14 @@ class ClusterSpec(Model):
         None, description="Idle nodes end after this. Default: 30m on clouds, never elsewhere."
     )
     budget: Annotated[float, BeforeValidator(lambda usd: str(usd).lstrip("$"))] | None = Field(
-        None, gt=0, lt=1e9, description="USD. The nodes end before list price times time passes it."
+        None, gt=0, lt=1e9, description="USD. The nodes, and reservations made for them, end before they can cost more."
     )
     storage: Annotated[str, matching(f"auto|none|{_BUCKET}", "auto, none or a bucket such as s3://name")] = Field(
         "auto", description="Where results outlive the nodes: a bucket of the stack's own, yours, or `none`."
     )
-    storage_expiry: Duration = Field(30 * 86400, description="When objects in the stack's own bucket expire.")
+    storage_expiry: Duration = Field(
+        30 * 86400, description="When results in the stack's own bucket expire, once fetched. The rest stay."
+    )
     tags: Tags = Field({}, description="Tags or labels for every cloud resource.")
 
     @model_validator(mode="after")
@@ -253,8 +257,8 @@ class ClusterSpec(Model):
         if (total := sum(pool.nodes for pool in self.pools.values())) > MAX_NODES:
             raise BadField(f"have {total} nodes, and a stack holds {MAX_NODES}. Use several stacks", "pools")
         for name, pool in self.pools.items():
-            if pool.reservation == "create" and (pool.reserve_for or self.ttl) == NEVER:
-                problem = "bills until it ends, used or not. Set `reserve_for` or `ttl`"
+            if pool.reservation == "create" and (pool.reserve_for or self.ttl) == NEVER and not self.budget:
+                problem = "bills until it ends, used or not. Set `reserve_for`, `ttl` or `budget`"
                 raise BadField(problem, "pools", name, "reservation")
         return self
 

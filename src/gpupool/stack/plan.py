@@ -9,6 +9,7 @@ from gpupool.catalog.machine import Machine
 from gpupool.catalog.prices import current_price
 from gpupool.clouds.contract import Landing, group_name, site_key
 from gpupool.placement import Group, Placement, PoolPlacement, Site
+from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.placement.machines import named_machine
 from gpupool.spec import PoolSpec
 from gpupool.stack import plan_text
@@ -90,8 +91,8 @@ class Plan:
         hourly = None if None in prices else sum(prices)
         dearest = None if hourly is None or pool.most_usd_per_hour is None else max(hourly, pool.most_usd_per_hour)
         # A reservation that the stack makes bills to its own end, with or without nodes.
-        reserved = (pool.spec.reserve_for or self.placement.spec.ttl) if pool.spec.reservation == "create" else 0
-        hours = finite(max(self.placement.lifetime, reserved) / 3600)
+        reserved = self.placement.reserved_seconds(pool.spec)
+        hours = finite(max(self.placement.lifetime + OVERHEAD_SECONDS, reserved) / 3600)
         return {
             "name": pool.name,
             "cloud": pool.spec.cloud,
@@ -100,6 +101,7 @@ class Plan:
             "groups": groups,
             "usd_per_hour": hourly,
             "most_usd": 0 if dearest == 0 else dearest and hours and dearest * hours,
+            "reserved_seconds": reserved or None,
             "notes": pool.notes,
         }
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import html
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 from gpupool.catalog.regions import CITIES, resolve_region
 from gpupool.placement import Placement, PoolPlacement
+from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.units import NEVER, count, show_duration, show_usd
 
 if TYPE_CHECKING:
     from gpupool.stack.plan import Plan
 
 MOST_CHANGES = 40
+WIDTH = 90
 _SIGNS = {"create": "+", "update": "~", "replace": "!", "delete": "-"}
 Priced = dict[str, Any]
 """A part of `Plan.to_data()`."""
@@ -58,24 +61,49 @@ def _pool_lines(plan: Plan, pool: PoolPlacement, priced: Priced) -> list[str]:
         return [f"{count(spec.nodes, 'node')} on {', '.join(spec.hosts) or 'this machine'}, with {slots}"]
     idle = plan.placement.spec.idle_seconds(spec)
     ends = "never ends when idle" if idle == NEVER else f"ends after {show_duration(idle)} idle"
-    return [
+    lines = [
         *(line for group in priced["groups"] for line in _group_lines(group, offline=plan.steps is None)),
         *(f"{city} is {resolve_region(spec.cloud, city)}" for city in spec.regions if city in CITIES),
         f"{ends}; {_cap(plan.placement, priced)}",
     ]
+    if reserved := priced["reserved_seconds"]:
+        lines.append(f"its reservation bills for {show_duration(reserved)} or until `down`, so idling saves nothing")
+    return lines
+
+
+def _backstop_lines(placement: Placement) -> list[str]:
+    """Where the cloud's own limit on a node is fixed. Other nodes on AWS hold a lease, and need no warning."""
+    backstop, lines = show_duration(placement.backstop), []
+    if any(pool.spec.cloud == "gcp" for pool in placement.pools):
+        remedy = " For longer, set a ttl." if placement.lifetime == NEVER else ""
+        lines.append(f"GCP itself deletes its nodes after {backstop}: extend cannot pass that.{remedy}")
+    if any(pool.spec.instance_profile for pool in placement.pools):
+        lines.append(f"AWS itself ends nodes after {backstop}, unless their instance_profile lets them renew a lease.")
+    return lines
+
+
+def _ceiling_lines(placement: Placement) -> list[str]:
+    outside = ["traffic", "the bucket", "tax", "extend", "the disk of a node that stopped with unsaved results"]
+    if any(pool.spec.reservation not in (None, "create") for pool in placement.pools):
+        outside.append("reservations of your own")
+    if any(pool.spec.cloud == "gcp" or pool.spec.instance_profile for pool in placement.pools):
+        outside.append(f"a dead node until its backstop at {show_duration(placement.backstop)}")
+    counted = f"each region's price or more, disks, addresses, and {show_duration(OVERHEAD_SECONDS)} to boot and save"
+    return textwrap.wrap(f"That counts {counted}. Outside it: {', '.join(outside)}.", WIDTH)
 
 
 def _total_lines(placement: Placement, priced: Priced) -> list[str]:
     lines = []
     if priced["usd_per_hour"] != 0:
         hourly = "unknown" if priced["usd_per_hour"] is None else f"{show_usd(priced['usd_per_hour'])}/h"
-        lines.append(f"Total {hourly}, {_cap(placement, priced)}. Disks and traffic are extra.")
+        lines.append(f"Total {hourly}, {_cap(placement, priced)}.")
+        if priced["most_usd"]:
+            lines += _ceiling_lines(placement)
+        else:
+            lines.append("Disks and traffic are extra.")
     if priced["lifetime_seconds"]:
         lines.append(f"The nodes end {show_duration(priced['lifetime_seconds'])} after they start.")
-    if placement.backstop and any(pool.spec.cloud == "gcp" for pool in placement.pools):
-        backstop = show_duration(placement.backstop)
-        lines.append(f"GCP itself deletes its nodes after {backstop}: extend cannot pass that.")
-    return lines
+    return [*lines, *_backstop_lines(placement)]
 
 
 def _change_lines(plan: Plan) -> list[str]:

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import pulumi
 import pulumi_aws as aws
 
 from gpupool.clouds.aws.account import Account
+from gpupool.clouds.aws.backstop import Backstop
 from gpupool.clouds.aws.network import Region
 from gpupool.clouds.context import Context, Placed
 from gpupool.units import NEVER
 
+FETCHED_TAG = "gpupool-fetched"
+
 
 def declare_bucket(context: Context, region: Region) -> dict[str, Any]:
-    """`pulumi destroy` leaves it, and its objects expire. New buckets are private and encrypted."""
+    """`pulumi destroy` leaves it, and only what was fetched expires. New buckets are private and encrypted."""
     name, expiry = f"gpupool-{context.id}", context.placement.spec.storage_expiry
-    rule = {"id": "expire", "enabled": True, "abort_incomplete_multipart_upload_days": 1}
+    # S3 allows no tag filter on a rule that aborts uploads.
+    rules: list[dict[str, object]] = [{"id": "abort", "enabled": True, "abort_incomplete_multipart_upload_days": 1}]
+    if expiry != NEVER:
+        expiration = {"days": math.ceil(expiry / 86400)}
+        rules.append({"id": "expire", "enabled": True, "tags": {FETCHED_TAG: "true"}, "expiration": expiration})
     # The rule's own resource type would add a minute's wait to every first `up`.
     aws.s3.Bucket(
         context.name_of("aws.bucket"),
         bucket=name,
-        lifecycle_rules=[rule if expiry == NEVER else {**rule, "expiration": {"days": math.ceil(expiry / 86400)}}],
+        lifecycle_rules=rules,
         tags=context.tags(),
         opts=region.options(retain_on_delete=True),
     )
@@ -46,12 +54,20 @@ def _statements(url: str) -> list[dict[str, Any]]:
     ]
 
 
+@dataclass
+class Profile:
+    """What a group's instances run under."""
+
+    name: pulumi.Input[str]
+    policies: list[pulumi.Resource]
+
+
 def instance_profile(
-    context: Context, placed: Placed, region: Region, storage: dict[str, Any] | None
-) -> pulumi.Input[str] | None:
+    context: Context, placed: Placed, region: Region, storage: dict[str, Any] | None, backstop: Backstop
+) -> Profile:
+    if placed.spec.instance_profile:
+        return Profile(placed.spec.instance_profile, [])
     urls = [*([storage["url"]] if storage else []), *placed.spec.buckets]
-    if placed.spec.instance_profile or not urls:
-        return placed.spec.instance_profile
     name, tags = f"gpupool-{context.id}-{placed.label}", context.tags(placed)
     trust = {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}
     options = region.options()
@@ -64,13 +80,21 @@ def instance_profile(
         tags=tags,
         opts=options,
     )
-    aws.iam.RolePolicy(
-        context.name_of("policy", placed),
-        name="buckets",
-        role=role.name,
-        policy=json.dumps({"Version": "2012-10-17", "Statement": [each for url in urls for each in _statements(url)]}),
-        opts=options,
-    )
+    lease = backstop.node_policy()
+    policies = [
+        aws.iam.RolePolicy(
+            context.name_of("lease-policy", placed), name="lease", role=role.name, policy=lease, opts=options
+        )
+    ]
+    if urls:
+        buckets = json.dumps(
+            {"Version": "2012-10-17", "Statement": [each for url in urls for each in _statements(url)]}
+        )
+        policies.append(
+            aws.iam.RolePolicy(
+                context.name_of("policy", placed), name="buckets", role=role.name, policy=buckets, opts=options
+            )
+        )
     # Recovery tells things apart by id, and these two have their names as ids.
     profile = aws.iam.InstanceProfile(
         context.name_of("profile", placed),
@@ -80,4 +104,4 @@ def instance_profile(
         tags=tags,
         opts=options,
     )
-    return profile.name
+    return Profile(profile.name, policies)

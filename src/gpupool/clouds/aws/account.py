@@ -64,6 +64,12 @@ class Account:
             raise Unfit(f"The zones differ: {', '.join(f'{who} is in {zone}' for who, zone in zones.items())}.")
         return [Landing.of(pool, site, zone, **details) for zone in set(zones.values()) or self._offered(site)]
 
+    def block_ends(self, region: str, reservation: str) -> float | None:
+        """When AWS starts to terminate a Capacity Block's instances. It is asked anew, as a block can be extended."""
+        what = f"reservation {reservation}"
+        end = self._describe(region, "capacity_reservations", what, CapacityReservationIds=[reservation]).get("EndDate")
+        return (end - _BLOCK_WIND_DOWN).timestamp() if end else None
+
     def _room(self, region: str, held: Described) -> int:
         """A reservation's free places, with those that ending instances are about to give up."""
         ending = self.session.instances(region, Filters=[{"Name": "instance-state-name", "Values": ["shutting-down"]}])

@@ -24,7 +24,7 @@ _TRANSIENT = {
     "AWS has not caught up with a change": (
         r"Invalid(?!AMI|CapacityReservation)[\w.]+\.NotFound|InvalidPlacementGroup\.(Unknown|InUse)"
         r"|Invalid IAM Instance Profile|has no associated IAM Roles|NoSuchEntity|NoSuchBucket\b|couldn't find resource"
-        r"|ConcurrentModification|OperationAborted|IncorrectInstanceState"
+        r"|ConcurrentModification|OperationAborted|IncorrectInstanceState|Scheduler to assume the role"
     ),
 }
 # What closes a whole region to the stack, whichever machine it asks for.
@@ -36,6 +36,7 @@ _REGION_CLOSED = {
 }
 _REMEDIES = {
     r"UnauthorizedOperation|AccessDenied": "Grant the permissions that the manual's page on AWS lists.",
+    r"Scheduler.*ConflictException": "A `pulumi destroy` that failed left this backstop. Delete the schedule.",
     r"not eligible for Free Tier": "Move the account from AWS's free plan to the paid one.",
     r"\bBlocked:": "AWS has blocked the account: open a case with its support.",
     r"ExpiredToken|RequestExpired|InvalidClientTokenId": "Renew your credentials.",

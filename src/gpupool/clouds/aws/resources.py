@@ -15,13 +15,15 @@ import pulumi_aws as aws
 
 from gpupool.clouds.aws import access
 from gpupool.clouds.aws.account import Account
+from gpupool.clouds.aws.backstop import Backstop
 from gpupool.clouds.aws.instances import Instance, instances_of
 from gpupool.clouds.aws.network import Region, efa_interfaces
+from gpupool.clouds.aws.schedules import schedule_prefix
 from gpupool.clouds.aws.session import AwsError
-from gpupool.clouds.context import Context, Declared, Placed
-from gpupool.clouds.contract import POOL_TAG, REPLACES_TAG, SETUP_TAG, shared_account
+from gpupool.clouds.context import Context, Declared, Placed, refuse_to_replace
+from gpupool.clouds.contract import POOL_TAG, REPLACES_TAG, SETUP_TAG, UNSAVED_TAG, shared_account
 from gpupool.errors import SpecError
-from gpupool.images.user_data import setup_digest
+from gpupool.images.user_data import Watch, setup_digest
 
 USER_DATA_BYTES = 16384
 # gp3 gives 125 unless asked. This much needs no extra IOPS, and is about what the smallest GPU machines can take.
@@ -48,12 +50,18 @@ def declare(context: Context, groups: list[Placed]) -> Declared:
     elif storage != "none":
         declared.storage = access.named_bucket(context, account)
     instances = _instances(account, context, groups)
+    declared.running = [each.id for each in instances if each.state == "running"]
+    backstop = Backstop(context, home, declared.running)
+    declared.watch_additions = {
+        "schedule_prefix": schedule_prefix(context.id),
+        "backstop_seconds": context.placement.backstop,
+    }
     for placed in groups:
         if placed.spec.instance_profile:
             account.check_instance_profile(placed.spec.instance_profile)
-        profile = access.instance_profile(context, placed, home, declared.storage)
+        profile = access.instance_profile(context, placed, home, declared.storage, backstop)
         own = [each for each in instances if each.tags.get(POOL_TAG) == placed.label]
-        Nodes(context, placed, region, own, declared).declare(account, profile)
+        Nodes(context, placed, region, own, backstop, declared).declare(account, profile)
     return declared
 
 
@@ -77,10 +85,12 @@ class Nodes:
         placed: Placed,
         regions: Callable[[str], Region],
         instances: list[Instance],
+        backstop: Backstop,
         declared: Declared,
     ) -> None:
         self.context, self.placed, self.instances, self.declared = context, placed, instances, declared
         self.regions, self.region = regions, regions(placed.landing.region)
+        self.backstop = backstop
         self.name = functools.partial(context.name_of, placed=placed)
         self.tags = context.tags(placed)
         self.cards = efa_interfaces(placed.machine.name, placed.machine.efa_interfaces)
@@ -88,7 +98,7 @@ class Nodes:
         self.firewall = functools.cache(self._declare_firewall)
         self.placement_group = functools.cache(self._declare_placement_group)
 
-    def declare(self, account: Account, profile: pulumi.Input[str] | None) -> None:
+    def declare(self, account: Account, profile: access.Profile) -> None:
         placed, spec = self.placed, self.placed.spec
         wanted = spec.machine_image or self._stock_image()
         image = self.context.sticky(
@@ -98,7 +108,7 @@ class Nodes:
             "ami": image["id"],
             "instance_type": placed.machine.name,
             "availability_zone": placed.landing.zone,
-            "iam_instance_profile": profile,
+            "iam_instance_profile": profile.name,
             "instance_initiated_shutdown_behavior": None if placed.landing.capacity == "spot" else "terminate",
             "metadata_options": {
                 "http_tokens": "required",
@@ -117,8 +127,13 @@ class Nodes:
             **self._capacity(),
         }
         self._keep_what_is_in_use()
+        block = spec.reservation if placed.landing.details.get("block") else None
+        ends = account.block_ends(self.region.name, block) if block else None
+        watch = self.context.watch(placed, self.backstop.first_seconds(placed), ends, schedule_prefix(self.context.id))
+        # A destroy that is cut short must not have taken from a running node the roles that end it.
+        needs = [placed.memory, self.backstop.policy, *profile.policies]
         for name in placed.group.nodes:
-            self._node(name, shared)
+            self._node(name, shared, watch, needs)
 
     def _stock_image(self) -> str:
         release = self.placed.ubuntu
@@ -225,9 +240,9 @@ class Nodes:
         await self.region.take_turn()
         return shared["ami"]
 
-    def _node(self, name: str, shared: dict[str, Any]) -> None:
+    def _node(self, name: str, shared: dict[str, Any], watch: Watch, needs: list[pulumi.Resource]) -> None:
         placed = self.placed
-        packed = gzip.compress(self.context.user_data(placed, name).encode(), mtime=0)
+        packed = gzip.compress(self.context.user_data(placed, name, watch).encode(), mtime=0)
         if len(packed) > USER_DATA_BYTES:
             raise SpecError(
                 f"Pool {placed.pool.name}'s set-up is over AWS's 16 KB of user-data. List fewer apt packages."
@@ -238,6 +253,9 @@ class Nodes:
         named = [each for each in self.instances if each.tags.get("Name") == tags["Name"]]
         current = max(named, key=lambda each: (each.state == "running", each.launched), default=None)
         running = current is not None and current.state == "running"
+        if current and current.state == "stopped" and UNSAVED_TAG in current.tags:
+            which = f"--region {current.region} --instance-ids {current.id}"
+            refuse_to_replace(name, f"aws ec2 start-instances {which}", f"aws ec2 terminate-instances {which}")
         if current and not running:
             tags[REPLACES_TAG] = current.id
             replace_on.append(f'tags["{REPLACES_TAG}"]')
@@ -258,9 +276,11 @@ class Nodes:
                 ignore_changes=ignored,
                 replace_on_changes=replace_on,
                 delete_before_replace=True,
-                depends_on=[placed.memory],
+                depends_on=needs,
             ),
         )
+        schedule = self.backstop.schedule(self.name(f"backstop.{name}"), placed, self.region, instance.id)
+        self.declared.backstops.append(schedule)
         host = instance.private_ip if placed.spec.private else instance.public_ip
         if placed.uses_efa and len(self.cards) > 1 and not placed.spec.private:
             host = aws.ec2.Eip(
@@ -271,4 +291,10 @@ class Nodes:
                 # Moving it would send the old instance's id, which the provider has read back, with the new interface.
                 opts=self.region.options(replace_on_changes=["networkInterface"], delete_before_replace=True),
             ).public_ip
-        self.declared.nodes[name] = {"host": host, "private_host": instance.private_ip, "instance_id": instance.id}
+        self.declared.nodes[name] = {
+            "host": host,
+            "private_host": instance.private_ip,
+            "instance_id": instance.id,
+            "launch_id": instance.id,
+            "capacity_ends": watch.capacity_ends,
+        }

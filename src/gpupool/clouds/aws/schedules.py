@@ -12,8 +12,12 @@ from gpupool.clouds.contract import ID_TAG, Found
 from gpupool.node.watchdog import SCHEDULE_FIELDS
 
 
+def schedule_prefix(stack_id: str) -> str:
+    return f"gpupool-{stack_id}-"
+
+
 def schedule_name(stack_id: str, instance_id: str) -> str:
-    return f"gpupool-{stack_id}-{instance_id}"
+    return schedule_prefix(stack_id) + instance_id
 
 
 def backstop_role_name(stack_id: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpupool.clouds.contract import REPLACES_TAG, Found, Landing, Quota, Refusal, Unfit
+from gpupool.clouds.contract import REPLACES_TAG, UNSAVED_TAG, Found, Landing, Quota, Refusal, Unfit
 from gpupool.clouds.gcp import refusals, sweeping
 from gpupool.clouds.gcp.quotas import Quotas
 from gpupool.clouds.gcp.reservations import Terms, problem_with
@@ -24,6 +24,8 @@ class Existing:
     id: str
     """GCP's number for it, which no other instance of the same name has."""
     stopped: bool
+    unsaved: bool
+    zone: str
     spot: bool
     reservation: str | None
     replaces: str | None
@@ -117,6 +119,8 @@ class Account:
                 found[each["name"]] = Existing(
                     id=each["id"],
                     stopped=each["status"] in sweeping.STOPPED,
+                    unsaved=UNSAVED_TAG in each["labels"],
+                    zone=last(each["zone"]),
                     spot=each["scheduling"].get("provisioningModel") == "SPOT",
                     reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
                     replaces=each["labels"].get(REPLACES_TAG),

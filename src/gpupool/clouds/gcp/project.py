@@ -92,7 +92,7 @@ class Project:
         ]
 
     def bucket(self, region: str) -> Any:
-        """`pulumi destroy` leaves it, and its objects expire."""
+        """`pulumi destroy` leaves it, and only the objects that were fetched, which have a custom time, expire."""
         expiry = self.context.placement.spec.storage_expiry
         days = [] if expiry == NEVER else [math.ceil(expiry / 86400)]
         return gcp.storage.Bucket(
@@ -101,7 +101,11 @@ class Project:
             location=region.upper(),
             uniform_bucket_level_access=True,
             public_access_prevention="enforced",
-            lifecycle_rules=[{"action": {"type": "Delete"}, "condition": {"age": age}} for age in days],
+            lifecycle_rules=[
+                {"action": {"type": "Delete"}, "condition": {"days_since_custom_time": each}} for each in days
+            ],
+            # By default every checkpoint that is overwritten would bill for seven more days.
+            soft_delete_policy={"retention_duration_seconds": 0},
             labels=self.labels(),
             opts=self.options(retain_on_delete=True),
         )

@@ -21,6 +21,7 @@ class Terms:
     local_ssds: tuple[tuple[str, int], ...] = ()
     """Each one's interface and its size in GB."""
     placement_policy: str | None = None
+    ends: float | None = None
 
     @classmethod
     def of(cls, reservation: dict[str, Any]) -> Terms:
@@ -32,6 +33,7 @@ class Terms:
             cpu_platform=shape.get("minCpuPlatform") or None,
             local_ssds=tuple((disk.get("interface", "SCSI"), int(disk["diskSizeGb"])) for disk in disks),
             placement_policy=next(iter(reservation.get("resourcePolicies", {}).values()), None),
+            ends=moment(reservation["deleteAtTime"]) if "deleteAtTime" in reservation else None,
         )
 
 

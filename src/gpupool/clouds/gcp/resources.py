@@ -10,7 +10,7 @@ import pulumi
 import pulumi_gcp as gcp
 
 from gpupool.catalog.gcp import SSD_GB, boot_disk_type
-from gpupool.clouds.context import Context, Declared, Placed
+from gpupool.clouds.context import Context, Declared, Placed, refuse_to_replace
 from gpupool.clouds.contract import REPLACES_TAG, SETUP_TAG, shared_account
 from gpupool.clouds.gcp.account import Account, Existing
 from gpupool.clouds.gcp.project import Project
@@ -38,19 +38,22 @@ def declare(context: Context, groups: list[Placed]) -> Declared:
     elif storage != "none":
         buckets[storage.split("/")[2]] = storage.split("/")[2]
         declared.storage = {"url": f"{storage.rstrip('/')}/{context.id}/"}
-    # Changing a VM's run limit would replace it, so the first one stays for as long as the stack.
-    declared.backstop = context.sticky(context.name_of("gcp.backstop"), [context.placement.backstop])[0]
+    # GCP cannot change a running VM's limit. New nodes get no less than the stack's first ones had.
+    (remembered,) = context.sticky(context.name_of("gcp.backstop"), [context.placement.backstop])
+    backstop = max(remembered or 0, context.placement.backstop)
     for placed in groups:
         listed = {url.split("/")[2]: url.split("/")[2] for url in placed.spec.buckets}
-        Nodes(context, placed, project(placed.landing.details["project"]), declared).declare({**buckets, **listed})
+        nodes = Nodes(context, placed, project(placed.landing.details["project"]), backstop, declared)
+        nodes.declare({**buckets, **listed})
     return declared
 
 
 class Nodes:
     """Declares one group's instances, and what they alone need."""
 
-    def __init__(self, context: Context, placed: Placed, project: Project, declared: Declared) -> None:
+    def __init__(self, context: Context, placed: Placed, project: Project, backstop: float, declared: Declared) -> None:
         self.context, self.placed, self.project, self.declared = context, placed, project, declared
+        self.backstop = backstop
         self.name = functools.partial(context.name_of, placed=placed)
         self.tag = f"{project.prefix}-{placed.label}"
         self.account = cast(Account, shared_account("gcp", placed.spec.project))
@@ -115,18 +118,19 @@ class Nodes:
         return [{"interface": "NVME"}] * (self.placed.machine.local_disk_gb // SSD_GB)
 
     def _scheduling(self) -> dict[str, Any]:
-        spot, backstop = self.placed.landing.capacity == "spot", self.declared.backstop
-        scheduling: dict[str, Any] = {"on_host_maintenance": "TERMINATE", "automatic_restart": not spot}
+        spot = self.placed.landing.capacity == "spot"
+        scheduling: dict[str, Any] = {
+            "on_host_maintenance": "TERMINATE",
+            "automatic_restart": not spot,
+            "max_run_duration": {"seconds": math.ceil(self.backstop)},
+            "instance_termination_action": "DELETE",
+        }
         if spot:
             scheduling["provisioning_model"] = "SPOT"
             scheduling["preemptible"] = True
             scheduling["preemption_notice_duration"] = {"seconds": SPOT_NOTICE_SECONDS}
         if self.terms.bound:
             scheduling["provisioning_model"] = "RESERVATION_BOUND"
-        if backstop:
-            scheduling["max_run_duration"] = {"seconds": math.ceil(backstop)}
-        if spot or self.terms.bound or backstop:
-            scheduling["instance_termination_action"] = "DELETE"
         return scheduling
 
     def _policy(self) -> pulumi.Input[str] | None:
@@ -195,6 +199,13 @@ class Nodes:
         # User-data runs at the first boot alone. The label says when a node has to be made again for it.
         labels = {**self.project.labels(self.placed), SETUP_TAG: setup_digest(self.placed.spec.image)}
         ignored, replacing = ["metadata"], [f'labels["{SETUP_TAG}"]', "machineType", "serviceAccount"]
+        if existing and existing.stopped and existing.unsaved:
+            which = f"{self.project.prefix}-{name} --zone {existing.zone} --project {self.project.name}"
+            refuse_to_replace(
+                name, f"gcloud compute instances start {which}", f"gcloud compute instances delete {which}"
+            )
+        if existing and not existing.stopped:
+            self.declared.running.append(existing.id)
         if existing and existing.stopped:
             labels[REPLACES_TAG] = existing.id
             replacing.append(f'labels["{REPLACES_TAG}"]')
@@ -203,7 +214,8 @@ class Nodes:
         if existing and self._has_same_capacity(existing):
             # It stays as it was launched. A replacement is made from today's values, ignored or not.
             ignored += _LAUNCH_TERMS
-        user_data = pulumi.Output.secret(self.context.user_data(self.placed, name))
+        watch = self.context.watch(self.placed, self.backstop, self.terms.ends if self.terms.bound else None)
+        user_data = pulumi.Output.secret(self.context.user_data(self.placed, name, watch))
         instance = gcp.compute.Instance(
             self.name(f"node.{name}"),
             name=f"{self.project.prefix}-{name}",
@@ -226,4 +238,13 @@ class Nodes:
             "host": card.network_ip if self.placed.spec.private else card.access_configs[0].nat_ip,
             "private_host": card.network_ip,
             "instance_id": instance.id,
+            "launch_id": instance.instance_id,
+            # As it was launched, which may have been with another limit or with none.
+            "backstop_seconds": instance.scheduling.apply(_run_limit),
+            "capacity_ends": watch.capacity_ends,
         }
+
+
+def _run_limit(scheduling: gcp.compute.outputs.InstanceScheduling | None) -> float | None:
+    limit = scheduling.max_run_duration if scheduling else None
+    return limit.seconds if limit else None
