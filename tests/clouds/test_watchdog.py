@@ -104,7 +104,9 @@ def test_a_lease_is_renewed_up_to_the_deadline_by_awss_clock(tmp_path, clock, mo
     def request(aws, service, method, path, body=b""):
         aws.ahead = 500
         if method == "PUT":
-            renewals.append((clock.passed, json.loads(body)))
+            fields = json.loads(body)
+            del fields["ClientToken"]
+            renewals.append((clock.passed, fields))
         return json.dumps(schedule)
 
     def extend():

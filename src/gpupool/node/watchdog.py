@@ -274,6 +274,7 @@ class Backstop:
         schedule = json.loads(self.aws.request("scheduler", "GET", path))
         self.expires = calendar.timegm(time.strptime(schedule["ScheduleExpression"], SCHEDULE_TIME)) - self.aws.ahead
         kept = {key: schedule[key] for key in SCHEDULE_FIELDS if schedule.get(key)}
+        kept["ClientToken"] = os.urandom(16).hex()  # as the SDKs send one
         if moment:
             kept["ScheduleExpression"] = time.strftime(SCHEDULE_TIME, time.gmtime(moment + self.aws.ahead))
         if state:
