@@ -120,7 +120,9 @@ def test_a_local_stack_keeps_its_nodes_and_its_extended_deadline(sample, project
     left = json.loads(gpupool("status", "lab", "--json").stdout)["seconds_left"]
     assert time.time() + left == pytest.approx(end, abs=600)
 
-    (project / "stacks" / "lab.yaml").write_text(re.sub("ttl: .*", "ttl: 3000d", (project / "stacks" / "lab.yaml").read_text()))
+    (project / "stacks" / "lab.yaml").write_text(
+        re.sub("ttl: .*", "ttl: 3000d", (project / "stacks" / "lab.yaml").read_text())
+    )
     pulumi_up()
     held = json.loads(limits.read_text())
     assert (held["deadline"], held["extension"]) == (pytest.approx(held["started"] + 3000 * 86400, abs=60), 5 * 3600)

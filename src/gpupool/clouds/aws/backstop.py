@@ -8,6 +8,7 @@ import time
 import pulumi
 import pulumi_aws as aws
 
+from gpupool.clouds.aws.instances import Instance
 from gpupool.clouds.aws.network import Region
 from gpupool.clouds.aws.schedules import backstop_role_name, schedule_name, schedule_prefix
 from gpupool.clouds.context import Context, Placed
@@ -17,6 +18,8 @@ from gpupool.placement.ceiling import OVERHEAD_SECONDS
 
 _TERMINATE = "arn:aws:scheduler:::aws-sdk:ec2:terminateInstances"
 _INSTANCES = "arn:aws:ec2:*:*:instance/*"
+LEASE_TAG = "gpupool-lease"
+"""On an instance that was launched with a watchdog that renews its lease."""
 
 
 def _allow(*statements: dict[str, object]) -> str:
@@ -26,8 +29,9 @@ def _allow(*statements: dict[str, object]) -> str:
 class Backstop:
     """Declares the role that a stack's schedules run under, and a schedule for each node."""
 
-    def __init__(self, context: Context, home: Region, running: list[str]) -> None:
-        self.context, self.running = context, running
+    def __init__(self, context: Context, home: Region, instances: list[Instance]) -> None:
+        self.context = context
+        self._from_earlier_release = {each.id for each in instances if LEASE_TAG not in each.tags}
         self._of_this_stack = {"StringEquals": {f"aws:ResourceTag/{ID_TAG}": context.id}}
         self.role = aws.iam.Role(
             context.name_of("aws.backstop-role"),
@@ -72,8 +76,9 @@ class Backstop:
 
     def schedule(self, name: str, placed: Placed, region: Region, instance_id: pulumi.Output[str]) -> pulumi.Resource:
         def first_expiry(instance: str) -> str:
-            # A node that was running already may have a watchdog that knows nothing of leases.
-            seconds = self.context.placement.backstop if instance in self.running else self.first_seconds(placed)
+            # Its watchdog knows nothing of leases, and the update that installs a new one may not reach it.
+            earlier = instance in self._from_earlier_release
+            seconds = self.context.placement.backstop if earlier else self.first_seconds(placed)
             return time.strftime(SCHEDULE_TIME, time.gmtime(time.time() + seconds))
 
         return aws.scheduler.Schedule(

@@ -15,7 +15,7 @@ import pulumi_aws as aws
 
 from gpupool.clouds.aws import access
 from gpupool.clouds.aws.account import Account
-from gpupool.clouds.aws.backstop import Backstop
+from gpupool.clouds.aws.backstop import LEASE_TAG, Backstop
 from gpupool.clouds.aws.instances import Instance, instances_of
 from gpupool.clouds.aws.network import Region, efa_interfaces
 from gpupool.clouds.aws.schedules import schedule_prefix
@@ -51,7 +51,7 @@ def declare(context: Context, groups: list[Placed]) -> Declared:
         declared.storage = access.named_bucket(context, account)
     instances = _instances(account, context, groups)
     declared.running = [each.id for each in instances if each.state == "running"]
-    backstop = Backstop(context, home, declared.running)
+    backstop = Backstop(context, home, instances)
     declared.watch_additions = {
         "schedule_prefix": schedule_prefix(context.id),
         "backstop_seconds": context.placement.backstop,
@@ -261,6 +261,8 @@ class Nodes:
             replace_on.append(f'tags["{REPLACES_TAG}"]')
         elif current and REPLACES_TAG in current.tags:
             tags[REPLACES_TAG] = current.tags[REPLACES_TAG]
+        if not running or (current and LEASE_TAG in current.tags):
+            tags[LEASE_TAG] = "true"
         ignored = [*_FIXED_AT_LAUNCH]
         if placed.landing.capacity == "reserved":
             # A Capacity Block's market is not always read back, which would look like a change.
