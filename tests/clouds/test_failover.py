@@ -60,10 +60,10 @@ def test_zones_come_before_capacity_kinds_and_running_nodes_never_move(gcp, capf
     assert running in gcp.instances() and [each.zone for each in gcp.instances()] == [running.zone] * 2
 
     gcp.fail("delete")
-    failed = gpupool("down", "lab", "--yes", "--force", code=1).stderr
+    failed = gpupool("down", "lab", "--yes", "--discard", code=1).stderr
     assert "Still there, and perhaps billing" in failed and running.id in failed
     gcp.clear_faults()
-    gpupool("down", "lab", "--yes", "--force")
+    gpupool("down", "lab", "--yes", "--discard")
     assert gcp.leftovers() == []
 
 

@@ -88,7 +88,7 @@ def test_a_pool_from_up_to_destroy(cloud, project, capfd):
     assert "will be REPLACED, and lose their disks: train-0" in str(plan) and len(plan.doomed_nodes) == 3
     changed.apply(force=True, plan=plan)
     assert ["ffmpeg" in each.user_data for each in cloud.instances()] == [True]
-    changed.destroy(force=True)
+    changed.destroy(discard=True)
     assert cloud.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
 
 
@@ -167,7 +167,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
         gcp.terminate(instance.id)
     billing = json.loads(gpupool("status", "mixed", "--json").stdout)["billing_without_a_node"]
     assert {each["what"].split()[1] for each in billing} >= {"reservation"}
-    stack.destroy(force=True)
+    stack.destroy(discard=True)
     assert aws.leftovers() + gcp.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
     assert aws.ec2.reservations[held]["state"] == aws.ec2.reservations[block]["state"] == "active"
 

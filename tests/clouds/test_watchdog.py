@@ -62,6 +62,12 @@ def test_a_clock_jump_moves_no_limit_of_a_node_without_a_watchdog(tmp_path, cloc
     assert clock.passed == pytest.approx(ends_at, abs=2)
 
 
+def test_a_node_that_is_started_again_is_not_idle_at_once(tmp_path, clock):
+    clock.write(tmp_path / "setup", "ok")
+    clock.sleep(1000)
+    assert run_watchdog(tmp_path, idle_seconds=60) == "it was idle" and clock.passed == pytest.approx(1060, abs=2)
+
+
 @pytest.mark.parametrize("text", ["", '{"deadline": 1', "[]", "{}", '{"started": 1, "extension": "x"}'])
 def test_corrupt_limits_are_not_taken_for_none(tmp_path, clock, text):
     Lifetime(tmp_path).arm(100, None)

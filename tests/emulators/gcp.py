@@ -170,6 +170,7 @@ class Gcp(Emulator):
         if email not in self.iam.accounts:
             raise Refusal(401, "authError", "Request had invalid authentication credentials.")
         target = f"buckets/{request.values['bucket']}" if "bucket" in request.values else path_of(request.path)
+        target = target.removesuffix("/" + request.action.rpartition(".")[2])  # as in INSTANCE/setLabels
         permission = request.action.replace("objects.insert", "objects.create").replace(".patch", ".update")
         if not self.iam.allows(email, permission, target):
             raise Refusal(403, "forbidden", f"Required '{permission}' permission for '{target}'")

@@ -367,6 +367,7 @@ def watch(root: Path, settings: Settings, backstop: Backstop | None = None) -> s
     if not stored.path.exists():
         give(stored.path, json.dumps(stored.read()))
     use, typing = LastUse(clock), LastUse(clock)
+    use.at = clock.now()  # someone who starts a stopped node needs time to reach it
     while True:
         limits = stored.read()
         pass_on_notice(root, cloud, settings["spot"])
