@@ -1,0 +1,105 @@
+"""The accidents. Each takes the running scenario and what the seed drew for it."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.chaos.loss import Loss
+from tests.chaos.plan import JUMP_SECONDS
+from tests.chaos.pools import fill_disk, having, kill_all
+
+
+def killed_submit(scenario, fault):
+    client = scenario.clients.submit(fault.job)
+    time.sleep(0.5 * fault.fraction)
+    client.kill()
+
+
+def killed_fetch(scenario, fault):
+    for job in scenario.accepted()[:2]:
+        client = scenario.clients.fetch(job)
+        scenario.wait_until(lambda client=client: client.is_over or client.told("fetching"), "the fetch to begin")
+        time.sleep(0.03 * fault.fraction)
+        client.kill()
+
+
+def killed_agent(scenario, fault):
+    scenario.jobs_may_fail = True
+    for index in fault.nodes:
+        kill_all(having("gpupool.node.agent", scenario.pool.processes(index)))
+
+
+def killed_node(scenario, fault):
+    scenario.jobs_may_fail = True
+    index = fault.nodes[0]
+    scenario.pool.kill_node(index)
+    if scenario.plan.on_cloud:
+        scenario.loss = Loss.of_node(scenario, index)
+
+
+def outage(scenario, fault):
+    """SSH goes, with its connections. The jobs and the links between nodes stay."""
+    for index in fault.nodes:
+        scenario.pool.stop_ssh(index)
+        scenario.cures.append(lambda index=index: scenario.pool.start_ssh(index))
+
+
+def full_node_disk(scenario, fault):
+    scenario.jobs_may_fail = True
+    disk = scenario.pool.hosts[fault.nodes[0]].folder
+    fill_disk(disk)
+    scenario.cures.append(lambda: (disk / "ballast").unlink(missing_ok=True))
+
+
+def full_client_disk(scenario, fault):
+    # By a relative path, since the project may move before the cure.
+    disk = Path("gpupool_runs")
+    fill_disk(disk)
+    scenario.cures.append(lambda: (disk / "ballast").unlink(missing_ok=True))
+
+
+def bucket_errors(scenario, fault):
+    from tests.emulators.gcp_discovery import Refusal
+
+    def refuse(request):
+        if request.action.startswith("storage.objects."):
+            raise Refusal(503, "backendError", "We encountered an internal error. Please try again.")
+
+    cloud = scenario.pool.cloud
+    cloud.on_request = refuse
+    scenario.cures.append(lambda: setattr(cloud, "on_request", None))
+
+
+def clock_jump(scenario, fault):
+    # A clock is gone with its node.
+    with contextlib.suppress(FileNotFoundError):
+        scenario.pool.clocks[fault.nodes[0]].jump(JUMP_SECONDS if fault.fraction < 0.7 else -JUMP_SECONDS)
+
+
+def moved_project(scenario, fault):
+    moved = Path.cwd().with_name("moved")
+    Path.cwd().rename(moved)
+    os.environ["PWD"] = str(moved)
+    if scenario.plan.on_cloud:
+        sweep(scenario, fault)
+
+
+def sweep(scenario, fault):
+    with scenario.expecting_the_stack_to_stay():
+        scenario.finish(scenario.clients.command("sweep", "--cloud", "gcp", "--yes"))
+
+
+def down_at_work(scenario, fault):
+    scenario.down(scenario.plan.early_down)
+
+
+def has_reached(down, moment, saved_before):
+    """Whether a `down` has got as far as one of the plan's moments."""
+    if moment == "start" or down.is_over:
+        return True
+    if moment == "saving" and set(os.listdir("gpupool_runs")) - saved_before:
+        return True
+    return bool(having(" destroy ", psutil.Process(down.pid).children()))
