@@ -127,9 +127,12 @@ class Clients:
 
         return self._start(f"submit {job}", work)
 
-    def fetch(self, job_id):
+    def next_fetch_folder(self):
         """Each fetch has a folder of its own, so that a later one cannot mend what it brought."""
-        target = Path("gpupool_runs", f"fetch-{len(self.all)}")
+        return Path("gpupool_runs", f"fetch-{len(self.all)}")
+
+    def fetch(self, job_id):
+        target = self.next_fetch_folder()
 
         def work(tell):
             job = self.runner.job(job_id)

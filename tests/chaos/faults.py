@@ -19,10 +19,13 @@ def killed_submit(scenario, fault):
 
 
 def killed_fetch(scenario, fault):
+    """Each is killed as its first file appears."""
     for job in scenario.accepted()[:2]:
+        target = scenario.clients.next_fetch_folder()
         client = scenario.clients.fetch(job)
-        scenario.wait_until(lambda client=client: client.is_over or client.told("fetching"), "the fetch to begin")
-        time.sleep(0.03 * fault.fraction)
+        deadline = time.monotonic() + 10
+        while not (client.is_over or any(target.glob("*")) or time.monotonic() > deadline):
+            time.sleep(0.001)
         client.kill()
 
 
