@@ -1,6 +1,5 @@
 """The accidents. Each takes the running scenario and what the seed drew for it."""
 
-import contextlib
 import os
 import time
 from pathlib import Path
@@ -9,7 +8,14 @@ import psutil
 
 from tests.chaos.loss import Loss
 from tests.chaos.plan import JUMP_SECONDS
-from tests.chaos.pools import fill_disk, having, kill_all
+from tests.chaos.pools import fill_disk, having, on_each
+
+WATCHDOG_SECONDS = 2.2
+"""Enough for one round of a cloud node's watchdog, and far from the 15 s after which a node counts as silent."""
+
+
+def _agents(scenario, index):
+    return having("gpupool.node.agent", scenario.pool.processes(index))
 
 
 def killed_submit(scenario, fault):
@@ -32,7 +38,7 @@ def killed_fetch(scenario, fault):
 def killed_agent(scenario, fault):
     scenario.jobs_may_fail = True
     for index in fault.nodes:
-        kill_all(having("gpupool.node.agent", scenario.pool.processes(index)))
+        on_each(_agents(scenario, index), psutil.Process.kill)
 
 
 def killed_node(scenario, fault):
@@ -77,9 +83,15 @@ def bucket_errors(scenario, fault):
 
 
 def clock_jump(scenario, fault):
-    # A clock is gone with its node.
-    with contextlib.suppress(FileNotFoundError):
-        scenario.pool.clocks[fault.nodes[0]].jump(JUMP_SECONDS if fault.fraction < 0.7 else -JUMP_SECONDS)
+    """The agent is held up across the jump, as on a busy node, so that the watchdog sees the new time first."""
+    index = fault.nodes[0]
+    if scenario.plan.on_cloud and not scenario.pool.is_up(index):
+        return
+    agents = _agents(scenario, index)
+    on_each(agents, psutil.Process.suspend)
+    scenario.pool.clocks[index].jump(JUMP_SECONDS if fault.fraction < 0.7 else -JUMP_SECONDS)
+    time.sleep(WATCHDOG_SECONDS)
+    on_each(agents, psutil.Process.resume)
 
 
 def moved_project(scenario, fault):

@@ -44,10 +44,10 @@ def fill_disk(folder):
                 raise
 
 
-def kill_all(processes):
+def on_each(processes, step):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+            step(process)
 
 
 def having(text, processes):
@@ -180,7 +180,7 @@ class Cloud:
 
     def stop_ssh(self, index):
         self._run_if_up(index, "systemctl", "stop", "ssh.service")
-        kill_all(having("sshd", self.processes(index)))
+        on_each(having("sshd", self.processes(index)), psutil.Process.kill)
 
     def start_ssh(self, index):
         self._run_if_up(index, "systemctl", "start", "ssh.service")
