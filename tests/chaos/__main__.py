@@ -86,7 +86,7 @@ def cloud_pool(folder, stage, drawn):
 
 
 def story(scenario):
-    """The steps and the clients' outputs in order, and the agents' logs."""
+    """The steps and the clients' outputs in order, what became of each rank and job, and the agents' logs."""
     entries = [*scenario.steps]
     for client in scenario.clients.all:
         lines = [line for line, _ in itertools.groupby(client.output.splitlines())][-OUTPUT_LINES:]
@@ -94,6 +94,9 @@ def story(scenario):
     start = min(entries)[0]
     lines = [f"{moment - start:6.1f}s {text}" for moment, text in sorted(entries)]
     lines += map(str, scenario.witness.ranks)
+    for job, records in checks.records_seen(scenario).items():
+        states = dict.fromkeys(f"{each['state']}{'' if each['ended'] else '...'}" for each in records)
+        lines.append(f"{job} on {records[-1]['head']} was seen as {', '.join(states)}; {records[-1]['error']}"[:400])
     for folder in scenario.pool.node_folders():
         path = folder / "agent.log"
         with contextlib.suppress(OSError):

@@ -219,6 +219,8 @@ class Scenario:
         if client.code:
             raise Stuck("`up` failed with every fault healed")
         self.clients.attach()
+        if self.plan.on_cloud:
+            self.pool.nodes = self.clients.runner.nodes
         self._watch()
 
     def _call_again(self):
