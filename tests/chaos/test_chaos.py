@@ -11,7 +11,8 @@ from tests.chaos import plan, train
 from tests.chaos.pools import Clock
 from tests.chaos.seeds import Seeds
 
-SEEDS = [1, 2, 3, 9]
+# Between them: every fault, a killed `down`, and commands that race one. The last is on a cloud.
+SEEDS = [4, 16, 26, 49]
 
 
 @pytest.fixture(scope="module")
