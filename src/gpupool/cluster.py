@@ -19,6 +19,7 @@ from gpupool.runner import recipes
 from gpupool.services.dask import dask_scheduler, dask_security, dask_variables, dask_worker
 from gpupool.services.starting import start_notebook, start_service
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
+from gpupool.stack.rescue import ResultsKept
 from gpupool.stack.stack import Stack
 from gpupool.stack.temporary import remove_at_exit, start, temporary_name
 from gpupool.terminal import step
@@ -135,11 +136,19 @@ class Cluster:
         if self._up:
             while self._clients:
                 self._clients.pop().close()
-            self.stack.finish()
-            self._up = False
-            atexit.unregister(self._at_exit)
+            try:
+                self.stack.finish()
+            except ResultsKept:
+                self._forget()
+                raise
+            self._forget()
 
     close = shutdown
+
+    def _forget(self) -> None:
+        """Its machines have ended, so nothing is left to do when the process ends."""
+        self._up = False
+        atexit.unregister(self._at_exit)
 
     def __enter__(self) -> Cluster:
         return self

@@ -6,17 +6,23 @@ import atexit
 import functools
 import os
 import secrets
+import shutil
+from pathlib import Path
 
 from gpupool.compute import rehearsing
-from gpupool.errors import SpecError
+from gpupool.errors import GpuPoolError, SpecError
 from gpupool.home import home
 from gpupool.inventory import Inventory, Keys, Node, Pool
 from gpupool.node.cards import survey
-from gpupool.node.retire import retire
+from gpupool.node.folders import ACTIVE, JobFolder
+from gpupool.node.output import settle_after_crash
+from gpupool.node.retire import end_agent, retire
+from gpupool.node.tree import scan
 from gpupool.options import Options
 from gpupool.runner import Runner
 from gpupool.runner.blocks import enclosing_runner
-from gpupool.terminal import say_once
+from gpupool.runner.project import RUNS
+from gpupool.terminal import say, say_once
 from gpupool.units import count
 
 HERE_IDLE_SECONDS = 300
@@ -96,6 +102,23 @@ def _machine(_home: str, nodes: int, slots: int, pid: int) -> Runner:
         if os.getpid() == pid:
             runner.close()
             for node in members:
-                retire(node.root)
+                _retire_here(Path(node.root))
 
     return runner
+
+
+def _retire_here(root: Path) -> None:
+    """Remove a node as this process ends. Output that nobody has fetched is moved out first, or else it stays."""
+    end_agent(str(root))
+    try:
+        for folder in map(JobFolder, [*root.glob("jobs/*"), *root.glob("parts/*")]):
+            record = folder.read_record()
+            is_fetched = record["state"] not in ACTIVE and "output" not in record["unfetched"] if record else False
+            if not (is_fetched or folder.fetched.exists() or scan(folder.output).is_empty):
+                settle_after_crash(folder)
+                target = Path(RUNS, folder.path.name)
+                shutil.copytree(folder.output, target, symlinks=True, dirs_exist_ok=True)
+                say(f"The output of job {folder.path.name} was not fetched. It is now in {target}")
+    except (OSError, GpuPoolError) as error:
+        return say(f"Output that was not fetched stays in {root}, since it could not be brought home: {error}")
+    retire(str(root))

@@ -14,7 +14,7 @@ from gpupool.clouds.registry import Receipt
 from gpupool.stack import recovery, teardown
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.remains import take_census
-from gpupool.stack.rescue import Consent
+from gpupool.stack.rescue import Consent, remove_strays
 from gpupool.stack.spending import spent_by_node
 from gpupool.stack.sweep import why_spared
 from tests.support.clouds import REGIONS, definition
@@ -184,3 +184,11 @@ def test_recovery_leaves_alone_what_a_colleague_makes_meanwhile(gcp, project, mo
         note.write(id=ID, places=[["gcp", "my-project"]])
         recovery.tidy(note)
     assert gcp.leftovers() == ["projects/my-project/global/networks/colleagues"]
+
+
+def test_recovery_never_takes_a_bucket_with_results_for_a_stray(gcp, project):
+    leave_bucket(gcp)
+    save_job(gcp, ID)
+    with pytest.raises(gp.ProvisionError, match="holds the unfetched results of 1 job"):
+        remove_strays(ID, remains(gcp).found)
+    assert gcp.leftovers() == [f"buckets/gpupool-{ID}"]

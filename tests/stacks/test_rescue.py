@@ -1,6 +1,7 @@
 """Nothing is deleted without a copy or consent, on real nodes and with no engine."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 import gpupool as gp
 from gpupool.inventory import Limits
 from gpupool.stack.accounts import Accounts
-from gpupool.stack.rescue import Busy, Consent, ResultsKept, bring_home, vacate
+from gpupool.stack.rescue import Busy, Consent, ResultsKept, bring_home, has_been_reopened, vacate
+from tests.support.commands import run
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -170,3 +172,31 @@ def test_extend_moves_the_deadline_of_the_pool_that_is_left(one_pool_has_ended):
 
 def test_a_job_goes_to_the_pool_that_is_left(one_pool_has_ended):
     assert gp.function(gpus=0)(lambda: os.environ["GPUPOOL_NODE"])() == "train-0"
+
+
+def test_a_host_that_falls_silent_in_the_middle_of_the_copy_stops_down(make, monkeypatch):
+    machines, rescue = make("ssh"), gp.Job.rescue
+    with machines.runner():
+        train.submit().wait()
+    monkeypatch.setattr(gp.Job, "rescue", lambda job: lose_ssh(machines.hosts[0]) or rescue(job))
+    with pytest.raises(gp.ProvisionError, match="could not be brought home"):
+        before_down(machines)
+
+
+def test_a_second_down_can_tell_that_the_nodes_were_opened_again(make):
+    machines = make("local")
+    machines.runner().close()
+    before_down(machines)
+    assert not has_been_reopened(machines.inventory())
+    machines.runner().close()
+    assert has_been_reopened(machines.inventory())
+
+
+def test_output_of_a_job_with_no_stack_comes_home_when_its_caller_ends(project):
+    code = """
+import os, pathlib, gpupool as gp
+save = lambda: pathlib.Path(os.environ["GPUPOOL_OUTPUT_DIR"], "model.pt").write_text("weights")
+gp.function(remote=False)(save).submit().wait()
+"""
+    run(sys.executable, "-c", code)
+    assert [path.read_text() for path in project.glob("gpupool_runs/*/model.pt")] == ["weights"]

@@ -38,7 +38,7 @@ class JobFolder:
     output = _entry("output")
     archived = _entry("archived")
     finished = _entry("finished.json")
-    # Only a part that a worker keeps has these two.
+    # Only a worker's part has these two.
     sent = _entry("sent.json")
     fetched = _entry("fetched")
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import time
 
+from gpupool.node.files import Signature, write_whole
 from gpupool.node.folders import JobFolder
 from gpupool.node.output import BEING_WRITTEN, saveable
 from gpupool.node.replica import Replica
@@ -23,7 +26,7 @@ class Handover:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self.copy = Replica(folder.path)
+        self._copy = Replica(folder.path)
         self._due = time.monotonic() + SYNC_SECONDS
 
     def take_inputs(self, head: Link) -> None:
@@ -31,8 +34,16 @@ class Handover:
         receive_files(head, self._folder.path)
         apply_layout(self._folder.path, head.receive()["layout"])
         inputs = scan(self._folder.path, ["output"])
-        self.copy.held = inputs.files
-        self.copy.hold_layout(inputs.layout)
+        self._hold(inputs.files)
+        self._copy.hold_layout(inputs.layout)
+
+    def _hold(self, files: dict[str, Signature]) -> None:
+        """Record that the head has these. If this part is kept, `fetch` can then tell what is new in it."""
+        self._copy.held |= files
+        if below("output", files):
+            sent = {name: signed[:2] for name, signed in below("output", self._copy.held).items()}
+            with contextlib.suppress(OSError):
+                write_whole(self._folder.sent, [json.dumps(sent).encode()])
 
     def sync_if_due(self, head: Link) -> None:
         if time.monotonic() >= self._due:
@@ -40,31 +51,31 @@ class Handover:
 
     def finish(self, head: Link, succeeded: bool) -> bool:
         """Send the rest, once the part's processes are gone. Returns whether the head has it all."""
-        if self.copy.held or scan(self._folder.output).files:
+        if self._copy.held or scan(self._folder.output).files:
             # The head's own ranks go first, so that their files keep their names.
             while (answer := _ask(head, event="finishing")).get("wait"):
                 pass
             for name in answer["again"]:
-                self.copy.held.pop(name, None)
-                self.copy.layout["links"].pop(name, None)
+                self._copy.held.pop(name, None)
+                self._copy.layout["links"].pop(name, None)
         return self._sync(head, succeeded)
 
     def _sync(self, head: Link, succeeded: bool) -> bool:
         tree = saveable(self._folder, "results", "output")
-        changed = self.copy.outdated(tree.files)
+        changed = self._copy.outdated(tree.files)
         is_whole = True
-        if changed or tree.layout != self.copy.layout:
-            links = {name: to for name, to in tree.links.items() if self.copy.layout["links"].get(name) != to}
+        if changed or tree.layout != self._copy.layout:
+            links = {name: to for name, to in tree.links.items() if self._copy.layout["links"].get(name) != to}
             head.stream.settimeout(STORING_SECONDS)
             head.send(event="files", layout={"folders": tree.folders, "links": links})
             tree.missing |= send_listed(head, self._folder.path, changed)
             answer = head.receive()
             head.stream.settimeout(SILENCE_SECONDS)
-            self.copy.held |= {name: changed[name] for name in answer["stored"] if name in changed}
+            self._hold({name: changed[name] for name in answer["stored"] if name in changed})
             if not answer["failed"]:
-                self.copy.hold_layout(tree.layout)
-            is_whole = not answer["failed"] and not self.copy.outdated(tree.files)
-        deleted = self.copy.take_deleted(tree, succeeded and is_whole)
+                self._copy.hold_layout(tree.layout)
+            is_whole = not answer["failed"] and not self._copy.outdated(tree.files)
+        deleted = self._copy.take_deleted(tree, succeeded and is_whole)
         head.send(event="synced", deleted=deleted, missing=below("output", tree.missing))
         is_behind = BEING_WRITTEN in tree.missing.values() or not is_whole
         self._due = time.monotonic() + (RETRY_SECONDS if is_behind else SYNC_SECONDS)

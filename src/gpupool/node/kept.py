@@ -8,12 +8,12 @@ import shutil
 import time
 from pathlib import Path
 
-from gpupool.node.files import Signature, modified, read_cache, write_json
+from gpupool.node.files import modified, read_cache
 from gpupool.node.folders import JobFolder
 from gpupool.node.output import saveable, settle_after_crash
 from gpupool.node.threads import in_background
 from gpupool.node.transfer import send_listed
-from gpupool.node.tree import below, flush_tree, scan
+from gpupool.node.tree import flush_tree, scan
 from gpupool.node.wire import Link, Message
 
 
@@ -42,12 +42,11 @@ class KeptParts:
         self._running.add(name)
         return JobFolder(self._parts / name)
 
-    def end(self, folder: JobFolder, confirmed: bool, sent: dict[str, Signature]) -> bool:
+    def end(self, folder: JobFolder, confirmed: bool) -> bool:
         """Remove a part whose files the head has all confirmed. Returns whether it is kept."""
         keep = not confirmed and _has_output(folder)
         if keep:
             with contextlib.suppress(OSError):
-                write_json(folder.sent, {name: signed[:2] for name, signed in below("output", sent).items()})
                 flush_tree(folder.path, scan(folder.path))
         else:
             self._remove(folder.path)

@@ -64,8 +64,9 @@ class Masker:
         return self._mask_end(data).decode(errors="surrogatepass")
 
     def _started_at_end(self, data: bytes) -> int:
-        """How many of the last bytes are the start of a secret."""
-        for length in range(min(len(data), len(self._secrets[0])), 0, -1):
+        """How many of the last bytes are the start of a secret, or of one of its lines."""
+        last_line = data[-len(self._secrets[0]) :].rpartition(b"\n")[2]
+        for length in range(len(last_line), 0, -1):
             end = data[-length:]
             if any(secret.startswith(end) for secret in self._secrets):
                 return length

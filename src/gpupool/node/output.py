@@ -55,10 +55,10 @@ def _finished_list(folder: JobFolder) -> dict[str, Signature] | None:
 
 
 def saveable(folder: JobFolder, *tops: str) -> Tree:
-    """What can be saved now of these folders of a job's, or of all of it."""
+    """What can be saved now of these folders of a job's."""
     # A job may start or end between the two reads, and the list counts if either finds it.
     before = _finished_list(folder)
-    tree = scan(folder.path, tops or [""])
+    tree = scan(folder.path, tops)
     after = _finished_list(folder)
     finished = before if after is None else after
     if finished is not None:

@@ -90,7 +90,7 @@ class Part:
                 raise
         finally:
             if self._handover:
-                kept = self.worker.kept.end(self.folder, confirmed, self._handover.copy.held)
+                kept = self.worker.kept.end(self.folder, confirmed)
         return kept
 
     def _relay(self, head: Link) -> bool:

@@ -21,7 +21,7 @@ def _has_ended(lock: int, seconds: float) -> bool:
         time.sleep(0.01)
 
 
-def _end_agent(lock: int) -> None:
+def _end_lock_holder(lock: int) -> None:
     """Only a live agent holds the lock, so the id in it is no other process's."""
     for patience, signum in [(0, signal.SIGTERM), (20, signal.SIGKILL), (10, None)]:
         if _has_ended(lock, patience) or not signum:
@@ -29,6 +29,11 @@ def _end_agent(lock: int) -> None:
         # It may have ended just now, or be so new that it has not written its id.
         with contextlib.suppress(ProcessLookupError, ValueError):
             os.kill(int(os.pread(lock, 32, 0)), signum)
+
+
+def end_agent(root: str) -> None:
+    with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock") as lock:
+        _end_lock_holder(lock.fileno())
 
 
 def tombstone_of(root: str, generation: "str | None") -> str:
@@ -54,8 +59,7 @@ def retire(root: str, tombstone: "str | None" = None) -> None:
         # A client may be starting an agent just now.
         with contextlib.suppress(OSError):
             fcntl.flock(locks.enter_context(open(root + "/start.lock", "a")), fcntl.LOCK_EX)
-        with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock") as lock:
-            _end_agent(lock.fileno())
+        end_agent(root)
         shutil.rmtree(root, ignore_errors=True)
     if tombstone:
         _mark(tombstone)  # a full disk has room for it now

@@ -154,9 +154,10 @@ class Archive:
         if not folder.archived.exists():
             if record["resumed"] and over:
                 self._restore(folder, job)
-            tree = saveable(folder)
-            for unwanted in [folder.record, folder.finished, *([] if retryable else [folder.call])]:
-                tree.files.pop(unwanted.name, None)
+            tree = saveable(folder, "results", "output")
+            tree.add_files(folder.request, folder.log, folder.exception, folder.usage)
+            if retryable:
+                tree.add_files(folder.call)
             self._upload(job, tree, record["state"] == "succeeded")
         self.bucket.put_bytes(f"records/{job}", json.dumps({**record, "saved": began}).encode())
         if retryable:
@@ -180,9 +181,7 @@ class Archive:
                 try:
                     stored = BucketFolder(self.bucket, f"parts/{job}/{worker.name}.{folder.path.name}/")
                     tree = saveable(folder, "output")
-                    tree.files |= {
-                        name: each for name, each in listing(folder.path).items() if name == folder.sent.name
-                    }
+                    tree.add_files(folder.sent)
                     stored.upload(Replica(folder.path), tree, succeeded=False)
                     folder.archived.touch()
                 except Exception as error:

@@ -45,6 +45,12 @@ class Tree:
     def is_empty(self) -> bool:
         return not (self.files or self.folders or self.links or self.missing)
 
+    def add_files(self, *paths: Path) -> None:
+        """Add those of these that exist. They lie at the top of the folder."""
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                self.files[path.name] = signature(path.stat())
+
     def below(self, folder: str) -> Tree:
         """The part that lies in one of its folders."""
         return Tree(*(below(folder, each) for each in vars(self).values()))

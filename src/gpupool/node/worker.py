@@ -108,6 +108,7 @@ class Worker:
             "real_gpus": len(share.devices),
             "unfit": share.unfit,
             "leaving": self.leaving,
+            "closed": self.closed,
         }
 
     def _devices_for(self, slots: list[str], in_place: bool) -> list[Device]:

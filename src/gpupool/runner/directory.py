@@ -38,7 +38,7 @@ class Search:
     silent: dict[str, NodeError] = field(default_factory=dict)
     """The nodes that could not be asked, and that may still be there."""
     ended: list[NodeError] = field(default_factory=list)
-    """An error for each pool that is known to be gone."""
+    """An error for each pool that is known to hold no job: it is gone, or was never set up."""
     unreadable: list[str] = field(default_factory=list)
     """The buckets and records that could not be read."""
 
@@ -83,7 +83,7 @@ class Directory:
         for group in self.groups:
             try:
                 answers.append(known := group.ask("records", job=job))
-            except Ended as error:
+            except (Ended, NotSetUp) as error:
                 search.ended.append(error)
             except NodeError as error:
                 search.silent |= {door.node.name: error for door in group.doors if not group.gone(door)}

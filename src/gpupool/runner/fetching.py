@@ -14,7 +14,7 @@ from pathlib import Path
 from gpupool.errors import CouldNotLook, NodeError
 from gpupool.node.bucket_folder import BucketFolder
 from gpupool.node.files import DRAFT, listing, read_json
-from gpupool.node.folders import ACTIVE, UNFINISHED, other_name
+from gpupool.node.folders import ACTIVE, UNFINISHED, Record, other_name
 from gpupool.node.transfer import put_in_place
 from gpupool.node.tree import apply_layout, scan, stamp_of
 from gpupool.node.wire import SILENCE_SECONDS
@@ -53,12 +53,16 @@ class Fetch:
 
     def __init__(self, directory: Directory, whereabouts: Whereabouts, target: Path) -> None:
         self._directory, self._whereabouts, self._target = directory, whereabouts, target
-        self._record = whereabouts.record
-        self._job: str = self._record["id"]
+        self._job: str = whereabouts.record["id"]
         self._fetched = Fetched()
         self._has_main_copy = False
         self._from_parts: set[str] = set()
         self._keepers: list[Door] = []
+
+    @property
+    def _record(self) -> Record:
+        """It changes if the head goes in the middle of the copy."""
+        return self._whereabouts.record
 
     def run(self) -> Fetched:
         if not isinstance(self._whereabouts.source, Nowhere):
@@ -72,7 +76,9 @@ class Fetch:
                 raise CouldNotLook(lost)
             self._fetched.unseen.append(f"{lost} This copy has only what its other nodes kept.")
         self._describe_age()
-        if unfinished := sorted(name for name in listing(self._target) if name.endswith(UNFINISHED)):
+        was_cut_off = self._record["error"] or self._record.get("attempt", 1) > 1
+        names = listing(self._target) if was_cut_off else []
+        if unfinished := sorted(name for name in names if name.endswith(UNFINISHED)):
             shown = ", ".join(map(printable, unfinished[:MOST_NAMED]))
             self._fetched.remarks.append(f"The job was cut off while it wrote these, so they may not be whole: {shown}")
         return self._fetched
@@ -155,12 +161,13 @@ class Fetch:
             if self._has_main_copy and sent.get(name) == [*signed[:2]]:
                 continue
             is_taken = target.exists() and (self._has_main_copy or name in self._from_parts)
-            # The head may have an earlier version of this very file.
-            if is_taken and sent.get(name) != [*stamp_of(target.stat())]:
-                if filecmp.cmp(source, target, shallow=False):
-                    continue
+            if is_taken and filecmp.cmp(source, target, shallow=False):
+                continue
+            # The head may have an earlier version of this very file. If a retry succeeded with that one, it stands.
+            is_newer_version = is_taken and sent.get(name) == [*stamp_of(target.stat())]
+            if self._record["state"] == "succeeded" or (is_taken and not is_newer_version):
                 target = self._target / other_name(name, node)
-                self._fetched.remarks.append(f"Node {node} kept another {printable(name)}: {printable(target.name)}")
+                self._fetched.remarks.append(f"Node {node} kept its own {printable(name)}: {printable(target.name)}")
             put_in_place(source, target)
             self._from_parts.add(name)
         links = {name: to for name, to in tree.links.items() if not os.path.lexists(self._target / name)}

@@ -13,7 +13,7 @@ from gpupool.errors import NodeError
 from gpupool.inventory import Pool
 from gpupool.node.wire import Message
 from gpupool.runner.door import Door
-from gpupool.runner.faults import Ended, Unfit, Unreachable
+from gpupool.runner.faults import Ended, NotSetUp, Unfit, Unreachable
 from gpupool.terminal import say, step
 
 T = TypeVar("T")
@@ -128,7 +128,8 @@ class Group:
             errors = failed.values()
             if all(isinstance(error, Ended) for error in errors):
                 raise Ended(f"Pool {self.pool.name} has ended: its nodes are gone. `gpupool up` brings it back.")
-            raise next(error for error in errors if not isinstance(error, Ended))
+            # The error that leaves the most unknown.
+            raise min(errors, key=lambda error: (isinstance(error, Ended), isinstance(error, NotSetUp)))
         head = (staying or answering)[0]
         self._muster(head, failed)
         return head

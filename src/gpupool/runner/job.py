@@ -197,6 +197,8 @@ class Job(Generic[R]):
             with (kept / "log.txt").open("wb") as log:
                 self.whereabouts.refresh(Printer(log))
             self.whereabouts.use(lambda source: source.copy(self.id, "results", kept / "results"))
+            if self.record["state"] == "unknown":
+                raise CouldNotLook(f"Its head, {self.record['head']}, stopped answering.")
             flush([kept / "log.txt"])
             write_whole(kept / "record.json", [json.dumps(self.record, indent=2).encode()], 0o644, durable=True)
         target, fetched = self.copy_output()

@@ -60,6 +60,11 @@ class Runner:
         for door in self.directory.doors.values():
             door.close()
 
+    def stop_waiting_for_boots(self) -> None:
+        """From now on, a node that does not answer is reported at once, even if it has only just started."""
+        for door in self.directory.doors.values():
+            door.patient = False
+
     @property
     def nodes(self) -> list[Node]:
         return self.inventory.nodes

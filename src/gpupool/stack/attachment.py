@@ -125,6 +125,7 @@ def attach_for_results(stack: str | None, local: bool, job: str | None = None) -
         if runner := next(earlier, None):
             return runner
         raise
+    current.stop_waiting_for_boots()
     return current if _may_have(current, job) else next(earlier, current)
 
 

@@ -15,6 +15,7 @@ from gpupool.stack import recovery
 from gpupool.stack.accounts import Accounts, remove
 from gpupool.stack.outcome import Outcome
 from gpupool.stack.reruns import Reruns
+from gpupool.stack.rescue import remove_strays
 from gpupool.stack.search import Search
 from gpupool.stack.state import State
 from gpupool.terminal import say
@@ -95,7 +96,7 @@ class Failover:
         self.state = self.note.engine.state() or self.state
         if not self.state.interrupted:
             known = {resource.get("id") for resource in self.state.resources}
-            remove([each for each in found if each.id not in known])
+            remove_strays(self._accounts.id, [each for each in found if each.id not in known])
 
     def _needing(self, resource: str, settled: set[str | None]) -> list[tuple[Search, Landing]]:
         """The groups that cannot start without a resource, which is a group's own or a part of a cloud's network."""

@@ -18,10 +18,11 @@ import psutil
 from gpupool.errors import ProvisionError
 from gpupool.home import home, write_private
 from gpupool.node.files import read_json
-from gpupool.stack.accounts import Accounts, remove
+from gpupool.stack.accounts import Accounts
 from gpupool.stack.backend import is_dead
 from gpupool.stack.engine import Engine
 from gpupool.stack.outcome import Outcome
+from gpupool.stack.rescue import remove_strays
 from gpupool.stack.state import State
 from gpupool.terminal import say
 
@@ -133,11 +134,11 @@ def tidy(note: Note) -> None:
         raise CannotRefresh(f"The stack {engine.stack} could not be refreshed:\n{outcome.text}")
     state = engine.state() or State({})
     known = {resource.get("id") for resource in state.resources}
-    # A bucket may hold results, and a destroy drops it from the state on purpose.
+    # A destroy drops the bucket from the state on purpose.
     spared = ["bucket"] if note.fields.get("destroying") or not state.id else []
     if strays := [each for each in found if each.id not in known and each.kind not in spared]:
         say(f"Removing what an interrupted update left: {', '.join(map(str, strays))}")
-        remove(strays)
+        remove_strays(note.fields["id"], strays)
     note.crashed = False
 
 

@@ -14,6 +14,7 @@ from gpupool.inventory import Inventory, Keys, Storage
 from gpupool.runner import Runner
 from gpupool.spec.cluster import CLOUDS
 from gpupool.stack.accounts import Accounts
+from gpupool.units import count
 
 _SCHEMES = {"aws": "s3", "gcp": "gs"}
 
@@ -71,6 +72,18 @@ class Remains:
 
     def runner(self) -> Runner:
         return Runner(self.inventory, self.accounts)
+
+    def results_at_stake(self) -> str | None:
+        """What its buckets show to be at stake, or why they show nothing. None if all was fetched."""
+        search = self.runner().directory.search()
+        if search.problems:
+            return " ".join(search.problems).rstrip(".")
+        records = [each.record for each in search.found.values()]
+        if self.running and any(not record["ended"] for record in records):
+            return "it is at work"
+        if unfetched := [record for record in records if record["unfetched"]]:
+            return f"it holds the unfetched results of {count(len(unfetched), 'job')}"
+        return None
 
 
 @dataclass

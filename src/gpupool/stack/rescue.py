@@ -19,6 +19,7 @@ from gpupool.runner.door import Door
 from gpupool.runner.group import on_each
 from gpupool.runner.sources import Nowhere, OnNode
 from gpupool.stack.accounts import Accounts, remove, stop
+from gpupool.stack.remains import Remains
 from gpupool.terminal import say
 
 
@@ -147,16 +148,18 @@ class Rescue:
 
     def _save(self, job: Job[object]) -> list[str]:
         """Bring one job home. Returns what stood in the way."""
+        # Decided now, since a head that falls silent during the copy would look the same.
+        is_beyond_reach = isinstance(job.whereabouts.source, Nowhere)
         try:
             folder, fetched = job.rescue()
         except GpuPoolError as error:
-            if not isinstance(job.whereabouts.source, Nowhere):
+            if not is_beyond_reach:
                 return [f"Job {job.id} could not be brought home: {error}"]
             # If its head or the bucket is only out of reach, that is an obstacle already.
             say(f"Job {job.id} could not be brought home: {error}")
             return []
         say(" ".join([f"Job {job.id} was not fetched. It is now in {folder}", *fetched.lines()]))
-        return [] if isinstance(job.whereabouts.source, Nowhere) else fetched.unseen
+        return [] if is_beyond_reach else fetched.unseen
 
     def end_cloud_nodes(self, keep_disks: bool) -> list[str]:
         """End all that bills. With `keep_disks`, a node that has not saved everything is only stopped.
@@ -229,6 +232,28 @@ def bring_home(inventory: Inventory, accounts: Accounts, consent: Consent, name:
             ]
         )
     )
+
+
+def has_been_reopened(inventory: Inventory) -> bool:
+    """Whether a node takes jobs again, though a `down` had closed it and begun to destroy the stack."""
+    with contextlib.closing(Runner(inventory, Accounts.of(inventory), patient=False)) as runner:
+        answers = on_each(runner.directory.doors.values(), lambda door: runner.door(door.node.name).facts.get("closed"))
+    return any(closed is False for closed in answers.values())
+
+
+def remove_strays(stack_id: str, strays: list[Found]) -> None:
+    """Remove what a stack's state does not know of. An interrupted destroy drops a bucket that may hold results."""
+    buckets = Remains(stack_id, [each for each in strays if each.kind == "bucket"])
+    if buckets.found and (holds := buckets.results_at_stake()):
+        raise ProvisionError(f"The stack's bucket is no longer in its state, and {holds}. Run `gpupool down` first.")
+    remove(strays)
+
+
+def bring_buckets_home(stack_id: str, accounts: Accounts, consent: Consent) -> None:
+    """For a stack whose state has no inventory. Its nodes never came up, or are destroyed, but it may have a bucket."""
+    buckets = Remains(stack_id, [each for each in accounts.find_what_can_be_seen() if each.kind == "bucket"])
+    if buckets.found and consent is not Consent.RESULTS and buckets.results_at_stake():
+        bring_home(buckets.inventory, accounts, consent, stack_id)
 
 
 def vacate(inventory: Inventory, nodes: list[str], force: bool) -> None:

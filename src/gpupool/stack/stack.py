@@ -146,7 +146,7 @@ class Stack:
         with recovery.exclusive(self.engine) as note:
             state = self._ready_state()
             if note.fields.get("destroying") and state.id in (None, note.fields.get("id")):
-                teardown.destroy(note, state)
+                teardown.down(note, state, rescue.consent_of(force, discard=False), self._in_commands)
                 state = self._ready_state()
             elif note.fields.get("destroying"):
                 note.clear()

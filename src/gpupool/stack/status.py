@@ -17,7 +17,6 @@ from gpupool.stack.spending import seen_receipts, spent_by_node, stored_receipts
 
 
 def _ask(runner: Runner, door: Door) -> dict[str, Any]:
-    door.patient = False
     limits = runner.door(door.node.name).ask("limits")
     door.greet(afresh=False)
     end = limits["deadline"] and limits["deadline"] + limits["extension"]
@@ -50,6 +49,7 @@ def _total(amounts: list[float | None]) -> float | None:
 
 def stack_status(runner: Runner, accounts: Accounts) -> dict[str, Any]:
     """`problems` names what could not be looked at. A total that depends on it is None."""
+    runner.stop_waiting_for_boots()
     answers = on_each(runner.directory.doors.values(), lambda door: _ask(runner, door))
     search = runner.directory.search_nodes(door for door, answer in answers.items() if isinstance(answer, dict))
     records = [each.record for each in search.found.values()]

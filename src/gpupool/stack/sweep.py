@@ -10,7 +10,6 @@ from gpupool.stack.known import find_state
 from gpupool.stack.project import TEMPORARY, folder_served_by
 from gpupool.stack.remains import Remains
 from gpupool.terminal import say
-from gpupool.units import count
 
 
 def why_spared(stack: Remains, named: bool) -> str | None:
@@ -39,15 +38,7 @@ def _work_or_results(stack: Remains) -> str | None:
         return "it has a stopped node, whose disk may hold results"
     if {each.cloud for each in stack.running} - stack.inventory.storage.keys():
         return "it has running nodes, and no bucket that would tell whether they are at work"
-    search = stack.runner().directory.search()
-    if search.problems:
-        return " ".join(search.problems).rstrip(".")
-    records = [each.record for each in search.found.values()]
-    if stack.running and any(not record["ended"] for record in records):
-        return "it is at work"
-    if unfetched := [record for record in records if record["unfetched"]]:
-        return f"it holds the unfetched results of {count(len(unfetched), 'job')}"
-    return None
+    return stack.results_at_stake()
 
 
 def remove_left_over(stacks: list[Remains], named: bool, whole: bool) -> None:

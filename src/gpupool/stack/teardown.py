@@ -12,7 +12,7 @@ from gpupool.stack import attachment, known, recovery
 from gpupool.stack.accounts import Accounts, remove
 from gpupool.stack.project import TEMPORARY
 from gpupool.stack.remains import Remains
-from gpupool.stack.rescue import Consent, bring_home
+from gpupool.stack.rescue import Consent, bring_buckets_home, bring_home, has_been_reopened
 from gpupool.stack.state import State
 from gpupool.terminal import say, step
 
@@ -24,10 +24,12 @@ def down(note: recovery.Note, state: State | None, consent: Consent, name: str) 
     """Bring a stack's results home, and then destroy it. `name` is what the user calls it in a command."""
     engine = note.engine
     attachment.forget(engine)
-    inventory = state and state.inventory
-    # A `down` that was cut short had brought everything home, and closed the nodes, before it began to destroy.
-    if inventory and not note.was_destroying(inventory.id):
-        bring_home(inventory, Accounts.of(inventory), consent, name)
+    # A `down` that was cut short had closed the nodes, and brought everything home, before it began to destroy.
+    if inventory := state and state.inventory:
+        if not note.was_destroying(inventory.id) or has_been_reopened(inventory):
+            bring_home(inventory, Accounts.of(inventory), consent, name)
+    elif (accounts := note.accounts(state)) and not note.was_destroying(accounts.id):
+        bring_buckets_home(accounts.id, accounts, consent)
     engine.lets_hosts_go = consent is Consent.RESULTS
     hosts_left = destroy(note, state)
     if state and engine.stack.startswith(TEMPORARY):
