@@ -1,5 +1,6 @@
 """What a cloud node does by itself: its bucket requests, and its watchdog."""
 
+import hashlib
 import io
 import json
 import os
@@ -9,7 +10,7 @@ import sys
 import time
 
 import pytest
-from botocore.auth import S3SigV4Auth
+from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
@@ -57,6 +58,17 @@ def test_requests_are_signed_as_botocore_signs_them():
     signature = headers.pop("Authorization").rpartition("Signature=")[2]
     request, signer = AWSRequest("PUT", url, headers), S3SigV4Auth(Credentials(*keys.values()), "s3", "eu-west-1")
     request.context["timestamp"] = headers["x-amz-date"]
+    assert signature == signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+
+
+def test_a_request_with_a_body_is_signed_as_botocore_signs_it():
+    keys, body = {"AccessKeyId": "id", "SecretAccessKey": "secret", "Token": "token"}, b'{"State": "ENABLED"}'
+    url = "https://scheduler.eu-west-1.amazonaws.com/schedules/gpupool-0123456789ab-i-1"
+    headers = watchdog.sign_v4("PUT", url, "eu-west-1", "scheduler", keys, hashlib.sha256(body).hexdigest(), 1e9)
+    signature = headers.pop("Authorization").rpartition("Signature=")[2]
+    request = AWSRequest("PUT", url, headers, body)
+    request.context["timestamp"] = "20010909T014640Z"
+    signer = SigV4Auth(Credentials(*keys.values()), "scheduler", "eu-west-1")
     assert signature == signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
 
 
