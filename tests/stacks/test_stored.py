@@ -14,13 +14,14 @@ from tests.support.pools import Machines
 STORED = Path(__file__).with_name("stored")
 
 
-def test_state_of_format_1_attaches_and_previews_with_no_change(project, monkeypatch):
+def test_state_of_format_1_attaches_and_previews_with_nothing_changed_or_removed(project, monkeypatch):
     shutil.copytree(STORED / "project", project, dirs_exist_ok=True)
     monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{project.parent}")
     monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "stored")
     gpupool("pulumi", "stack", "init", "lab")
     gpupool("pulumi", "stack", "import", "--file", STORED / "state.json")
-    assert gp.Stack("lab").plan().changes == []
+    # It has a limit, so it gains the resource that takes limits to its nodes.
+    assert [(step.op, step.name) for step in gp.Stack("lab").plan().changes] == [("create", "gpupool.limits")]
     assert [(node.host, node.port) for node in gp.attach("lab").nodes] == [("gpu1.example.com", 2222)]
 
 
