@@ -2,9 +2,7 @@
 
 import base64
 import contextlib
-import json
 import os
-import subprocess
 import time
 from pathlib import Path
 from urllib.parse import quote
@@ -15,7 +13,6 @@ from hypothesis import strategies as st
 
 import gpupool as gp
 from gpupool.cli.common import print_table
-from gpupool.node.bootstrap import answers
 from gpupool.node.files import listing
 from gpupool.node.folders import STDOUT, log_entry, take_entries
 from gpupool.node.masking import Masker
@@ -111,17 +108,6 @@ def test_a_jobs_end_is_recorded_on_a_disk_that_is_full_to_the_last_byte(one, sig
         one.run_on(0, "umount", "--lazy", root)
 
 
-def start_agent_with(machines, patch):
-    """Start the node's agent by hand, after `patch` has run in it."""
-    machines.runner().close()
-    command = json.loads((machines.root(0) / "agent.command").read_text())
-    machines.reboot(0)
-    command[4] = command[4].replace("from gpupool", f"exec({patch!r}); from gpupool")
-    with open(machines.root(0) / "agent.log", "ab") as log:
-        subprocess.Popen(command, cwd=machines.root(0), stderr=log)
-    wait_for(lambda: answers(command[-1]))
-
-
 RECORD_SYNCS = """
 import os
 fsync, replace, trace = os.fsync, os.replace, open("trace", "a", buffering=1)
@@ -131,7 +117,8 @@ os.replace = lambda old, new: (trace.write(f"renaming {os.stat(old).st_ino} {new
 
 
 def test_what_is_acknowledged_has_been_synced_to_the_disk(one, signals):
-    start_agent_with(one, RECORD_SYNCS)
+    one.runner().close()
+    one.start_agent(0, RECORD_SYNCS)
 
     def unsynced(*paths):
         trace = (one.root(0) / "trace").read_text().splitlines()
@@ -165,7 +152,8 @@ def once(*arguments):
     raise ZeroDivisionError("a bug")
 {owner}.{name} = once
 """
-    start_agent_with(one, patch)
+    one.runner().close()
+    one.start_agent(0, patch)
     with one.runner():
         with pytest.raises(gp.JobError, match="(?s)met a fault in gpupool.*ZeroDivisionError: a bug"):
             gp.function(gpus=2)(int)("not a number")

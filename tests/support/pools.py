@@ -1,6 +1,7 @@
 """Pools of local nodes or of real sshd hosts, for tests and benchmarks."""
 
 import contextlib
+import json
 import os
 import secrets
 import subprocess
@@ -12,6 +13,7 @@ import psutil
 import gpupool as gp
 from gpupool.inventory import Inventory, Keys, Node, Pool
 from gpupool.keys import new_link_key
+from gpupool.node.bootstrap import answers
 from tests.support.commands import run
 from tests.support.processes import kill_under, processes_under, wait_for
 from tests.support.relay import Relay
@@ -128,6 +130,17 @@ class Machines:
             self.hosts[index].start()
         else:
             kill_under(self.root(index))
+
+    def start_agent(self, index, prelude="", **variables):
+        """Replace a local node's agent with one that runs `prelude` first, and has further variables."""
+        command = json.loads((self.root(index) / "agent.command").read_text())
+        self.reboot(index)
+        code = command.index("-c") + 1
+        start = "from gpupool.node.agent import main"
+        command[code] = command[code].replace(start, f"exec({prelude!r}); {start}")
+        with open(self.root(index) / "agent.log", "ab") as log:
+            subprocess.Popen(command, cwd=self.root(index), stderr=log, env={**os.environ, **variables})
+        wait_for(lambda: answers(command[-1]))
 
     def close(self):
         for host in self.hosts:
