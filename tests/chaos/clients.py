@@ -3,7 +3,6 @@
 They are forked, because a new interpreter's imports would cost more than most of them do.
 """
 
-import gc
 import json
 import os
 import signal
@@ -16,6 +15,14 @@ import gpupool as gp
 from gpupool.cli import main as command_line
 
 WATCH_SECONDS = 1
+
+
+def _let_go_of_inherited_files():
+    """The parent's sockets must not be shared. Their numbers stay taken, since inherited objects will close them."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in map(int, os.listdir("/proc/self/fd")):
+        if number > 2 and number != null:
+            os.dup2(null, number, inheritable=False)
 
 
 class Client:
@@ -37,9 +44,7 @@ class Client:
     def _be_client(self, work):
         code = 1
         try:
-            # The parent's sockets must close when the parent closes them, and its objects must never be collected here.
-            gc.freeze()
-            os.closerange(3, 4096)
+            _let_go_of_inherited_files()
             output = os.open(self.folder / "output", os.O_WRONLY | os.O_APPEND)
             os.dup2(output, 1)
             os.dup2(output, 2)
