@@ -88,7 +88,7 @@ def test_a_pool_from_up_to_destroy(cloud, project, capfd):
     assert "will be REPLACED, and lose their disks: train-0" in str(plan) and len(plan.doomed_nodes) == 3
     changed.apply(force=True, plan=plan)
     assert ["ffmpeg" in each.user_data for each in cloud.instances()] == [True]
-    changed.destroy(discard=True)
+    changed.destroy(force=True)
     assert cloud.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
 
 

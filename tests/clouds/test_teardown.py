@@ -14,7 +14,7 @@ from gpupool.clouds.registry import Receipt
 from gpupool.stack import recovery, teardown
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.remains import take_census
-from gpupool.stack.rescue import Consent, remove_strays
+from gpupool.stack.rescue import Consent, remove_strays, vacate
 from gpupool.stack.spending import spent_by_node
 from gpupool.stack.sweep import why_spared
 from tests.support.clouds import REGIONS, definition
@@ -149,7 +149,7 @@ def test_a_stack_whose_nodes_and_bucket_cannot_be_reached(gcp, project, monkeypa
     account_for("gcp").stop([each for each in remains(gcp).found if each.id == second.id])
     assert UNSAVED_TAG in gcp.instances()[0].tags
     with pytest.raises(gp.CouldNotLook, match="is stopped, and its disk may have the only copy"):
-        gp.Stack("lab").apply()
+        vacate(gp.attach("lab").inventory, [second.id.rpartition(f"{stack_id}-")[2]], force=False)
 
     gcp.fail("bucket")
     assert f"results stay in gs://gpupool-{stack_id}/" in down("--force") and gcp.instances() == []

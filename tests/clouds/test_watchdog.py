@@ -153,3 +153,12 @@ def test_an_agent_that_keeps_dying_is_started_again_until_the_time_to_save_is_up
     (tmp_path / "agent.command").write_text(json.dumps(["sh", "-c", "echo >> starts"]))
     watchdog.wait_until_saved(tmp_path)
     assert clock.passed == watchdog.SAVE_SECONDS and len((tmp_path / "starts").read_text()) > 1
+
+
+@pytest.mark.parametrize(("marks", "unsaved"), [(["saved"], False), (["keep"], True), (["keep", "saved"], False)])
+def test_the_agents_own_word_on_its_results_counts_first(tmp_path, marks, unsaved):
+    if "keep" not in marks:
+        leave_unsaved_job(tmp_path)
+    for mark in marks:
+        (tmp_path / mark).touch()
+    assert watchdog.has_unsaved_results(tmp_path) == unsaved

@@ -200,3 +200,12 @@ gp.function(remote=False)(save).submit().wait()
 """
     run(sys.executable, "-c", code)
     assert [path.read_text() for path in project.glob("gpupool_runs/*/model.pt")] == ["weights"]
+
+
+def test_a_node_with_no_bucket_is_saved_only_once_its_results_are_fetched(make):
+    with make("local").runner() as runner:
+        job = train.submit()
+        job.result()
+        assert runner.door().ask("save") == {"saved": False}
+        job.fetch()
+        assert runner.door().ask("save") == {"saved": True}

@@ -15,7 +15,8 @@ import psutil
 from tests.support.clouds import definition
 from tests.support.commands import run
 
-COMMANDS = {"up": "apply()", "down": "destroy()"}
+# No host boots here, so the nodes cannot be asked what they hold.
+COMMANDS = {"up": "apply()", "down": "destroy(force=True)"}
 # About how many requests that change something each makes.
 CHANGES = {("aws", "up"): 18, ("aws", "down"): 14, ("gcp", "up"): 12, ("gcp", "down"): 10}
 _CHANGING = re.compile(

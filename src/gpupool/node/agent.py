@@ -119,7 +119,7 @@ class Agent:
             # One that waits for lost nodes stays queued, for the nodes that a later `up` brings.
             if job.record["state"] == "running" or job.record["attempt"] == 1:
                 self.head.withdraw(job.id, {**worker.leaving, "node": worker.name})
-        if not worker.parts and not any(job.stop for job in [*self.jobs.active.values()]) and self.archive.sync():
+        if not worker.parts and not any(job.stop for job in [*self.jobs.active.values()]) and self._is_saved():
             self.archive.leave_receipt()
             worker.lifetime.mark_saved()
             unasked = not self._serving and time.monotonic() - self._last_asked > LINGER_SECONDS
@@ -249,11 +249,19 @@ class Agent:
         return {**self.worker.lifetime.limits, "idle_for": self.worker.lifetime.idle_for}
 
     def _save(self) -> Message:
-        """Save what is due now. `saved` says that nothing would be lost with this node's disk."""
-        has_bucket = bool(self.worker.settings.get("storage"))
-        unfetched = any(record["unfetched"] or not record["ended"] for record in self.jobs.records())
-        holds_results = unfetched or bool(self.worker.kept.folders())
-        return {"saved": self.archive.sync() and (has_bucket or not holds_results)}
+        """Save what is due now, as the node is about to go. `saved` says that nothing would be lost with its disk."""
+        if not self.worker.settings.get("storage") and self._holds_results():
+            (self.root / "keep").touch()
+        return {"saved": self._is_saved()}
+
+    def _holds_results(self) -> bool:
+        known = self.jobs.known()
+        unfetched = any(record["unfetched"] or not record["ended"] for record in known["own"])
+        kept = any(not folder.fetched.exists() for folder in self.worker.kept.folders())
+        return unfetched or kept or bool(known["corrupt"])
+
+    def _is_saved(self) -> bool:
+        return self.archive.sync() and not ((self.root / "keep").exists() and self._holds_results())
 
     def _end(self) -> Message:
         """For a node whose machine stays on: take no more work, and leave. Its jobs' folders stay."""

@@ -6,7 +6,6 @@ import abc
 import base64
 import functools
 import hashlib
-import hmac
 import http.client
 import io
 import json
@@ -14,15 +13,15 @@ import os
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
 
 from gpupool.node.files import Corrupt, replacing
 from gpupool.node.transfer import Changed, keep_status
-from gpupool.node.watchdog import google_token, metadata
+from gpupool.node.watchdog import google_token, metadata, sign_v4
 from gpupool.node.web import opener
 
 PART_BYTES = 256 << 20
@@ -96,16 +95,17 @@ class Bucket(abc.ABC):
         return (name for name, _ in self.sizes(prefix))
 
     @abc.abstractmethod
-    def _authorize(self, method: str, url: str) -> dict[str, str]: ...
+    def _authorize(self, method: str, url: str, md5: str = "") -> dict[str, str]: ...
 
-    def _request(self, method: str, url: str, body: _Slice | None = None, about_body: Mapping[str, str] = {}) -> Any:
+    def _request(
+        self, method: str, url: str, body: _Slice | None = None, kind: str = "application/octet-stream", md5: str = ""
+    ) -> Any:
         for attempt in range(4):
             time.sleep(attempt**2 / 2)
             try:
-                headers = self._authorize(method, url)
+                headers = self._authorize(method, url, md5)
                 if body:
-                    headers |= {"Content-Length": str(body.size), "Content-Type": "application/octet-stream"}
-                    headers |= about_body
+                    headers |= {"Content-Length": str(body.size), "Content-Type": kind}
                 return self._opener.open(urllib.request.Request(url, body, headers, method=method), timeout=60)
             except urllib.error.HTTPError as error:
                 failure = BucketError(f"{self.url} answered {error.code}: {error.read(300)!r}", error.code)
@@ -165,28 +165,15 @@ class S3(Bucket):
         path = "" if key is None else f"/{quote(os.fsencode(self.prefix + key))}"
         return f"{base}/{self.name}{path}?{urlencode(sorted(query.items()), quote_via=quote)}".rstrip("?")
 
-    def _authorize(self, method: str, url: str) -> dict[str, str]:
-        """Signature version 4."""
-        keys, parts, stamp = self.credentials(), urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        headers = {"host": parts.netloc, "x-amz-content-sha256": "UNSIGNED-PAYLOAD", "x-amz-date": stamp}
-        headers |= {"x-amz-security-token": keys["Token"]} if keys.get("Token") else {}
-        listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
-        request = "\n".join([method, parts.path, parts.query, listed, ";".join(headers), "UNSIGNED-PAYLOAD"])
-        scope = [stamp[:8], str(self.region), "s3", "aws4_request"]
-        text = f"AWS4-HMAC-SHA256\n{stamp}\n{'/'.join(scope)}\n{hashlib.sha256(request.encode()).hexdigest()}"
-        signed = f"AWS4{keys['SecretAccessKey']}".encode()
-        for step in [*scope, text]:
-            signed = hmac.digest(signed, step.encode(), "sha256")
-        proof = f"SignedHeaders={';'.join(headers)}, Signature={signed.hex()}"
-        credential = "/".join([keys["AccessKeyId"], *scope])
-        return {**headers, "Authorization": f"AWS4-HMAC-SHA256 Credential={credential}, {proof}"}
+    def _authorize(self, method: str, url: str, md5: str = "") -> dict[str, str]:
+        return sign_v4(method, url, str(self.region), "s3", self.credentials(), "UNSIGNED-PAYLOAD", time.time(), md5)
 
     def _object(self, method: str, key: str) -> IO[bytes]:
         return self._request(method, self._url(key))
 
     def let_expire(self, key: str) -> None:
         digest = base64.b64encode(hashlib.md5(_FETCHED, usedforsecurity=False).digest()).decode()
-        self._request("PUT", self._url(key, tagging=""), _Slice.of(_FETCHED), {"Content-MD5": digest}).close()
+        self._request("PUT", self._url(key, tagging=""), _Slice.of(_FETCHED), "application/xml", digest).close()
 
     def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None:
         size = file.seek(0, os.SEEK_END)
@@ -219,7 +206,7 @@ class CloudStorage(Bucket):
         base = os.environ.get("STORAGE_EMULATOR_HOST", "https://storage.googleapis.com")
         return f"{base}/{path}?{urlencode(query, errors='surrogateescape')}"
 
-    def _authorize(self, method: str, url: str) -> dict[str, str]:
+    def _authorize(self, method: str, url: str, md5: str = "") -> dict[str, str]:
         return {"Authorization": f"Bearer {self.credentials()['Token']}"}
 
     def _path(self, key: str) -> str:
@@ -232,9 +219,7 @@ class CloudStorage(Bucket):
     def let_expire(self, key: str) -> None:
         """The bucket's rule counts the days from an object's custom time."""
         body = json.dumps({"customTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}).encode()
-        self._request(
-            "PATCH", self._url(self._path(key)), _Slice.of(body), {"Content-Type": "application/json"}
-        ).close()
+        self._request("PATCH", self._url(self._path(key)), _Slice.of(body), "application/json").close()
 
     def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None:
         url = self._url(f"upload/storage/v1/b/{self.name}/o", uploadType="media", name=self.prefix + key)

@@ -7,6 +7,7 @@ It shares these files with the agent, in the node's folder:
     setup        written when set-up is over            notice         why the cloud is about to stop the node
     ending       why the node is about to end           saved          the agent has put its results away
     clock.json   what the node's time is anchored to    backstop.json  when AWS itself terminates the node
+    keep         this disk has the only copy of results, and was stopped for their sake
 """
 
 from __future__ import annotations
@@ -94,11 +95,12 @@ def google_token() -> str:
 
 
 def sign_v4(
-    method: str, url: str, region: str, service: str, keys: dict[str, str], payload_hash: str, now: float
+    method: str, url: str, region: str, service: str, keys: dict[str, str], payload_hash: str, now: float, md5: str = ""
 ) -> dict[str, str]:
     """The headers that sign a request to AWS. The URL must be in canonical form: quoted, with its query sorted."""
     parts, stamp = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
-    headers = {"host": parts.netloc, "x-amz-content-sha256": payload_hash, "x-amz-date": stamp}
+    headers = {"content-md5": md5} if md5 else {}
+    headers |= {"host": parts.netloc, "x-amz-content-sha256": payload_hash, "x-amz-date": stamp}
     if keys.get("Token"):
         headers["x-amz-security-token"] = keys["Token"]
     listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
@@ -390,7 +392,11 @@ def watch(root: Path, settings: Settings, backstop: Backstop | None = None) -> s
 
 
 def has_unsaved_results(root: Path) -> bool:
-    """Whether the stack has a bucket, and this disk has something that is not in it."""
+    """Whether this disk has something that the stack's bucket lacks, or is being kept for want of a bucket."""
+    if (root / "saved").exists():
+        return False
+    if (root / "keep").exists():
+        return True
     # Settings that cannot be read may name one.
     with contextlib.suppress(*_FAILURES, TypeError):
         if not json.loads((root / "settings.json").read_text())["storage"]:

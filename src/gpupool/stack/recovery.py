@@ -134,8 +134,8 @@ def tidy(note: Note) -> None:
         raise CannotRefresh(f"The stack {engine.stack} could not be refreshed:\n{outcome.text}")
     state = engine.state() or State({})
     known = {resource.get("id") for resource in state.resources}
-    # A destroy drops the bucket from the state on purpose.
-    spared = ["bucket"] if note.fields.get("destroying") or not state.id else []
+    # A destroy drops the bucket and the nodes' backstops from the state on purpose.
+    spared = ["bucket", "schedule"] if note.fields.get("destroying") or not state.id else []
     if strays := [each for each in found if each.id not in known and each.kind not in spared]:
         say(f"Removing what an interrupted update left: {', '.join(map(str, strays))}")
         remove_strays(note.fields["id"], strays)

@@ -128,7 +128,7 @@ class Rescue:
             return [str(error)]
         # `up` shows in its plan that it replaces a stopped node, unless that is known to hold unsaved results.
         holding = [each for each in stopped if self._only is None or UNSAVED_TAG in each.tags]
-        remedy = "Start it: it saves them to the bucket, or `gpupool up` reaches it."
+        remedy = "Start it: it saves them to the bucket. With no bucket, run `gpupool up` and fetch them."
         unseen = [
             f"The {each} is stopped, and its disk may have the only copy of results. {remedy}" for each in holding
         ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from gpupool.clouds.contract import Found, PartlySeen
 from gpupool.errors import CouldNotLook, NodeError, ProvisionError
 from gpupool.node.folders import ACTIVE, Record
+from gpupool.node.watchdog import NodeLimits, end_of
 from gpupool.runner import Runner
 from gpupool.runner.door import Door
 from gpupool.runner.faults import Ended
@@ -19,7 +20,7 @@ from gpupool.stack.spending import seen_receipts, spent_by_node, stored_receipts
 def _ask(runner: Runner, door: Door) -> dict[str, Any]:
     limits = runner.door(door.node.name).ask("limits")
     door.greet(afresh=False)
-    end = limits["deadline"] and limits["deadline"] + limits["extension"]
+    end = end_of(cast(NodeLimits, limits))
     leaving = door.facts["leaving"]
     return {
         "state": leaving["kind"] if leaving else "up",
