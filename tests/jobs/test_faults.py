@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import threading
@@ -262,3 +263,20 @@ def test_a_queued_job_starts_with_no_client_attached(machines, signals):
 def test_a_short_soak(machines, signals):
     outcome = soak.run(machines, signals / "soak", jobs=40, seed=1)
     assert outcome["jobs"] == 40 and outcome["kills"] >= 2
+
+
+def test_a_job_that_a_stand_in_head_holds_runs_once_the_first_head_is_replaced(project, signals):
+    machines = Machines(project.parent / "machines", "local", gpus=1)
+    with machines.runner() as runner:
+        # As after the loss of the first node: the second is head, and its job waits for two.
+        runner.groups[0].doors.reverse()
+        runner.groups[0].depose()
+        job = resumable.options(gpus=2, retries=1).submit(signals / "go")
+        started(job, 2)
+        machines.lose(0)
+        wait_for(lambda: job.status() == "queued")
+    (signals / "go").touch()
+    shutil.rmtree(machines.root(0))
+    with machines.runner() as runner:
+        assert runner.groups[0].head().node.name == "main-0"
+        wait_for(lambda: runner.job(job.id).status() == "succeeded")

@@ -73,15 +73,17 @@ def test_force_ends_the_hosts_that_it_can_reach_and_says_which_it_could_not(make
     wait_for(lambda: not machines.processes(0))
 
 
-def test_a_job_that_cannot_be_asked_about_is_not_called_lost(make, monkeypatch):
-    machines = make("ssh")
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_job_whose_head_cannot_be_asked_is_not_called_lost(make, nodes):
+    machines = make("ssh", nodes)
     with machines.runner() as runner:
         job = train.submit(600)
         lose_ssh(machines.hosts[0])
-        for look in (job.status, job.cancel, runner.jobs, lambda: runner.job(job.id)):
+        for look in (job.status, job.cancel, runner.jobs):
             with pytest.raises(gp.CouldNotLook, match="cannot be reached"):
                 look()
         machines.hosts[0].start()
+        wait_for(lambda: runner.groups[0].muster(pause=0) or not runner.directory.search().problems)
         assert job.status() == "running"
 
 

@@ -46,9 +46,12 @@ class Agent:
         self.quit = threading.Event()
         self._port: int | None = None
         self._serving: set[Link] = set()
+        self._pinged: dict[Link, tuple[str, float]] = {}
+        """The head at the other end of each link that is still open, and when it was last heard."""
         self._last_asked = time.monotonic()
         self._lock = threading.Lock()
         self._conversations: dict[str, Callable[..., Message]] = {
+            "ping": self._ping,
             "submit": self.head.submit,
             "run_part": self.worker.run_part,
             "follow": functools.partial(readers.follow, self.jobs),
@@ -57,7 +60,6 @@ class Agent:
         }
         self._questions: dict[str, Callable[..., Message]] = {
             "hello": self._hello,
-            "ping": self._ping,
             "look_at_cards": lambda: {"occupied": self.worker.occupied_slots(FRESH_SECONDS)},
             "occupied": self.head.occupied,
             "limits": self._limits,
@@ -66,7 +68,7 @@ class Agent:
             "enlist": self.head.enlist,
             "overview": self.head.overview,
             "cancel": self.head.withdraw,
-            "records": functools.partial(readers.gather_records, self.head),
+            "records": self._records,
             "obey": self.worker.obey,
             "known": self.jobs.known,
             "keep_copies": self.jobs.keep_copies,
@@ -183,8 +185,11 @@ class Agent:
                 stream = tls.wrap_socket(stream, server_side=True)
                 stream.settimeout(None)
             link = Link(stream)
-            while True:
-                link.send(**self._answer(link, link.receive()))
+            try:
+                while True:
+                    link.send(**self._answer(link, link.receive()))
+            finally:
+                self._pinged.pop(link, None)
         stream.close()
 
     def _answer(self, link: Link, request: Message) -> Message:
@@ -226,20 +231,30 @@ class Agent:
             worker.cards.refresh()
         return {**worker.facts(), "protocol": PROTOCOL, "launch_protocol": LAUNCH_PROTOCOL, "port": self._port}
 
-    def _ping(self, name: str, idle_for: float) -> Message:
+    def _ping(self, link: Link, name: str, idle_for: float, sender: str | None = None) -> Message:
         if name != self.worker.name:
             raise Refused("another node answers there")
         if self.worker.stopping:
             raise Refused("its agent is stopping")
+        if sender:
+            self._pinged[link] = sender, time.monotonic()
         self.worker.lifetime.renew(idle_for)
         return {
             "idle_for": self.worker.lifetime.idle_for,
             "leaving": self.worker.leaving,
             "closed": self.worker.closed,
+            "is_a_head": bool(self.jobs.active),
             "unfit": self.worker.share.unfit,
             "occupied": self.worker.occupied_slots(),
             "launch_protocol": LAUNCH_PROTOCOL,
         }
+
+    def _records(self, job: str | None = None) -> Message:
+        """The pool's records. `unasked` names the heads that ping this node, so are alive, and gave none."""
+        records = readers.gather_records(self.head, job)
+        heard = {head for head, at in [*self._pinged.values()] if time.monotonic() - at < SILENCE_SECONDS}
+        asked = {self.worker.name, *self.head.members} - {*records["silent"]}
+        return {**records, "unasked": sorted(heard - asked)}
 
     def _limits(self, in_use: bool = False, **changes: Any) -> Message:
         if in_use:

@@ -93,7 +93,12 @@ class Head:
             member.checked.wait()
         stranded = self._fail_stranded()
         self.schedule()
-        return {**self.overview(), "stranded": stranded}
+        others = [each for each in [*self.members.values()] if each.name != self.worker.name and each.reachable]
+        return {
+            **self.overview(),
+            "stranded": stranded,
+            "other_heads": [each.name for each in others if each.is_a_head],
+        }
 
     def _fail_stranded(self) -> list[str]:
         """End the queued jobs that the pool has become too small for, once all its nodes are known."""
@@ -124,7 +129,9 @@ class Head:
             if facts["name"] in old and old[facts["name"]].facts == facts:
                 self.members[facts["name"]] = old.pop(facts["name"])
                 continue
-            member = self.members[facts["name"]] = Member(facts, functools.partial(self._connect, facts))
+            member = self.members[facts["name"]] = Member(
+                facts, functools.partial(self._connect, facts), self.worker.name
+            )
             threading.Thread(target=member.watch, args=[self.worker.lifetime, self.schedule], daemon=True).start()
         for member in old.values():
             member.enlisted = False

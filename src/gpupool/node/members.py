@@ -62,14 +62,18 @@ def _trouble(answer: Message) -> str | None:
 
 
 class Member:
-    def __init__(self, facts: dict[str, Any], connect: Callable[[], Link]) -> None:
-        self.facts = facts
+    """A node, as its head sees it."""
+
+    def __init__(self, facts: dict[str, Any], connect: Callable[[], Link], head: str) -> None:
+        self.facts, self._head = facts, head
         self.name: str = facts["name"]
         self.links = Links(connect)
         self.trouble: str | None = None
         """Why it takes no work now."""
         self.occupied: list[str] = []
         """The slots whose cards others are using."""
+        self.is_a_head = False
+        """It has jobs of its own, from a time when it was head."""
         self.reachable = True
         self.enlisted = True
         self.checked = threading.Event()
@@ -77,10 +81,13 @@ class Member:
     def ping(self, lifetime: Lifetime) -> None:
         """Also shares the lease both ways: one busy node keeps all of them."""
         try:
-            answer = self.links.ask("ping", name=self.name, idle_for=lifetime.idle_for)
+            # An agent of another release would refuse a field that it does not know.
+            sender = {"sender": self._head} if self.facts.get("launch_protocol") == LAUNCH_PROTOCOL else {}
+            answer = self.links.ask("ping", name=self.name, idle_for=lifetime.idle_for, **sender)
             lifetime.renew(answer["idle_for"])
             self.reachable, self.trouble = True, _trouble(answer)
             self.occupied = answer.get("occupied", [])
+            self.is_a_head = answer.get("is_a_head", False)
         except (LinkLost, Refused) as error:
             self.lose(str(error))
         self.checked.set()

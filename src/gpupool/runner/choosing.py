@@ -9,6 +9,7 @@ from gpupool.catalog.gpus import is_kind
 from gpupool.errors import NodeError, SpecError, suggest
 from gpupool.inventory import Pool
 from gpupool.node.allotment import allot
+from gpupool.node.members import CLOSED
 from gpupool.options import Options
 from gpupool.runner.faults import Ended
 from gpupool.runner.group import Group
@@ -118,6 +119,8 @@ def shape(group: Group, kind: str, options: Options, shares_cards: bool, fresh: 
         return shape(group, kind, options, shares_cards, fresh=True)
     if leaving := group.head().facts["leaving"]:
         raise Ended(f"Pool {group.pool.name} {leaving['message']}. `gpupool up` brings it back.")
+    if any(each["trouble"] == CLOSED for each in group.members):
+        raise NodeError(f"Pool {group.pool.name} {CLOSED}.")
     troubles = "".join(f" {each['name']} {each['trouble']}." for each in group.members if each["trouble"])
     have = f"{count(sum(sizes.values()), slot.upper())} on {count(len(sizes), 'working node')}"
     raise NodeError(

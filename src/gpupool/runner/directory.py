@@ -90,10 +90,10 @@ class Directory:
             else:
                 if any(record["id"] == job for record in known["own"]):
                     return self._gather(Search(), [known], buckets=[])
-                # A host that neither its head nor this machine can reach counts as lost. A cloud can say better.
-                for node in known.get("silent", []) if group.pool.on_cloud else []:
-                    if not self.is_gone(node):
-                        search.silent[node] = CouldNotLook(f"Node {node} is up, and does not answer its head.")
+                # A host that nothing can reach or hear from counts as lost. A cloud can say better.
+                up = [node for node in known.get("silent", []) if group.pool.on_cloud and not self.is_gone(node)]
+                for node in [*up, *known.get("unasked", [])]:
+                    search.silent[node] = CouldNotLook(f"Node {node} is up, and cannot be reached.")
         return self._gather(search, answers, self.buckets, job)
 
     def search_nodes(

@@ -58,6 +58,7 @@ class Door:
             "id": identity,
             "host": self.node.private_host,
             "usd_per_hour": self.node.usd_per_hour,
+            "launch_protocol": self.facts.get("launch_protocol"),
         } | known
 
     def talk(self, dialogue: Callable[[Link], T]) -> T:

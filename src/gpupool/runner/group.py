@@ -56,14 +56,17 @@ def on_all(doors: Iterable[Door], work: Callable[[Door], T]) -> dict[Door, T]:
     return answers
 
 
-def _members(answer: Message) -> list[Message]:
-    """The members in a head's answer to `enlist`. Says which queued jobs they are too few for."""
+def _enlist(head: Door, roster: list[list[str]] | None, arrivals: list[Message]) -> Message:
+    """Tell a head of its nodes, and say which queued jobs they are too few for."""
+    answer = head.ask("enlist", roster=roster, arrivals=arrivals)
     for job in answer.get("stranded", []):
         say(f"Job {job} was waiting for more than its pool now has, so it has failed.")
-    return answer["members"]
+    return answer
 
 
 class Group:
+    """Finds the head, and keeps it told of the other nodes."""
+
     def __init__(self, pool: Pool, doors: list[Door], cloud: CloudView | None) -> None:
         self.pool, self.doors, self._cloud = pool, doors, cloud
         self.members: list[Message] = []
@@ -154,12 +157,13 @@ class Group:
         """`failed` holds the nodes that have just been tried."""
         # Only a fresh inventory may drop members: another client may have grown the pool since.
         roster = None if self._mustered else [door.identity for door in self.doors]
-        members = _members(head.ask("enlist", roster=roster, arrivals=[head.member()]))
-        present = [member["name"] for member in members if not member["trouble"]]
+        answer = _enlist(head, roster, [head.member()])
+        present = [member["name"] for member in answer["members"] if not member["trouble"]]
         missing = [door for door in self.doors if door.node.name not in present and door not in (head, *failed)]
         outcomes = on_each(missing, self._arrive)
         if arrivals := [member for member in outcomes.values() if isinstance(member, dict)]:
-            members = _members(head.ask("enlist", roster=None, arrivals=arrivals))
+            answer = _enlist(head, None, arrivals)
+        self._tell_other_heads(answer, roster)
         if not self._mustered:
             for error in [*failed.values(), *outcomes.values()]:
                 if isinstance(error, NodeError):
@@ -167,13 +171,22 @@ class Group:
             for door in self.doors:
                 if unfit := door.facts.get("unfit"):
                     say(f"Going on without it: Node {door.node.name} {unfit}.")
-        self.members, self._mustered = members, time.monotonic()
+        self.members, self._mustered = answer["members"], time.monotonic()
         if self.pool.cloud in head.inventory.storage:
             head.ask("adopt", absent=[door.node.name for door in self.doors if self.gone(door)])
 
     def enlist_all(self) -> None:
         """Tell the head what every node has just said of itself."""
-        self.members = _members(self.ask("enlist", roster=None, arrivals=[door.member() for door in self.doors]))
+        arrivals = [door.member() for door in self.doors]
+        answer = self.on_head(lambda head: _enlist(head, None, arrivals))
+        self.members = answer["members"]
+        self._tell_other_heads(answer, [door.identity for door in self.doors])
+
+    def _tell_other_heads(self, answer: Message, roster: list[list[str]] | None) -> None:
+        """A node that stood in for the head keeps the jobs that it took, and those may wait for the new nodes."""
+        arrivals = [{key: each[key] for key in each.keys() - {"trouble"}} for each in answer["members"]]
+        others = [door for door in self.doors if door.node.name in answer.get("other_heads", [])]
+        on_each(others, lambda door: _enlist(door, roster, arrivals))
 
     def _arrive(self, door: Door) -> Message:
         self.reach(door).greet(afresh=False)
