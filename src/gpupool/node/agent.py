@@ -66,6 +66,7 @@ class Agent:
             "adopt": self._adopt,
             "can_reach": _can_reach,
             "enlist": self.head.enlist,
+            "fail_stranded": self.head.fail_stranded,
             "overview": self.head.overview,
             "cancel": self.head.withdraw,
             "records": self._records,

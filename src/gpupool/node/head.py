@@ -35,7 +35,6 @@ class Head:
         self.worker, self.jobs, self._connect = worker, jobs, connect
         self.members: dict[str, Member] = {}
         self._taken: set[tuple[str, str]] = set()
-        self._roster: list[str] = []
         self._lock = threading.RLock()
         self.restore: Callable[[Job], None] = lambda job: None
         """Brings back the last whole copies of the files that a job was cut off in."""
@@ -86,25 +85,20 @@ class Head:
             if members != held:
                 write_json(self.worker.root / "members.json", members)
                 self._set_members(members)
-            self._roster = [name for name, _ in roster] if roster else self._roster
         for member in [*self.members.values()]:
             if member.trouble and any(each["name"] == member.name for each in arrivals):
                 member.ping(self.worker.lifetime)
             member.checked.wait()
-        stranded = self._fail_stranded()
         self.schedule()
         others = [each for each in [*self.members.values()] if each.name != self.worker.name and each.reachable]
         return {
             **self.overview(),
-            "stranded": stranded,
             "other_heads": [each.name for each in others if each.is_a_head],
         }
 
-    def _fail_stranded(self) -> list[str]:
-        """End the queued jobs that the pool has become too small for, once all its nodes are known."""
+    def fail_stranded(self) -> Message:
+        """End the queued jobs that the pool has become too small for. Only `up` asks, once all nodes are members."""
         with self._lock:
-            if not self._roster or not self.members.keys() >= {*self._roster}:
-                return []
             stranded = []
             for job in [*self.jobs.active.values()]:
                 sizes = {name: member.facts["slots"][job.request["slot"]] for name, member in self.members.items()}
@@ -112,7 +106,7 @@ class Head:
                     message = "needs more than the pool has, now that it has shrunk. Grow it, and submit the job again"
                     self._finish(job, "failed", {"kind": "misfit", "message": message})
                     stranded.append(job.id)
-            return stranded
+            return {"jobs": stranded}
 
     def set_closed(self, closed: bool) -> Message:
         """Once this has returned, no job is accepted here until the node is opened again."""
@@ -277,7 +271,7 @@ class Head:
             self._after(job, held, failure)
         except Exception as error:
             with self._lock:
-                self._taken -= held
+                self._free(held)
                 self._finish(job, "failed", self._own_fault(job, error))
                 self.schedule()
 
@@ -300,7 +294,7 @@ class Head:
         ended = time.time()
         if not failure:
             with self._lock:
-                self._taken -= held
+                self._free(held)
                 self.schedule()
         job.change(seconds=job.record["seconds"] + max(ended - job.record["started"], 0))
         # A job's files are on the disk before its record says that it has them.
@@ -309,10 +303,15 @@ class Head:
         if not failure:
             return self._finish(job, "succeeded", None, ended)
         with self._lock:
-            self._taken -= held
+            self._free(held)
             job.stop = None
             self._conclude(job, failure)
             self.schedule()
+
+    def _free(self, held: set[tuple[str, str]]) -> None:
+        """Only the first time, since the slots may be another job's by the second."""
+        self._taken -= held
+        held.clear()
 
     def _conclude(self, job: Job, failure: Message, state: str = "failed") -> None:
         kind, attempt = failure["kind"], job.record["attempt"]

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from gpupool import forks
 from gpupool.errors import NodeError
 from gpupool.inventory import Pool
+from gpupool.node.job.plan import LAUNCH_PROTOCOL
 from gpupool.node.wire import Message
 from gpupool.runner.door import Door
 from gpupool.runner.faults import Ended, NotSetUp, Unfit, Unreachable
@@ -54,14 +55,6 @@ def on_all(doors: Iterable[Door], work: Callable[[Door], T]) -> dict[Door, T]:
             raise answer
         answers[door] = answer
     return answers
-
-
-def _enlist(head: Door, roster: list[list[str]] | None, arrivals: list[Message]) -> Message:
-    """Tell a head of its nodes, and say which queued jobs they are too few for."""
-    answer = head.ask("enlist", roster=roster, arrivals=arrivals)
-    for job in answer.get("stranded", []):
-        say(f"Job {job} was waiting for more than its pool now has, so it has failed.")
-    return answer
 
 
 class Group:
@@ -157,12 +150,12 @@ class Group:
         """`failed` holds the nodes that have just been tried."""
         # Only a fresh inventory may drop members: another client may have grown the pool since.
         roster = None if self._mustered else [door.identity for door in self.doors]
-        answer = _enlist(head, roster, [head.member()])
+        answer = head.ask("enlist", roster=roster, arrivals=[head.member()])
         present = [member["name"] for member in answer["members"] if not member["trouble"]]
         missing = [door for door in self.doors if door.node.name not in present and door not in (head, *failed)]
         outcomes = on_each(missing, self._arrive)
         if arrivals := [member for member in outcomes.values() if isinstance(member, dict)]:
-            answer = _enlist(head, None, arrivals)
+            answer = head.ask("enlist", roster=None, arrivals=arrivals)
         self._tell_other_heads(answer, roster)
         if not self._mustered:
             for error in [*failed.values(), *outcomes.values()]:
@@ -176,17 +169,23 @@ class Group:
             head.ask("adopt", absent=[door.node.name for door in self.doors if self.gone(door)])
 
     def enlist_all(self) -> None:
-        """Tell the head what every node has just said of itself."""
+        """Tell the heads what every node has just said of itself, and end the jobs that those are too few for."""
         arrivals = [door.member() for door in self.doors]
-        answer = self.on_head(lambda head: _enlist(head, None, arrivals))
+        answer = self.ask("enlist", roster=None, arrivals=arrivals)
         self.members = answer["members"]
         self._tell_other_heads(answer, [door.identity for door in self.doors])
+        for door in [self.head(), *self._other_heads(answer)]:
+            if door.facts.get("launch_protocol") == LAUNCH_PROTOCOL:
+                for job in door.ask("fail_stranded")["jobs"]:
+                    say(f"Job {job} was waiting for more than its pool now has, so it has failed.")
+
+    def _other_heads(self, answer: Message) -> list[Door]:
+        return [door for door in self.doors if door.node.name in answer.get("other_heads", [])]
 
     def _tell_other_heads(self, answer: Message, roster: list[list[str]] | None) -> None:
         """A node that stood in for the head keeps the jobs that it took, and those may wait for the new nodes."""
         arrivals = [{key: each[key] for key in each.keys() - {"trouble"}} for each in answer["members"]]
-        others = [door for door in self.doors if door.node.name in answer.get("other_heads", [])]
-        on_each(others, lambda door: _enlist(door, roster, arrivals))
+        on_each(self._other_heads(answer), lambda door: door.ask("enlist", roster=roster, arrivals=arrivals))
 
     def _arrive(self, door: Door) -> Message:
         self.reach(door).greet(afresh=False)
