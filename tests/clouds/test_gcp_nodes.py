@@ -85,4 +85,5 @@ def test_nodes_start_on_their_reservations_terms_and_only_stopped_ones_are_repla
         ".pool.spot." in step.name or ".limits" in step.name for step in plan.changes
     )
 
-    check_stop_and_restart(gcp, stack(second), gcp.instances()[0], tmp_path / "node")
+    (booked,) = [each for each in gcp.instances() if each.id.endswith("booked-0")]
+    check_stop_and_restart(gcp, stack(second), booked, tmp_path / "node")

@@ -41,6 +41,7 @@ class Scheduler:
         self.can_assume = can_assume
         self.schedules = {}
         """By region and name."""
+        self._tokens = {}
 
     def handle(self, action, region, fields):
         return Response(json.dumps(self._answer(action, region, fields)), content_type="application/json")
@@ -50,7 +51,8 @@ class Scheduler:
             here = [each for (where, _), each in self.schedules.items() if where == region]
             return {"Schedules": [each for each in here if each["Name"].startswith(fields.get("NamePrefix", ""))]}
         key = region, fields["Name"]
-        if action == "CreateSchedule" and key in self.schedules:
+        # The SDK repeats a request whose answer it lost, with the same token.
+        if action == "CreateSchedule" and key in self.schedules and self._tokens[key] != fields.get("ClientToken", 0):
             raise JsonRefusal("ConflictException", f"Schedule {key[1]} already exists.", 409)
         if action != "CreateSchedule" and key not in self.schedules:
             raise JsonRefusal("ResourceNotFoundException", f"Schedule {key[1]} does not exist.", 404)
@@ -60,6 +62,7 @@ class Scheduler:
             del self.schedules[key]
             return {}
         self._check(fields)
+        self._tokens[key] = fields.get("ClientToken")
         # An update replaces the whole schedule: what it leaves out goes back to its default.
         defaults = {"State": "ENABLED", "ActionAfterCompletion": "NONE", "ScheduleExpressionTimezone": "UTC"}
         given = {name: value for name, value in fields.items() if name != "ClientToken"}

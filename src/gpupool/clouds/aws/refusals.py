@@ -24,7 +24,8 @@ _TRANSIENT = {
     "AWS has not caught up with a change": (
         r"Invalid(?!AMI|CapacityReservation)[\w.]+\.NotFound|InvalidPlacementGroup\.(Unknown|InUse)"
         r"|Invalid IAM Instance Profile|has no associated IAM Roles|NoSuchEntity|NoSuchBucket\b|couldn't find resource"
-        r"|ConcurrentModification|OperationAborted|IncorrectInstanceState|Scheduler to assume the role"
+        r"|ConflictException|ConcurrentModification|OperationAborted|IncorrectInstanceState"
+        r"|Scheduler to assume the role"
     ),
 }
 # What closes a whole region to the stack, whichever machine it asks for.
