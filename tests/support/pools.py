@@ -135,6 +135,8 @@ class Machines:
         """Replace a local node's agent with one that runs `prelude` first, and has further variables."""
         command = json.loads((self.root(index) / "agent.command").read_text())
         self.reboot(index)
+        # A killed agent's threads can hold its socket for a moment longer.
+        wait_for(lambda: not answers(command[-1]))
         code = command.index("-c") + 1
         start = "from gpupool.node.agent import main"
         command[code] = command[code].replace(start, f"exec({prelude!r}); {start}")
