@@ -129,6 +129,9 @@ def test_a_call_with_no_stack(project, monkeypatch, capfd):
 
 
 def test_pools_are_chosen_by_type_and_reserved_first(monkeypatch):
+    # These nodes do not exist, so they cannot be asked.
+    monkeypatch.setattr("gpupool.runner.group.Group.has_ended", lambda group: False)
+
     def pool(name, gpu, reservation=None):
         nodes = [Node(name=name, root="/none")]
         return Pool(name=name, cloud="aws", nodes=nodes, gpu=gpu, gpus_per_node=8, reservation=reservation)
