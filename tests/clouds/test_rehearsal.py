@@ -59,14 +59,18 @@ def set_idle_timeout(runner, seconds):
 def test_from_up_to_an_empty_cloud(cloud, project):
     with Fleet(cloud, project.parent / "hosts") as fleet:
         runner = stack_of(cloud, nodes=2, limits={"ttl": "2h", "idle_timeout": "20m"}).up()
+        started = {}
         for node in runner.nodes:
             limits = json.loads(fleet.host(node).path("/var/lib/gpupool/node/limits.json").read_text())
+            started[node.name] = limits["started"]
             assert limits["idle_seconds"] == 1200 and 0 < limits["deadline"] - time.time() <= 7200
         status = json.loads(gpupool("status", "lab", "--json").stdout)
         assert [node["state"] for node in status["nodes"]] == ["up", "up"] and status["spent_usd"] > 0
         assert runner.extend("1h") - time.time() > 7200
         if cloud.name == "gcp":
-            with pytest.raises(gp.SpecError, match="GCP itself deletes train-0.*Extend by at most"):
+            # The nodes boot side by side, so either may be the first to reach its run limit.
+            first = min(started, key=started.get)
+            with pytest.raises(gp.SpecError, match=f"GCP itself deletes {first} .*Extend by at most"):
                 runner.extend("2d")
 
         client = subprocess.Popen([sys.executable, "-c", CLIENT], stdout=subprocess.PIPE, text=True)

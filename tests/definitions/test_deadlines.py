@@ -90,6 +90,18 @@ def test_extend_cannot_pass_the_moment_at_which_the_cloud_takes_a_node(cap):
     assert extend([door], Limits(ttl_seconds=HOUR), HOUR) == now + 2 * HOUR and held["extension"] == HOUR
 
 
+@pytest.mark.parametrize(("ages", "named"), [({"a": 60, "b": 0}, "a"), ({"a": 0, "b": 60}, "b")])
+def test_a_refused_extension_names_the_node_that_the_cloud_takes_first(ages, named):
+    now = time.time()
+    held = {"deadline": now + HOUR, "extension": 0}
+    doors = [
+        Door(node=node(name, backstop_seconds=3 * HOUR), held={**held, "started": now - age})
+        for name, age in ages.items()
+    ]
+    with pytest.raises(gp.SpecError, match=f"GCP itself deletes {named} in"):
+        extend(doors, Limits(ttl_seconds=HOUR), 4 * HOUR)
+
+
 @pytest.mark.parametrize(
     ("change", "tighter"),
     [
