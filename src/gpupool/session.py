@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -22,6 +23,7 @@ from gpupool.proxy import exempt_loopback
 from gpupool.ssh import explain, quote, ssh_command
 
 LOGIN_SECONDS = 60
+TRIES = 3
 _LONGEST_ANSWER = 1 << 20
 
 # The program comes as the first line of the input, so that no login shell has to read it.
@@ -141,6 +143,19 @@ class Session:
         said = self._errors.read().decode(errors="replace")
         cut = re.search(r"Connection (closed|reset)|closed by remote host|\A\s*\Z", said)
         return NoAnswer(explain(said), dropped=self._answered or bool(cut))
+
+
+def run_session(pool: Pool, node: Node, code: str, talk: Callable[[Session], Message], client_key: str = "") -> Message:
+    """Run `code` on a node, and return what `talk` gets from it. A dropped connection starts both again."""
+    tries_left = TRIES
+    while True:
+        tries_left -= 1
+        try:
+            with contextlib.closing(Session(pool, node, code, client_key)) as session:
+                return talk(session)
+        except NoAnswer as error:
+            if not (error.dropped and tries_left):
+                raise
 
 
 def _python_line(pool: Pool) -> str:

@@ -8,7 +8,6 @@ import sys
 import sysconfig
 import tempfile
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -16,6 +15,7 @@ import psutil
 from tests.provision import REPOSITORY
 from tests.support.cards import IDLE, Cards
 from tests.support.commands import run
+from tests.support.metadata import serve_metadata
 from tests.support.processes import wait_for
 
 BOOT = REPOSITORY / "tests" / "emulators" / "host" / "boot"
@@ -109,22 +109,7 @@ class Fleet:
 
     def __enter__(self):
         ip("link add fleet type bridge", f"address add {GATEWAY}/32 dev fleet", "link set fleet up")
-        fleet = self
-
-        class Metadata(BaseHTTPRequestHandler):
-            def do_GET(self):
-                answer = fleet._metadata(self.client_address[0], self.path)
-                self.send_response(404 if answer is None else 200)
-                self.end_headers()
-                self.wfile.write((answer or "").encode())
-
-            do_PUT = do_GET
-
-            def log_message(self, *_):
-                pass
-
-        self._server = ThreadingHTTPServer((GATEWAY, 0), Metadata)
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        self._server = serve_metadata(GATEWAY, self._metadata)
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._keeper.start()
         return self

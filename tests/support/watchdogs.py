@@ -4,9 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,27 +13,14 @@ import pytest
 import gpupool as gp
 from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, account_for
 from gpupool.node import lifetime, watchdog
+from tests.support.metadata import serve_metadata
 from tests.support.user_data import files_in
 
 
 @contextlib.contextmanager
 def metadata_server(answer):
     """A metadata server on loopback, for either cloud. `answer` takes a path to its text, or to None."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            text = answer(self.path)
-            self.send_response(404 if text is None else 200)
-            self.end_headers()
-            self.wfile.write((text or "").encode())
-
-        do_PUT = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serve_metadata("127.0.0.1", lambda _, path: answer(path)) as server:
         address = f"127.0.0.1:{server.server_port}"
         with mock.patch.dict(
             os.environ, GCE_METADATA_HOST=address, AWS_EC2_METADATA_SERVICE_ENDPOINT=f"http://{address}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any
 from gpupool.errors import CouldNotLook, NodeError
 from gpupool.inventory import Node, Pool
 from gpupool.node import retire as program
+from gpupool.node.wire import Message
 from gpupool.placement import PoolPlacement
-from gpupool.session import NoAnswer, Session
+from gpupool.session import NoAnswer, Session, run_session
 from gpupool.spec.cluster import split_address
 
 # Environments hold many files, and a home folder is often on a slow network disk.
@@ -39,12 +39,18 @@ def node_folders(pool: PoolPlacement) -> list[tuple[str, str]]:
         user, host, port = split_address(address)
         node = Node(name=name, root="", user=user, host=host, port=port)
         try:
-            with contextlib.closing(Session(access, node, _LIST_FOLDERS)) as session:
-                session.send_line(name)
-                found += [(address, root) for root in session.receive()["roots"]]
+            found += [(address, root) for root in _list_folders(access, node)]
         except NoAnswer as error:
             raise CouldNotLook(f"{address} cannot be reached, so it is not known what runs there: {error}") from None
     return found
+
+
+def _list_folders(pool: Pool, node: Node) -> list[str]:
+    def talk(session: Session) -> Message:
+        session.send_line(node.name)
+        return session.receive()
+
+    return run_session(pool, node, _LIST_FOLDERS, talk)["roots"]
 
 
 def retire(props: dict[str, Any]) -> None:
@@ -53,13 +59,10 @@ def retire(props: dict[str, Any]) -> None:
         return program.retire(props["root"], program.tombstone_of(props["root"], props.get("generation")))
     node = Node.model_validate({**props, "name": props["host"]})
     pool = Pool.model_validate({**props, "name": "", "cloud": "ssh", "nodes": []})
-    for _ in range(3):
-        try:
-            return _retire_over_ssh(pool, node)
-        except (NoAnswer, NodeError) as error:
-            cause = str(error)
-            if not (isinstance(error, NoAnswer) and error.dropped):
-                break
+    try:
+        return _retire_over_ssh(pool, node)
+    except (NoAnswer, NodeError) as error:
+        cause = str(error)
     if not os.environ.get(LET_HOSTS_GO):
         raise CouldNotLook(
             f"{node.host} cannot be reached, and may still run jobs: {cause} "
@@ -69,7 +72,9 @@ def retire(props: dict[str, Any]) -> None:
 
 
 def _retire_over_ssh(pool: Pool, node: Node) -> None:
-    with contextlib.closing(Session(pool, node, Path(program.__file__).read_text())) as session:
+    def talk(session: Session) -> Message:
         session.send_line([node.root, program.tombstone_of(node.root, node.generation)])
         session.receive()
-        session.receive(REMOVAL_SECONDS)
+        return session.receive(REMOVAL_SECONDS)
+
+    run_session(pool, node, Path(program.__file__).read_text(encoding="utf-8"), talk)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from gpupool.errors import NodeError
 from gpupool.inventory import Limits, Node, Pool, Stored
 from gpupool.node import set_limits, watchdog
 from gpupool.node.wire import Message
-from gpupool.session import NoAnswer, Session
+from gpupool.session import NoAnswer, Session, run_session
 from gpupool.units import NEVER
 
 AT_ONCE = 32
@@ -126,16 +125,15 @@ class Rollout:
             additions = self.wanted.watch_additions if pool.cloud == "aws" else {}
             order["watchdog"] = {"source": watchdog_source(), "additions": additions}
         code = Path(set_limits.__file__).read_text(encoding="utf-8")
-        for _ in range(3):
-            try:
-                with contextlib.closing(Session(pool, node, code, self._client_key)) as session:
-                    session.send_line(order)
-                    answer = session.receive(seconds)
-                break
-            except (NoAnswer, NodeError) as error:
-                answer = {"failed": str(error)}
-                if not (isinstance(error, NoAnswer) and error.dropped):
-                    break
+
+        def talk(session: Session) -> Message:
+            session.send_line(order)
+            return session.receive(seconds)
+
+        try:
+            answer = run_session(pool, node, code, talk, self._client_key)
+        except (NoAnswer, NodeError) as error:
+            answer = {"failed": str(error)}
         if "failed" in answer:
             self.missed[node.name] = answer["failed"]
             return None
