@@ -166,6 +166,15 @@ def test_a_worker_keeps_its_output_when_the_head_dies(two, capfd):
     assert "only what its other nodes kept" in capfd.readouterr().err
 
 
+def test_a_fetch_past_a_head_that_is_out_of_reach_names_the_worker_that_may_hold_files(two):
+    with two.runner():
+        job = shard.submit(10, 600)
+        wait_for(lambda: "written" in job.logs() and (two.root(1) / "copies" / job.id).exists())
+    two.shut_out(0)
+    with gp.Runner(two.inventory()) as runner, pytest.raises(gp.CouldNotLook, match="main-1 may hold newer files"):
+        runner.job(job.id).fetch()
+
+
 def test_a_worker_removes_what_the_head_has_confirmed(two):
     with two.runner():
         assert shard.submit(10, 0).wait() == "succeeded"

@@ -120,9 +120,13 @@ class Machines:
         """For good, as when a cloud takes a machine back."""
         if self.hosts:
             return self.hosts[index].stop()
+        self.shut_out(index)
+        kill_under(self.root(index))
+
+    def shut_out(self, index):
+        """No new client gets into this local node. Its agent and its jobs go on."""
         (self.root(index) / "start.lock").unlink()
         (self.root(index) / "start.lock").mkdir()
-        kill_under(self.root(index))
 
     def reboot(self, index):
         if self.hosts:

@@ -16,6 +16,8 @@ from gpupool.node.threads import logging_faults
 from gpupool.node.wire import SILENCE_SECONDS, Link, LinkLost, Links, Message, Refused
 
 PING_SECONDS = 2
+# A firewall may forget a connection that has been quiet for some minutes, and tell neither end.
+IDLE_LINK_SECONDS = 60
 CLOSED = "takes no new job, because a `down` or `up` is removing it. If that was cut short, run it again"
 
 
@@ -68,6 +70,8 @@ class Member:
         self.facts, self._head = facts, head
         self.name: str = facts["name"]
         self.links = Links(connect)
+        # The node takes an open ping link for a sign of life, and would not see one close that is busy with a job.
+        self._ping_links = Links(connect)
         self.trouble: str | None = None
         """Why it takes no work now."""
         self.occupied: list[str] = []
@@ -83,7 +87,7 @@ class Member:
         try:
             # An agent of another release would refuse a field that it does not know.
             sender = {"sender": self._head} if self.facts.get("launch_protocol") == LAUNCH_PROTOCOL else {}
-            answer = self.links.ask("ping", name=self.name, idle_for=lifetime.idle_for, **sender)
+            answer = self._ping_links.ask("ping", name=self.name, idle_for=lifetime.idle_for, **sender)
             lifetime.renew(answer["idle_for"])
             self.reachable, self.trouble = True, _trouble(answer)
             self.occupied = answer.get("occupied", [])
@@ -94,11 +98,20 @@ class Member:
 
     def lose(self, cause: str) -> None:
         self.reachable, self.trouble = False, f"cannot be reached at {self.facts['host']}: {cause}"
+        self._close_idle_links()
+
+    def _close_idle_links(self) -> None:
+        self.links.close()
+        self._ping_links.close()
 
     def watch(self, lifetime: Lifetime, changed: Callable[[], None]) -> None:
+        renewed = time.monotonic()
         while self.enlisted:
             with logging_faults(f"watching {self.name}"):
                 self.ping(lifetime)
                 changed()
+            if time.monotonic() - renewed >= IDLE_LINK_SECONDS:
+                renewed = time.monotonic()
+                self.links.close()
             time.sleep(PING_SECONDS)
-        self.links.close()
+        self._close_idle_links()

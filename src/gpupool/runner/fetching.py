@@ -73,7 +73,7 @@ class Fetch:
         if not self._has_main_copy:
             lost = f"Job {self._job}'s files are on {self._record['head']}, which cannot be reached, and in no bucket."
             if not self._from_parts:
-                raise CouldNotLook(lost)
+                raise CouldNotLook(" ".join([lost, *self._fetched.unseen]))
             self._fetched.unseen.append(f"{lost} This copy has only what its other nodes kept.")
         self._describe_age()
         was_cut_off = self._record["error"] or self._record.get("attempt", 1) > 1
