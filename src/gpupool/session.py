@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -145,14 +145,21 @@ class Session:
         return NoAnswer(explain(said), dropped=self._answered or bool(cut))
 
 
-def run_session(pool: Pool, node: Node, code: str, talk: Callable[[Session], Message], client_key: str = "") -> Message:
-    """Run `code` on a node, and return what `talk` gets from it. A dropped connection starts both again."""
+def run_session(
+    pool: Pool, node: Node, code: str, order: object, waits: Sequence[float | None] = (None,), client_key: str = ""
+) -> Message:
+    """Run `code` on a node, send it `order`, and return its last answer. A dropped connection starts it again.
+
+    `waits` has the seconds that each of its answers may take. None is the time that a login may take.
+    """
     tries_left = TRIES
     while True:
         tries_left -= 1
         try:
             with contextlib.closing(Session(pool, node, code, client_key)) as session:
-                return talk(session)
+                session.send_line(order)
+                answers = [session.receive(seconds) for seconds in waits]
+                return answers[-1]
         except NoAnswer as error:
             if not (error.dropped and tries_left):
                 raise

@@ -10,9 +10,8 @@ from typing import Any
 from gpupool.errors import CouldNotLook, NodeError
 from gpupool.inventory import Node, Pool
 from gpupool.node import retire as program
-from gpupool.node.wire import Message
 from gpupool.placement import PoolPlacement
-from gpupool.session import NoAnswer, Session, run_session
+from gpupool.session import NoAnswer, run_session
 from gpupool.spec.cluster import split_address
 
 # Environments hold many files, and a home folder is often on a slow network disk.
@@ -39,18 +38,10 @@ def node_folders(pool: PoolPlacement) -> list[tuple[str, str]]:
         user, host, port = split_address(address)
         node = Node(name=name, root="", user=user, host=host, port=port)
         try:
-            found += [(address, root) for root in _list_folders(access, node)]
+            found += [(address, root) for root in run_session(access, node, _LIST_FOLDERS, name)["roots"]]
         except NoAnswer as error:
             raise CouldNotLook(f"{address} cannot be reached, so it is not known what runs there: {error}") from None
     return found
-
-
-def _list_folders(pool: Pool, node: Node) -> list[str]:
-    def talk(session: Session) -> Message:
-        session.send_line(node.name)
-        return session.receive()
-
-    return run_session(pool, node, _LIST_FOLDERS, talk)["roots"]
 
 
 def retire(props: dict[str, Any]) -> None:
@@ -72,9 +63,7 @@ def retire(props: dict[str, Any]) -> None:
 
 
 def _retire_over_ssh(pool: Pool, node: Node) -> None:
-    def talk(session: Session) -> Message:
-        session.send_line([node.root, program.tombstone_of(node.root, node.generation)])
-        session.receive()
-        return session.receive(REMOVAL_SECONDS)
-
-    run_session(pool, node, Path(program.__file__).read_text(encoding="utf-8"), talk)
+    code = Path(program.__file__).read_text(encoding="utf-8")
+    order = [node.root, program.tombstone_of(node.root, node.generation)]
+    # It answers once when it has started, and again when the folder is gone.
+    run_session(pool, node, code, order, waits=[None, REMOVAL_SECONDS])

@@ -13,7 +13,7 @@ from gpupool.errors import NodeError
 from gpupool.inventory import Limits, Node, Pool, Stored
 from gpupool.node import set_limits, watchdog
 from gpupool.node.wire import Message
-from gpupool.session import NoAnswer, Session, run_session
+from gpupool.session import NoAnswer, run_session
 from gpupool.units import NEVER
 
 AT_ONCE = 32
@@ -125,13 +125,8 @@ class Rollout:
             additions = self.wanted.watch_additions if pool.cloud == "aws" else {}
             order["watchdog"] = {"source": watchdog_source(), "additions": additions}
         code = Path(set_limits.__file__).read_text(encoding="utf-8")
-
-        def talk(session: Session) -> Message:
-            session.send_line(order)
-            return session.receive(seconds)
-
         try:
-            answer = run_session(pool, node, code, talk, self._client_key)
+            answer = run_session(pool, node, code, order, [seconds], self._client_key)
         except (NoAnswer, NodeError) as error:
             answer = {"failed": str(error)}
         if "failed" in answer:
