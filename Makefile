@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests make network namespaces and start sshd, which takes root.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 
-.PHONY: demo test test-gpu gpu-packages lint bench plugins
+.PHONY: demo test test-quick test-gpu gpu-packages lint bench plugins
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,11 @@ demo: .venv/installed
 test: .venv/installed
 	$(MAKE) --no-print-directory -j2 lint .tools/installed
 	$(AS_ROOT) $(BIN)/pytest -n 5 --dist worksteal --durations 15 $(ARGS)
+
+# The logic's tests, which need no root, engine or torch. Without .venv, they get a small environment of their own.
+QUICK_VENV := $(if $(wildcard .venv/installed),.venv,.venv-quick)
+test-quick: $(QUICK_VENV)/installed
+	$(QUICK_VENV)/bin/pytest -n auto --maxprocesses 4 --dist worksteal --durations 5 tests/quick $(ARGS)
 
 # It installs nothing. It uses .venv if there is one, and else $(PYTHON), with what `make gpu-packages` has fetched.
 test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu/site-packages
@@ -50,6 +55,16 @@ plugins: .tools/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS)) -r requirements-dev.txt
+	touch $@
+
+# It takes its versions from requirements-dev.txt.
+.venv-quick/installed: pyproject.toml requirements-dev.txt tests/quick/requirements.txt
+	$(PYTHON) -m venv .venv-quick
+	echo '*' > .venv-quick/.gitignore
+	.venv-quick/bin/python -m pip install --quiet uv
+	grep == requirements-dev.txt > .venv-quick/constraints.txt
+	.venv-quick/bin/uv pip install --quiet --python .venv-quick $(addprefix --find-links ,$(PIP_FIND_LINKS)) \
+	  -c .venv-quick/constraints.txt -r tests/quick/requirements.txt
 	touch $@
 
 .tools/installed: .venv/installed $(wildcard tests/provision/*.py)

@@ -9,8 +9,8 @@ import time
 
 import gpupool as gp
 from benchmarks.measure import Row, faster, medians, seconds, under
-from gpupool.node.hardware import free_port
-from gpupool.ssh import ssh_command
+from gpupool.runner.nodes.ssh import ssh_command
+from gpupool.util.hardware import free_port
 from tests.support.isolation import signals_folder
 from tests.support.pools import Machines
 from tests.support.processes import wait_for

@@ -9,7 +9,7 @@ import psutil
 
 import gpupool as gp
 from benchmarks.measure import Row, medians, seconds, under, within
-from gpupool.runner.snapshot import Snapshot
+from gpupool.runner.packing.snapshot import Snapshot
 from tests.support import soak
 from tests.support.isolation import signals_folder
 from tests.support.pools import Machines, client

@@ -12,10 +12,12 @@ TARGET = Path(__file__).parents[1] / "src" / "gpupool" / "catalog" / "aws.json"
 
 
 def read(path):
+    """One of moto's gzipped JSON files."""
     return json.loads(gzip.decompress(path.read_bytes()))
 
 
 def hardware(described):
+    """A machine type's row in aws.json, from EC2's description of it."""
     row = {
         "cpus": described["VCpuInfo"]["DefaultVCpus"],
         "memory_mib": described["MemoryInfo"]["SizeInMiB"],
@@ -31,11 +33,13 @@ def hardware(described):
 
 
 def wanted(name, described):
+    """Whether the catalog lists a type: it has NVIDIA GPUs, or is of the one family that serves CPU pools."""
     makers = [gpu["Manufacturer"] for gpu in described.get("GpuInfo", {}).get("Gpus", [])]
     return makers == ["NVIDIA"] or (name.startswith("m6i.") and name != "m6i.metal")
 
 
 def files():
+    """The text of the file to write, by its path."""
     zones = defaultdict(lambda: defaultdict(list))
     for path in (RESOURCES / "instance_type_offerings" / "availability-zone-id").iterdir():
         for offering in read(path):

@@ -1,4 +1,4 @@
-"""Writes the reference in docs/definitions.md, the JSON Schemas, and the picture of a plan."""
+"""Writes docs/api.md, the reference in docs/definitions.md, the JSON Schemas, and the picture of a plan."""
 
 import html
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 from gpupool import Stack
 from gpupool.spec import ClusterSpec, CondaSpec, CudaSpec, ImageSpec, PoolSpec
 from gpupool.spec.schema import json_schema
-from gpupool.units import show_duration
+from gpupool.util.units import show_duration
 
 ROOT = Path(__file__).parents[1]
 MARKER = "<!-- scripts/generate_docs.py writes the rest of this page. -->\n"
@@ -15,16 +15,21 @@ SECTIONS = {"Cluster": ClusterSpec, "Pool": PoolSpec, "Image": ImageSpec, "`cuda
 
 
 def default_of(name, field):
+    """A field's default, as one would write it in YAML."""
     if field.is_required():
         return "required"
     if name in ("ttl", "storage_expiry"):
         return f"`{show_duration(field.default)}`"
     if name == "disk":
         return f"`{field.default}GB`"
-    return "" if field.default in (None, [], {}) else f"`{json.dumps(field.default).replace(chr(34), '')}`"
+    if field.default in (None, [], {}):
+        return ""
+    unquoted = json.dumps(field.default).replace('"', "")
+    return f"`{unquoted}`"
 
 
 def reference():
+    """A table of keys for each model."""
     lines = []
     for title, model in SECTIONS.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
@@ -35,9 +40,11 @@ def reference():
 
 
 def picture():
+    """What `gpupool plan` prints for a ready stack, as SVG."""
     shown = str(Stack(ROOT / "stacks" / "aws-h100.yaml").plan(offline=True))
     lines = ["$ gpupool plan stacks/aws-h100.yaml --offline", *shown.split("\n")]
-    width, height = 8 * max(map(len, lines)) + 32, 19 * len(lines) + 24
+    width = 8 * max(map(len, lines)) + 32
+    height = 19 * len(lines) + 24
     texts = [
         f'<text x="16" y="{26 + 19 * row}" xml:space="preserve">{html.escape(line)}</text>'
         for row, line in enumerate(lines)
@@ -51,6 +58,7 @@ def picture():
 
 
 def files():
+    """The text of each generated file but docs/api.md, which needs torch and Pulumi, by its path."""
     page = ROOT / "docs" / "definitions.md"
     return {
         page: page.read_text().partition(MARKER)[0] + MARKER + reference(),
@@ -61,5 +69,8 @@ def files():
 
 
 if __name__ == "__main__":
+    import api_reference
+
     for path, text in files().items():
         path.write_text(text)
+    (ROOT / "docs" / "api.md").write_text(api_reference.page())

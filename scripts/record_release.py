@@ -2,11 +2,13 @@
 
 Run it as root from the repository's root, with the interpreter that has the release installed:
 
-    .venv/bin/python -m scripts.record_release tests/stacks/stored/0.1.0 [local] [aws] [gcp]
+    .venv/bin/python -m scripts.record_release tests/stacks/stored/VERSION [KIND ...] [--commit COMMIT]
 
-The cloud stacks come up on the emulators, so every key in a sample is a throwaway.
+The kinds are local, aws and gcp, which are stacks that the installed release makes, and package and programs, which
+come from git. The cloud stacks come up on the emulators, so every key in a sample is a throwaway.
 """
 
+import argparse
 import json
 import os
 import shutil
@@ -23,6 +25,7 @@ from tests.support.commands import gpupool, run
 from tests.support.isolation import leave_network, use_scratch_settings
 from tests.support.processes import kill_under, wait_for
 from tests.support.recordings import PYTHON, ROOT, RecordedAws, RecordedGcp
+from tests.support.releases import PACKAGE, record_package, record_programs
 
 IMAGE = "apt: [ffmpeg]\npip: [torch==2.13.0]\n"
 # What must outlast the recording by years has a long limit: a created reservation, and the local nodes' ttl.
@@ -68,6 +71,7 @@ LEFT_OUT = ("programs", "__pycache__", "*.log", "*.bak", "*.attrs", "history", "
 
 
 def record_aws():
+    """Bring up the AWS stack, and return the requests that made it."""
     with RecordedAws() as aws, mock.patch.dict(os.environ, aws.env):
         held = aws.client("ec2", "us-east-2").create_capacity_reservation(
             InstanceType="g5.xlarge", InstancePlatform="Linux/UNIX", AvailabilityZone="us-east-2b", InstanceCount=1
@@ -77,6 +81,7 @@ def record_aws():
 
 
 def record_gcp():
+    """Bring up the GCP stack, and return the requests that made it."""
     with RecordedGcp() as gcp, mock.patch.dict(os.environ, gcp.env):
         specific = {"count": "1", "instanceProperties": {"machineType": "g2-standard-4"}}
         body = {"name": "held", "specificReservationRequired": True, "specificReservation": specific}
@@ -88,13 +93,13 @@ def record_gcp():
 
 
 def record_local():
-    """Leaves a job in every state."""
+    """Bring up the local stack, and leave a job in every state."""
 
     def launch(*arguments):
         return runner.job(gpupool("run", "lab", "--detach", *arguments).stdout.strip())
 
     def submit(function, argument):
-        """From another process, or this script's own modules would travel with the job."""
+        """Submit from another process, or this script's own modules would travel with the job."""
         call = f"gp.function(stack='lab', gpus=1, torch=False)({function}).submit({argument!r})"
         return runner.job(run(sys.executable, "-c", f"import time, gpupool as gp; print({call}.id)").stdout.strip())
 
@@ -133,13 +138,14 @@ def declare(definition):
 
 
 def without_positions(value):
-    """Pulumi notes the source line that declared each resource, which is a path on this machine."""
+    """Pulumi's state without the source line that declared each resource, which is a path on this machine."""
     if isinstance(value, dict):
         return {key: without_positions(item) for key, item in value.items() if key != "sourcePosition"}
     return [without_positions(item) for item in value] if isinstance(value, list) else value
 
 
 def keep(root, sample):
+    """Copy `root` to `sample`, with placeholders for this machine's paths."""
     shutil.copytree(root, sample, ignore=shutil.ignore_patterns(*LEFT_OUT))
     for state in sample.glob("home/state/.pulumi/stacks/*/*.json"):
         state.write_text(json.dumps(without_positions(json.loads(state.read_text())), separators=(",", ":")))
@@ -153,28 +159,49 @@ def keep(root, sample):
                 raise SystemExit(f"{path} names {folder}. Leave that file out, or replace the path in it.")
 
 
-def main(samples, *kinds):
-    recorders = {"local": record_local, "aws": record_aws, "gcp": record_gcp}
-    samples = Path(samples).absolute()
+def record_stack(recorder, sample):
+    """Run `recorder` in a scratch project with no network, and keep what it leaves."""
     leave_network()
-    for kind in kinds or recorders:
-        if (samples / kind).exists():
-            raise SystemExit(f"{samples / kind} is recorded already, and a sample never changes.")
-        with tempfile.TemporaryDirectory() as scratch:
-            use_scratch_settings(scratch)
-            root = Path(scratch, "sample")
-            (root / "project").mkdir(parents=True)
-            os.chdir(root / "project")
-            os.environ["GPUPOOL_HOME"] = str(root / "home")
-            try:
-                requests = recorders[kind]()
-            finally:
-                os.chdir(REPOSITORY)
-                kill_under(root)
-            if requests:
-                (root / "requests.jsonl").write_text("".join(json.dumps(each) + "\n" for each in requests))
-            keep(root, samples / kind)
+    with tempfile.TemporaryDirectory() as scratch:
+        use_scratch_settings(scratch)
+        root = Path(scratch, "sample")
+        (root / "project").mkdir(parents=True)
+        os.chdir(root / "project")
+        os.environ["GPUPOOL_HOME"] = str(root / "home")
+        try:
+            requests = recorder()
+        finally:
+            os.chdir(REPOSITORY)
+            kill_under(root)
+        if requests:
+            (root / "requests.jsonl").write_text("".join(json.dumps(each) + "\n" for each in requests))
+        keep(root, sample)
+
+
+def main():
+    """Record each kind that the command line names, or all."""
+    stacks = {"local": record_local, "aws": record_aws, "gcp": record_gcp}
+    sources = {"package": record_package, "programs": record_programs}
+    known = [*stacks, *sources]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("samples", type=Path, help="the release's folder")
+    parser.add_argument("kinds", nargs="*", default=known, help="default: all")
+    parser.add_argument("--commit", default="HEAD", help="where package and programs come from (default: HEAD)")
+    arguments = parser.parse_args()
+    samples = {}
+    for kind in arguments.kinds:
+        if kind not in known:
+            parser.error(f"There is no kind {kind!r}. Choose from: {', '.join(known)}.")
+        samples[kind] = arguments.samples.absolute() / (PACKAGE if kind == "package" else kind)
+        if samples[kind].exists():
+            parser.error(f"{samples[kind]} is recorded already, and a sample never changes.")
+    for kind, sample in samples.items():
+        sample.parent.mkdir(parents=True, exist_ok=True)
+        if kind in stacks:
+            record_stack(stacks[kind], sample)
+        else:
+            sources[kind](arguments.commit, sample)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,3 +1,5 @@
+"""Isolates every test from the network and from the user's settings, and holds the fixtures that many share."""
+
 import os
 import shutil
 import tempfile
@@ -7,12 +9,22 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gpupool as gp
+from gpupool.protocol.rpc import ListActive
+from gpupool.util.terminal import say_once
 from tests.support.isolation import hear_ctrl_c, leave_network, signals_folder, use_dead_proxy, use_scratch_settings
 from tests.support.pools import TRANSPORTS, Machines
 from tests.support.processes import kill_under
 
+QUICK = Path(__file__).resolve().parent / "quick"
+
 settings.register_profile("steady", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("steady")
+
+
+def runs_only_quick_tests(config):
+    """Whether every path on the command line is in tests/quick/, where a guard stands in for the namespace."""
+    paths = [config.invocation_params.dir / argument.partition("::")[0] for argument in config.args]
+    return all(path.resolve().is_relative_to(QUICK) for path in paths)
 
 
 def pytest_configure(config):
@@ -20,7 +32,8 @@ def pytest_configure(config):
     if os.environ.get("GPUPOOL_SMOKE"):
         return
     scratch = tempfile.mkdtemp(prefix="gpupool-tests-")
-    leave_network()
+    if not runs_only_quick_tests(config):
+        leave_network()
     hear_ctrl_c()
     use_scratch_settings(scratch)
     use_dead_proxy()
@@ -29,20 +42,23 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """xdist deals the list out in equal shares. Each starts with long tests, so that the run ends on short ones."""
+    """Put long tests first in each of the equal shares that xdist deals out, so that the run ends on short ones."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     long = [item for item in items if item.get_closest_marker("long")]
-    rest = [item for item in items if item not in long]
+    rest = [item for item in items if not item.get_closest_marker("long")]
     ordered = []
     for worker in range(workers):
         share = (len(items) - len(ordered)) // (workers - worker)
         own = long[worker::workers]
         taken = max(share - len(own), 0) if worker < workers - 1 else len(rest)
-        ordered, rest = [*ordered, *own, *rest[:taken]], rest[taken:]
+        ordered += [*own, *rest[:taken]]
+        rest = rest[taken:]
     items[:] = ordered
 
 
 def pytest_runtest_setup():
+    # What a test sees printed must not depend on which tests ran before it in this process.
+    say_once.cache_clear()
     # gpupool exempts loopback in this process's environment, which must not help the next test.
     if not os.environ.get("GPUPOOL_SMOKE"):
         use_dead_proxy()
@@ -87,8 +103,8 @@ def pool(shared_pool, project):
     runner.machines = machines
     with runner:
         yield runner
-        for job in runner.groups[0].ask("overview")["active"]:
-            runner.job(job["id"]).cancel()
+        for job in runner.groups[0].ask(ListActive()).jobs:
+            runner.job(job).cancel()
     machines.wait_until_clear()
 
 

@@ -50,4 +50,26 @@ nodes = [
     )
     for index in range(100)
 ]
+
+trust = policy(Principal={"Service": "scheduler.amazonaws.com"}, Action="sts:AssumeRole")
+backstop = aws.iam.Role("backstop", assume_role_policy=trust, tags=tags, opts=on)
+terminate = policy(Action="ec2:TerminateInstances", Resource="arn:aws:ec2:*:*:instance/*")
+aws.iam.RolePolicy("terminate", role=backstop.name, policy=terminate, opts=on)
+renew = backstop.arn.apply(lambda arn: policy(Action="iam:PassRole", Resource=arn))
+aws.iam.RolePolicy("renew", role=role.name, policy=renew, opts=on)
+for index, node in enumerate(nodes):
+    aws.scheduler.Schedule(
+        f"schedule-{index}",
+        name=node.id,
+        schedule_expression="at(2100-01-01T00:00:00)",
+        schedule_expression_timezone="UTC",
+        flexible_time_window={"mode": "OFF"},
+        action_after_completion="DELETE",
+        target={
+            "arn": "arn:aws:scheduler:::aws-sdk:ec2:terminateInstances",
+            "role_arn": backstop.arn,
+            "input": pulumi.Output.json_dumps({"InstanceIds": [node.id]}),
+        },
+        opts=on,
+    )
 pulumi.export("nodes", [{"host": node.public_ip, "private": node.private_ip, "id": node.id} for node in nodes])

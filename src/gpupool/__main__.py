@@ -1,3 +1,5 @@
+"""`python -m gpupool`."""
+
 from gpupool.cli import main
 
 main()

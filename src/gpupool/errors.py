@@ -1,4 +1,4 @@
-"""Errors, split by what the reader does next."""
+"""gpupool's exceptions, split by what the reader does next, and helpers that word their messages."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ class GpuPoolError(Exception):
 
 
 class SpecError(GpuPoolError):
-    """A definition or an argument is wrong: mend it."""
+    """A definition or an argument is wrong. The message says what to change."""
 
 
 class ProvisionError(GpuPoolError):
-    """The cloud or the engine said no."""
+    """The cloud or Pulumi refused to make, change or delete something."""
 
 
 class NodeError(GpuPoolError):
-    """A node is unreachable or unfit."""
+    """A node cannot be reached, or cannot run jobs."""
 
 
 class CouldNotLook(NodeError, ProvisionError):
@@ -28,7 +28,13 @@ class CouldNotLook(NodeError, ProvisionError):
 
 
 class JobError(GpuPoolError):
-    """The user's code failed. The original exception is `__cause__`, where it could be rebuilt."""
+    """The user's code failed. The original exception is `__cause__`, where it could be rebuilt.
+
+    Attributes:
+        rank: The rank that failed first, if that is known.
+        node: The name of that rank's node.
+        exit_code: That rank's exit code, if that is known.
+    """
 
     def __init__(
         self, message: str, rank: int | None = None, node: str | None = None, exit_code: int | None = None
@@ -41,19 +47,25 @@ class JobError(GpuPoolError):
 
 @contextlib.contextmanager
 def argument(shown: str) -> Iterator[None]:
-    """Turns a parser's ValueError, which reads like "is not a duration", into a SpecError about `shown`."""
+    """Turn a parser's ValueError, which reads like "is not a duration", into a SpecError about `shown`."""
     try:
         yield
     except ValueError as problem:
-        raise SpecError(f"{shown} {problem}" + ("" if str(problem).endswith((".", "?")) else ".")) from None
+        raise SpecError(as_sentence(f"{shown} {problem}")) from None
+
+
+def as_sentence(text: str) -> str:
+    """End the text with a full stop, unless it has one or is a question."""
+    return text if text.endswith((".", "?")) else f"{text}."
 
 
 def hide_credentials(text: str, mask: str = "***@") -> str:
+    """Replace the `user:password@` of every URL in the text with `mask`."""
     return re.sub(r"(?<=://)[^/\s]+@", mask, text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or all of them."""
+    """Return a sentence that offers the nearest known word, or all of them."""
     import difflib
 
     known = list(known)

@@ -1,5 +1,5 @@
-"""`ray_launch`, where ported code looks for it."""
+"""Exports `ray_launch` under the import path that code ported from Databricks uses."""
 
-from gpupool.decorators import ray_launch
+from gpupool.api.decorators import ray_launch
 
 __all__ = ["ray_launch"]

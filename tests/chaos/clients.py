@@ -13,6 +13,7 @@ from pathlib import Path
 
 import gpupool as gp
 from gpupool.cli import main as command_line
+from gpupool.protocol.codec import encode
 
 WATCH_SECONDS = 1
 
@@ -126,7 +127,7 @@ class Clients:
             arguments = [*self._witness_address, job.style, job.long_ranks]
             options = {"gpus": job.nodes, "nodes": job.nodes, "retries": job.retries, "torch": False}
             submitted = self.runner.launch("train.py", arguments, **options)
-            tell("head", [submitted.id, submitted.record["head"]])
+            tell("head", [submitted.id, submitted.record.head])
             tell("accepted", submitted.id)
             print("Accepted as", submitted.id)
 
@@ -141,9 +142,9 @@ class Clients:
 
         def work(tell):
             job = self.runner.job(job_id)
-            tell("fetching", job.record)
+            tell("fetching", encode(job.record))
             job.fetch(target)
-            tell("fetching", job.record)
+            tell("fetching", encode(job.record))
 
         return self._start(f"fetch {job_id} to {target}", work)
 
@@ -154,7 +155,7 @@ class Clients:
             _call_and_print_failure(self.runner.wait_ready)
             while True:
                 jobs = _call_and_print_failure(self.runner.jobs)
-                tell("listing", None if jobs is None else [job.record for job in jobs])
+                tell("listing", None if jobs is None else [encode(job.record) for job in jobs])
                 time.sleep(WATCH_SECONDS)
 
         return self._start("watch", work)

@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.contract import account_for
-from gpupool.inventory import Storage
+from gpupool.clouds.provider import account_for
+from gpupool.protocol.inventory import Storage
+from gpupool.runner.nodes import wheels
 from tests.emulators.gcp import USER_TOKEN
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 from tests.support.watchdogs import metadata_server
 
-SAVE_OFTEN = "from gpupool.node import safekeeping; safekeeping.SYNC_SECONDS = safekeeping.RETRY_SECONDS = 0.2"
+SAVE_OFTEN = "from gpupool.node.head import archive; archive.SYNC_SECONDS = archive.RETRY_SECONDS = 0.2"
 
 
 class Credentials:
@@ -24,9 +25,11 @@ class Credentials:
 
 
 @pytest.fixture
-def nodes(gcp, project):
+def nodes(gcp, project, monkeypatch):
     """Two local nodes whose stack has a bucket. `attach` gives a new client, and `objects` is the bucket."""
     gcp.storage.create_bucket({"name": "gpupool-results"})
+    for_a_bucket = wheels.pins("gs")
+    monkeypatch.setattr(wheels, "pins", lambda _: for_a_bucket)
     machines = Machines(project.parent / "machines", "local", gpus=1)
     machines.runner().close()
     inventory = machines.inventory()

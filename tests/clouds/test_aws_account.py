@@ -11,8 +11,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import gpupool as gp
 from gpupool.catalog.prices import current_price
-from gpupool.clouds.aws.refusals import classify
-from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, CloudError, PartlySeen, Unfit, account_for
+from gpupool.clouds.aws.failures import classify
+from gpupool.clouds.errors import CloudError, UnusableOffer
+from gpupool.clouds.provider import account_for
+from gpupool.clouds.scan import IncompleteScan
+from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.placement import place
 from tests.emulators.aws import ACCOUNT
 from tests.support.clouds import policy_allows, stack_of
@@ -26,8 +29,8 @@ def pool_of(**keys):
     return pool
 
 
-def site_of(pool):
-    return pool.groups[0].sites[0]
+def offer_of(pool):
+    return pool.groups[0].offers[0]
 
 
 def launch_error(code, status=400, message="No."):
@@ -54,7 +57,7 @@ def launch(aws, machine_type, stack_id=None, **more):
 
 
 def quotas_of(pool):
-    found = account_for("aws").quotas(pool.spec, site_of(pool), pool.spec.nodes, OURS)
+    found = account_for("aws").quotas(pool.spec, offer_of(pool), pool.spec.nodes, OURS)
     return {quota.name.split()[0]: quota for quota in found}
 
 
@@ -94,7 +97,7 @@ DIED = (
     ids=lambda value: value.rpartition("error")[2][:40],
 )
 def test_an_error_is_read_as_what_to_do_next(error, kind, words):
-    refusal = classify(error, site_of(pool_of()), 2)
+    refusal = classify(error, offer_of(pool_of()), 2)
     assert refusal.kind == kind and words in refusal.reason
 
 
@@ -160,17 +163,17 @@ def test_a_place_that_an_ending_node_holds_in_a_reservation_counts_as_room(aws):
     target = {"CapacityReservationTarget": {"CapacityReservationId": held}}
     node = launch(aws, "g6.xlarge", CapacityReservationSpecification=target)
     pool, account = pool_of(reservation=held), account_for("aws")
-    with pytest.raises(Unfit, match="room for 0"):
-        account.locate(pool.spec, site_of(pool), 1)
+    with pytest.raises(UnusableOffer, match="room for 0"):
+        account.locate(pool.spec, offer_of(pool), 1)
     aws.ec2.ends_slowly = True
     aws.terminate(node)
-    assert account.locate(pool.spec, site_of(pool), 1)[0].zone == "us-east-2a"
+    assert account.locate(pool.spec, offer_of(pool), 1)[0].zone == "us-east-2a"
 
 
 def test_a_reservation_for_another_platform_is_refused(aws):
     pool = pool_of(reservation=aws.ec2.reserve("us-east-2a", "g6.xlarge", 1, instancePlatform="Windows"))
-    with pytest.raises(Unfit, match="is for Windows"):
-        account_for("aws").locate(pool.spec, site_of(pool), 1)
+    with pytest.raises(UnusableOffer, match="is for Windows"):
+        account_for("aws").locate(pool.spec, offer_of(pool), 1)
 
 
 def test_an_ending_nodes_address_is_released_without_waiting_for_it(aws):
@@ -190,7 +193,7 @@ def test_a_search_goes_on_past_a_denied_region_and_says_so(aws):
     node, bucket = launch(aws, "g6.xlarge", OURS), f"gpupool-{OURS}"
     aws.client("s3").create_bucket(Bucket=bucket, CreateBucketConfiguration={"LocationConstraint": "eu-west-2"})
     aws.fail("denied", region="us-west-2")
-    with pytest.raises(PartlySeen, match="instances in us-west-2.*UnauthorizedOperation") as raised:
+    with pytest.raises(IncompleteScan, match="instances in us-west-2.*UnauthorizedOperation") as raised:
         account_for("aws").find(OURS, ["us-west-2", "us-east-2"])
     assert {each.id: each.region for each in raised.value.found} == {node: "us-east-2", bucket: "eu-west-2"}
     assert all(cause.denied for cause in raised.value.causes.values())

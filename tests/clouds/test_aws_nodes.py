@@ -5,7 +5,7 @@ import time
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.contract import account_for
+from gpupool.clouds.provider import account_for
 from tests.emulators.aws_ec2 import TARGET
 from tests.support.clouds import REGIONS, sent, stack_of
 

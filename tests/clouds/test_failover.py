@@ -29,16 +29,16 @@ def test_out_of_stock_moves_on_while_what_had_started_is_still_ending_and_sticks
     (ending,) = aws.ec2.ending()
     assert aws.ec2.cancelled_spot_requests == {f"sir-{ending.id[2:]}"}
     assert "us-east-2c" not in said
-    landed = aws.instances()
-    assert [each.zone for each in landed] == [landed[0].zone] * 2 and landed[0].zone.startswith("us-west-2")
+    located = aws.instances()
+    assert [each.zone for each in located] == [located[0].zone] * 2 and located[0].zone.startswith("us-west-2")
     aws.clear_faults()
     gpupool("pulumi", "up", "--yes", "--skip-preview", "--expect-no-changes")
-    assert [each.id for each in aws.instances()] == [each.id for each in landed]
-    assert aws.ec2.groups[landed[0].raw["Placement.GroupName"]]["strategy"] == "cluster"
+    assert [each.id for each in aws.instances()] == [each.id for each in located]
+    assert aws.ec2.groups[located[0].raw["Placement.GroupName"]]["strategy"] == "cluster"
     aws.finish_ending()
     gpupool("pulumi", "destroy", "--yes", "--skip-preview")
     aws.run_backstops(time.time() + 3600)  # the schedules outlast their nodes, and then delete themselves
-    assert aws.leftovers() == [f"buckets/gpupool-{landed[0].tags['gpupool-id']}"]
+    assert aws.leftovers() == [f"buckets/gpupool-{located[0].tags['gpupool-id']}"]
 
 
 def test_zones_come_before_capacity_kinds_and_running_nodes_never_move(gcp, capfd):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpupool.clouds.contract import account_for
+from gpupool.clouds.provider import account_for
 from gpupool.placement import place
 from tests.emulators.gcp import THROTTLED
 from tests.emulators.gcp_discovery import Refusal
@@ -13,16 +13,16 @@ NEW_ACCOUNT = f"gp-{OURS}-0a1b2c3d@my-project.iam.gserviceaccount.com"
 USERS_ACCOUNT = "trainer@my-project.iam.gserviceaccount.com"
 
 
-def site_of(**pool):
+def offer_of(**pool):
     class Cloud:
         name = "gcp"
 
     (placed,) = place(definition(Cloud, **pool)).pools
-    return placed.spec, placed.groups[0].sites[0]
+    return placed.spec, placed.groups[0].offers[0]
 
 
 def classify(error, **pool):
-    return account_for("gcp").classify(error, site_of(**pool)[1], 2)
+    return account_for("gcp").classify(error, offer_of(**pool)[1], 2)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_quota_error_tells_how_far_failover_must_go(metric, reason, everywhere
 
 
 def quotas(nodes=3, stack_id=None, **pool):
-    return {each.name: each for each in account_for("gcp").quotas(*site_of(**pool), nodes, stack_id)}
+    return {each.name: each for each in account_for("gcp").quotas(*offer_of(**pool), nodes, stack_id)}
 
 
 AROUND = {"INSTANCES": 3, "IN_USE_ADDRESSES": 3, "NETWORKS": 1, "SUBNETWORKS": 1, "FIREWALLS": 2}

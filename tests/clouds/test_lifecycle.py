@@ -8,7 +8,8 @@ import time
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.contract import Unfit, account_for
+from gpupool.clouds.errors import UnusableOffer
+from gpupool.clouds.provider import account_for
 from gpupool.placement import place
 from tests.provision import REPOSITORY
 from tests.support.clouds import check_expiry, definition, sent, stack_of
@@ -191,8 +192,8 @@ def test_a_reservation_is_checked_before_any_node_is_made(cloud):
     }
     for problem, reservation in cases.items():
         (pool,) = place(definition(cloud, nodes=2, regions=[], zones=[zone], reservation=reservation)).pools
-        with pytest.raises(Unfit, match=problem):
-            account_for(cloud.name).locate(pool.spec, pool.groups[0].sites[0], 2)
+        with pytest.raises(UnusableOffer, match=problem):
+            account_for(cloud.name).locate(pool.spec, pool.groups[0].offers[0], 2)
 
     small = cases["has room for 1 more nodes, not 2"]
     with pytest.raises(gp.ProvisionError, match="has room for 1 more"):

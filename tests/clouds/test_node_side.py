@@ -1,22 +1,19 @@
-"""What a cloud node does by itself: its bucket requests, and its watchdog."""
+"""What a cloud node does by itself, through its watchdog."""
 
 import hashlib
-import io
 import json
-import os
 import re
 import subprocess
 import sys
 import time
 
 import pytest
-from botocore.auth import S3SigV4Auth, SigV4Auth
+from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from gpupool.clouds.contract import account_for
-from gpupool.node import bucket, watchdog
-from gpupool.node.lifetime import Lifetime
+from gpupool.node import watchdog
+from gpupool.node.host.lifetime import Lifetime
 from tests.support.processes import wait_for
 from tests.support.watchdogs import metadata_server
 
@@ -29,36 +26,6 @@ def metadata():
     items = {"/latest/api/token": "token"}
     with metadata_server(lambda path: items.get(re.sub("^/(computeMetadata/v1|latest/meta-data)/", "", path))):
         yield items
-
-
-def test_objects_of_any_name_and_size_go_and_come_back(cloud, project, monkeypatch):
-    if cloud.name == "aws":
-        cloud.client("s3").create_bucket(Bucket="results")
-    else:
-        cloud.storage.create_bucket({"name": "results"})
-    monkeypatch.setattr(bucket, "PART_BYTES", 5 << 20)
-    storage = {"url": f"{'s3' if cloud.name == 'aws' else 'gs'}://results/a folder", "region": "us-east-1"}
-    store = bucket.open_bucket(storage, account_for(cloud.name).bucket_credentials)
-    objects = {"empty": b"", "é +&?#%/x": b"odd", "large": os.urandom(11 << 20), **{str(n): b"." for n in range(8)}}
-    for name, content in objects.items():
-        store.put(f"jobs/{name}", io.BytesIO(content))
-    assert sorted(store.names("jobs/")) == sorted(objects)
-    for name, content in objects.items():
-        store.download(f"jobs/{name}", project / "copy")
-        assert (project / "copy").read_bytes() == content
-    store.delete("jobs/empty")
-    assert store.read_json("jobs/empty") is None
-
-
-def test_requests_are_signed_as_botocore_signs_them():
-    keys = {"AccessKeyId": "id", "SecretAccessKey": "secret", "Token": "token"}
-    store = bucket.S3({"url": "s3://results/x", "region": "eu-west-1"}, lambda: keys)
-    url = store._url("é +~/x", uploadId="a b/=", partNumber=1)
-    headers = store._authorize("PUT", url)
-    signature = headers.pop("Authorization").rpartition("Signature=")[2]
-    request, signer = AWSRequest("PUT", url, headers), S3SigV4Auth(Credentials(*keys.values()), "s3", "eu-west-1")
-    request.context["timestamp"] = headers["x-amz-date"]
-    assert signature == signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
 
 
 def test_a_request_with_a_body_is_signed_as_botocore_signs_it():
@@ -99,7 +66,7 @@ def test_a_clouds_notice_reaches_the_agent(tmp_path, metadata, cloud, spot, item
     watchdog.pass_on_notice(tmp_path, cloud, spot)
     leaving = Lifetime(tmp_path).leaving
     if said:
-        assert leaving["kind"] == "preempted" and said in leaving["message"]
+        assert leaving.kind == "preempted" and said in leaving.message
     else:
         assert leaving is None
 

@@ -14,6 +14,7 @@ import gpupool as gp
 from tests.support.clouds import REGIONS, stack_of
 from tests.support.commands import gpupool
 from tests.support.fleet import Fleet
+from tests.support.pools import change_limits
 from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.long
@@ -53,7 +54,7 @@ with gp.attach("lab"):
 def set_idle_timeout(runner, seconds):
     """Short enough to wait for, from the moment at which a slow machine can no longer trip over it."""
     for node in runner.nodes:
-        runner.door(node.name).ask("limits", idle_seconds=seconds, in_use=True)
+        change_limits(runner.agent(node.name), idle_seconds=seconds, in_use=True)
 
 
 def test_from_up_to_an_empty_cloud(cloud, project):
@@ -89,6 +90,8 @@ def test_from_up_to_an_empty_cloud(cloud, project):
     assert job.result() == [(1.5, []), (1.5, [])]
     assert job.logs().count("training") == 2
     assert json.loads(gpupool("status", "lab", "--json").stdout)["spent_usd"] > status["spent_usd"]
+    told = {(each["kind"], each["detail"]) for each in json.loads(gpupool("events", "lab", "--json").stdout)}
+    assert ("leaving", "ended, because it was idle") in told
     gpupool("down", "lab", "--yes")
     assert [path.read_text() for path in project.glob(f"gpupool_runs/{job.id}/rank *")] == ["ubuntu"] * 2
     assert cloud.leftovers() == []

@@ -6,8 +6,8 @@ import pytest
 
 import gpupool as gp
 from gpupool.placement import place
-from gpupool.stack.outcome import Outcome
-from gpupool.stack.reruns import Reruns
+from gpupool.stack.engine.outcome import Outcome
+from gpupool.stack.engine.reruns import Reruns
 
 THROTTLED = "creating EC2 VPC: StatusCode: 503, api error RequestLimitExceeded: Request limit exceeded."
 

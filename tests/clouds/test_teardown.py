@@ -8,15 +8,18 @@ import time
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.contract import UNSAVED_TAG, account_for
+from gpupool.clouds.location import Scope
 from gpupool.clouds.owner import owner
+from gpupool.clouds.provider import account_for
 from gpupool.clouds.registry import Receipt
+from gpupool.clouds.tags import UNSAVED_TAG
 from gpupool.stack import recovery, teardown
 from gpupool.stack.accounts import Accounts
-from gpupool.stack.remains import take_census
+from gpupool.stack.journal import JournalEntry
 from gpupool.stack.rescue import Consent, remove_strays, vacate
 from gpupool.stack.spending import spent_by_node
 from gpupool.stack.sweep import why_spared
+from gpupool.stack.tagged import scan_clouds
 from tests.support.clouds import REGIONS, definition
 from tests.support.commands import gpupool
 
@@ -36,6 +39,8 @@ def save_job(cloud, stack_id, **fields):
     record = {
         **{"format": 1, "id": JOB, "name": "train.py", "state": "succeeded", "submitted": 1, "started": 1, "ended": 2},
         **{"head": "train-0", "nodes": ["train-0"], "unfetched": ["result", "output"], "service": False, "ranks": 1},
+        **{"kind": "distributed", "pool": "train", "gpus": 1, "attempt": 1, "snapshot": None},
+        **{"seconds": 1, "usd_per_hour": 1},
         **{"python": None, "resumed": None, "error": None, "retries": 0, "usage": {}, **fields},
     }
     put(cloud, stack_id, f"jobs/{JOB}/output/model.pt", b"weights")
@@ -53,23 +58,23 @@ def leave_bucket(cloud):
     )
 
 
-def remains(cloud):
-    (found,) = take_census([cloud.name], None, REGIONS[cloud.name][:1]).stacks
+def tagged(cloud):
+    (found,) = scan_clouds([cloud.name], None, REGIONS[cloud.name][:1]).stacks
     return found
 
 
 def test_sweep_spares_a_bucket_until_its_results_are_fetched(cloud, project):
     leave_bucket(cloud)
     save_job(cloud, ID)
-    assert "unfetched results of 1 job" in why_spared(remains(cloud), named=True)
-    assert (remains(cloud).runner().job(JOB).fetch() / "model.pt").read_text() == "weights"
-    assert why_spared(remains(cloud), named=False) is None
+    assert "unfetched results of 1 job" in why_spared(tagged(cloud), named=True)
+    assert (tagged(cloud).runner().job(JOB).fetch() / "model.pt").read_text() == "weights"
+    assert why_spared(tagged(cloud), named=False) is None
 
 
 def test_sweep_spares_a_bucket_that_it_cannot_read(gcp, project):
     leave_bucket(gcp)
     gcp.fail("bucket")
-    assert "bucket failed" in why_spared(remains(gcp), named=True)
+    assert "bucket failed" in why_spared(tagged(gcp), named=True)
 
 
 def test_sweep_goes_on_past_a_region_that_is_denied_and_says_so(aws, project):
@@ -81,15 +86,15 @@ def test_sweep_goes_on_past_a_region_that_is_denied_and_says_so(aws, project):
 
 def test_down_passes_over_a_fallback_region_that_is_denied(aws, project, capfd):
     aws.fail("denied", region="us-west-2")
-    assert Accounts(ID, [("aws", "us-east-2")], tried=[("aws", "us-west-2")]).find() == []
+    assert Accounts(ID, [Scope("aws", "us-east-2")], tried=[Scope("aws", "us-west-2")]).find() == []
     assert "Passing over us-west-2" in capfd.readouterr().err
     with pytest.raises(gp.CouldNotLook, match="us-west-2"):
-        Accounts(ID, [("aws", "us-west-2")]).find()
+        Accounts(ID, [Scope("aws", "us-west-2")]).find()
 
 
 def test_down_waits_for_a_bucket_that_is_still_listed_after_its_deletion(gcp, project):
     leave_bucket(gcp)
-    stack, (bucket,), listings = remains(gcp), gcp.storage.buckets.values(), []
+    stack, (bucket,), listings = tagged(gcp), gcp.storage.buckets.values(), []
 
     def lag(request):
         if request.action == "storage.buckets.list" and bucket["name"] not in gcp.storage.objects:
@@ -97,7 +102,7 @@ def test_down_waits_for_a_bucket_that_is_still_listed_after_its_deletion(gcp, pr
             gcp.storage.buckets = {bucket["name"]: bucket} if len(listings) < 3 else {}
 
     gcp.on_request = lag
-    teardown.down_remains(stack, Consent.NOTHING)
+    teardown.down_tagged(stack, Consent.NOTHING)
     assert len(listings) == 3
 
 
@@ -146,7 +151,7 @@ def test_a_stack_whose_nodes_and_bucket_cannot_be_reached(gcp, project, monkeypa
     gcp.terminate(first.id)
     assert json.loads(gpupool("status", "lab", "--json", code=1).stdout)["spent_usd"] > spent > 0
 
-    account_for("gcp").stop([each for each in remains(gcp).found if each.id == second.id])
+    account_for("gcp").stop([each for each in tagged(gcp).found if each.id == second.id])
     assert UNSAVED_TAG in gcp.instances()[0].tags
     with pytest.raises(gp.CouldNotLook, match="is stopped, and its disk may have the only copy"):
         vacate(gp.attach("lab").inventory, [second.id.rpartition(f"{stack_id}-")[2]], force=False)
@@ -172,17 +177,17 @@ def test_recovery_leaves_alone_what_a_colleague_makes_meanwhile(gcp, project, mo
         tags = json.dumps({"gpupool-id": ID})
         gcp.compute.insert("projects/my-project/global/networks", {"name": name, "description": tags})
 
-    def refresh_and_lose_the_lock(*arguments):
-        outcome = refresh(*arguments)
+    def refresh_and_lose_the_lock():
+        outcome = refresh()
         make_network("colleagues")
         return outcome
 
     make_network("left-by-the-crash")
-    refresh = stack.engine.run
-    monkeypatch.setattr(stack.engine, "run", refresh_and_lose_the_lock)
-    with recovery.exclusive(stack.engine) as note:
-        note.write(id=ID, places=[["gcp", "my-project"]])
-        recovery.tidy(note)
+    refresh = stack.engine.refresh
+    monkeypatch.setattr(stack.engine, "refresh", refresh_and_lose_the_lock)
+    with recovery.exclusive(stack.engine) as journal:
+        journal.entry = JournalEntry(id=ID, places=[Scope("gcp", "my-project")])
+        recovery.tidy(journal)
     assert gcp.leftovers() == ["projects/my-project/global/networks/colleagues"]
 
 
@@ -190,5 +195,5 @@ def test_recovery_never_takes_a_bucket_with_results_for_a_stray(gcp, project):
     leave_bucket(gcp)
     save_job(gcp, ID)
     with pytest.raises(gp.ProvisionError, match="holds the unfetched results of 1 job"):
-        remove_strays(ID, remains(gcp).found)
+        remove_strays(ID, tagged(gcp).found)
     assert gcp.leftovers() == [f"buckets/gpupool-{ID}"]

@@ -7,11 +7,11 @@ import subprocess
 import pytest
 
 import gpupool as gp
-from gpupool.doctor.live import TTL_SECONDS, Trial, trial_of
+from gpupool.doctor.live import TTL_SECONDS, LiveCheck, trial_of
 from gpupool.doctor.node_checks import NodeChecks
 from gpupool.doctor.results import attempt
 from gpupool.placement import place
-from gpupool.stack.project import init
+from gpupool.stack.engine.project import init
 from tests.provision import REPOSITORY
 from tests.support.cards import DRIVER_MISMATCH, show_cards
 from tests.support.clouds import definition, emulated
@@ -45,7 +45,7 @@ def test_a_reservation_that_a_trial_makes_ends_with_it():
 def test_a_trial_shares_neither_name_nor_state_with_the_users_stack(project):
     init(project)
     own = gp.Stack("local")
-    first, second = Trial(own.spec).stack, Trial(own.spec).stack
+    first, second = LiveCheck(own.spec).stack, LiveCheck(own.spec).stack
     assert len({own.name, first.name, second.name}) == 3
     assert first.engine.project.folder != own.engine.project.folder
 

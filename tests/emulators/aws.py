@@ -279,6 +279,8 @@ class Aws(Emulator):
         environ = {**environ, "wsgi.input": io.BytesIO(content), "CONTENT_LENGTH": str(len(content))}
         environ.pop("werkzeug.request", None)
         environ.pop("HTTP_TRANSFER_ENCODING", None)
+        # An S3 key may hold a newline, which moto's routes do not match.
+        environ["PATH_INFO"] = environ["PATH_INFO"].replace("\n", "%0A")
         body, status, headers = run_wsgi_app(self.moto, environ, buffered=True)
         response = Response(b"".join(body), status, headers)
         if response.status_code == 500:

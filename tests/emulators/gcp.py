@@ -6,7 +6,7 @@ import threading
 import traceback
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tests.emulators import Emulator, Instance, Request, plugin_environment
 from tests.emulators.gcp_compute import Compute
@@ -14,6 +14,7 @@ from tests.emulators.gcp_discovery import Refusal, Violation, api
 from tests.emulators.gcp_iam import Iam
 from tests.emulators.gcp_rules import last, path_of
 from tests.emulators.gcp_storage import Storage
+from tests.emulators.gcp_xml import JSON_PATHS, XmlReply, XmlStorage, action_of, refusal_reply
 
 PROJECT = "my-project"
 USER_TOKEN = "test"
@@ -40,6 +41,7 @@ class Gcp(Emulator):
         self.iam = Iam()
         self.compute = Compute(self.strikes, self.iam)
         self.storage = Storage(self.iam)
+        self.xml_storage = XmlStorage(self.storage)
         self.violations = []
         """Requests that do not fit the published API, and faults of the emulator itself."""
         self._lock = threading.RLock()
@@ -133,6 +135,8 @@ class Gcp(Emulator):
         return sorted(self._listing() - self._given)
 
     def serve(self, verb, url, token, content):
+        if not url.path.startswith(JSON_PATHS):
+            return self._serve_xml(verb, url, token, content)
         service, name = self._service(url.path)
         method, values = api(name).route(verb, url.path)
         query = dict(parse_qsl(url.query))
@@ -153,6 +157,23 @@ class Gcp(Emulator):
             if request.action == "compute.instances.insert":
                 self._inserts[f"{path_of(url.path)}/{body['name']}"] = body
             return copy.deepcopy(service.handle(request))
+
+    def _serve_xml(self, verb, url, token, content):
+        bucket, _, key = map(unquote, url.path[1:].partition("/"))
+        query = dict(parse_qsl(url.query, keep_blank_values=True))
+        values = {"bucket": bucket, "object": key}
+        request = GoogleRequest(action_of(verb, key, query), None, None, url.path, values, query, content)
+        try:
+            self.record(request)
+            with self._lock:
+                self._authorize(token, request)
+                if self.strikes("bucket"):
+                    raise Refusal(503, "backendError", "The service is unavailable.")
+                return self.xml_storage.handle(verb, request)
+        except Violation:
+            raise
+        except Refusal as refusal:
+            return refusal_reply(refusal)
 
     def _service(self, path):
         if path.startswith("/compute/"):
@@ -202,10 +223,18 @@ class _Handler(BaseHTTPRequestHandler):
         except Exception:
             cloud.violations.append(traceback.format_exc())
             status, reply = 400, Violation(cloud.violations[-1]).body
+        if isinstance(reply, XmlReply):
+            self._send(reply.status, reply.headers, reply.content)
+            return
         is_media = isinstance(reply, bytes)
         payload = reply if is_media else b"" if reply is None else json.dumps(reply).encode()
-        self.send_response(204 if reply is None else status)
-        self.send_header("Content-Type", "application/octet-stream" if is_media else "application/json")
+        kind = "application/octet-stream" if is_media else "application/json"
+        self._send(204 if reply is None else status, {"Content-Type": kind}, payload)
+
+    def _send(self, status, headers, payload):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(payload)))
         self.end_headers()
         self.wfile.write(payload)

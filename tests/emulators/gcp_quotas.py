@@ -2,7 +2,7 @@
 
 import collections
 
-from gpupool import catalog
+from gpupool.catalog.gcp import KIND
 from tests.emulators.gcp_discovery import api, not_found
 from tests.emulators.gcp_rules import last
 
@@ -36,7 +36,7 @@ class Quotas:
 
     def _machines(self, shape, count, spot):
         name = last(shape["machineType"])
-        known = next((each for each in catalog.machines("gcp") if each.name == name), None)
+        known = next((each for each in KIND.machines() if each.name == name), None)
         cards = [
             (last(each["acceleratorType"]), each["acceleratorCount"]) for each in shape.get("guestAccelerators", [])
         ]

@@ -70,30 +70,40 @@ class Storage:
             self.buckets[name].update(request.body)
         return self.buckets[name]
 
+    def store(self, bucket, name, content):
+        self.objects[bucket][name] = content
+        self.custom_times.pop((bucket, name), None)
+        self._described[bucket, name] = _now()
+
+    def read(self, bucket, name):
+        if name not in self.objects[bucket]:
+            raise not_found(f"{bucket}/{name}")
+        return self.objects[bucket][name]
+
+    def delete(self, bucket, name):
+        del self.objects[bucket][name]
+        self.custom_times.pop((bucket, name), None)
+
     def _object(self, action, bucket, request):
-        objects, query = self.objects[bucket], request.query
+        query = request.query
         if action == "list":
-            return self._list(bucket, query)
+            return self.list(bucket, query)
         if action == "insert":
             if query.get("uploadType") != "media":
                 raise Violation("The emulator takes only uploadType=media")
-            objects[query["name"]] = request.content
-            self.custom_times.pop((bucket, query["name"]), None)
-            self._described[bucket, query["name"]] = _now()
+            self.store(bucket, query["name"], request.content)
             return self._describe(bucket, query["name"])
         name = request.values["object"]
-        if name not in objects:
-            raise not_found(f"{bucket}/{name}")
+        content = self.read(bucket, name)
         if action == "delete":
-            del objects[name]
-            self.custom_times.pop((bucket, name), None)
+            self.delete(bucket, name)
             return None
         if action == "patch" and "customTime" in request.body:
             self.custom_times[bucket, name] = request.body["customTime"]
             return self._describe(bucket, name)
         if action != "get":
             raise Violation(f"The emulator has no {request.action}")
-        return objects[name] if query.get("alt") == "media" else self._describe(bucket, name)
+        return content if query.get("alt") == "media" else self._describe(bucket, name)
 
     def _describe(self, bucket, name):
         content = self.objects[bucket][name]
@@ -106,7 +116,7 @@ class Storage:
             **({"customTime": self.custom_times[bucket, name]} if (bucket, name) in self.custom_times else {}),
         }
 
-    def _list(self, bucket, query):
+    def list(self, bucket, query):
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
         entries = set()
         for name in self.objects[bucket]:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gpupool as gp
-from gpupool.node.cards import survey
+from gpupool.node.host.gpus import survey
 from gpupool.pytorch import Runtime, seed_everything
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU on this machine")
@@ -106,8 +106,8 @@ def test_a_jobs_use_and_memory_are_read(busy_job):
     job, index = busy_job
 
     def busy_readings():
-        readings = [card for sample in job.usage() for card in sample["gpus"]]
-        return [card for card in readings if card["use"] > 50 and card["memory"] >= 4 * GIB]
+        readings = [card for sample in job.usage() for card in sample.gpus]
+        return [card for card in readings if card.use > 50 and card.memory >= 4 * GIB]
 
     assert wait_until(busy_readings, job)[0]["index"] == index
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 import gpupool as gp
-from gpupool.node.wire import Refused
-from gpupool.runner import recipes
-from gpupool.runner.mirror import read_mirror
-from gpupool.runner.packages import local_packages, site_stamps
+from gpupool.protocol.failures import Refused
+from gpupool.runner.packing import recipes
+from gpupool.runner.packing.mirror import read_mirror
+from gpupool.runner.packing.packages import local_packages, site_stamps
 from tests.support.commands import run
 from tests.support.containers import serving
 from tests.support.packages import (

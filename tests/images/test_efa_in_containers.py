@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpupool.node import efa
-from gpupool.node.environments import Build
+from gpupool.node.host.environments import efa
+from gpupool.node.host.environments.manager import Build
 from tests.support.commands import run
 from tests.support.containers import BASE, inside, serving, use_podman
 from tests.support.efa import library, make_installer

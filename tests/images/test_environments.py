@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from gpupool.runner.mirror import read_mirror
 from tests.provision import REPOSITORY
 from tests.provision.conda import CHANNEL
 from tests.provision.wheels import WHEELS
+from tests.support.bare_hosts import bare_path
 from tests.support.commands import run
 from tests.support.containers import BASE, serving, use_podman
 from tests.support.packages import forget_index_settings, source_files, write_files
@@ -27,22 +27,14 @@ PASSWORD = "correct-horse-battery"
 @pytest.fixture
 def host(project, monkeypatch):
     """An SSH host that has uv and a bare Python, and an index that wants a password."""
-    tools, index = project.parent / "tools", project.parent / "index"
+    index = project.parent / "index"
     forget_index_settings(monkeypatch)
-    tools.mkdir()
-    (tools / "uv").symlink_to(shutil.which("uv"))
-    (tools / "python{}.{}".format(*sys.version_info)).symlink_to(os.path.realpath(sys.executable))
     for wheel in WHEELS.glob("*.whl"):
         folder = index / wheel.name.split("-")[0].lower().replace("_", "-").replace(".", "-")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / wheel.name).symlink_to(wheel)
     machines = Machines(
-        project.parent / "machines",
-        "ssh",
-        nodes=1,
-        python=None,
-        path=f"{tools}:/usr/bin:/bin",
-        variables={"PIP_CONFIG_FILE": os.devnull},
+        project.parent / "machines", "ssh", nodes=1, python=None, path=bare_path(project.parent / "bin")
     )
     with serving(index, "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode()) as (url, machines.asked):
         monkeypatch.setenv("PIP_INDEX_URL", url.replace("//", f"//me:{PASSWORD}@"))
@@ -73,11 +65,11 @@ def test_the_callers_environment_is_mirrored_once(host, project):
     run(sys.executable, "-m", "venv", "--without-pip", caller)
     run("uv", "pip", "install", *offline(project), "--python", caller, "tabulate", "-e", mine, "-e", REPOSITORY)
     (project / "call.py").write_text(
-        "import sys, importlib.metadata as meta, gpupool as gp, gpupool.inventory\n"
+        "import sys, importlib.metadata as meta, gpupool as gp, gpupool.protocol.inventory\n"
         "def look():\n"
         "    import mine, tabulate\n"
         "    return [mine.WORD, meta.version('mine'), tabulate.__version__, sys.version[:4]], sys.prefix\n"
-        "with gp.Runner(gpupool.inventory.Inventory.model_validate_json(sys.argv[1])):\n"
+        "with gp.Runner(gpupool.protocol.inventory.Inventory.model_validate_json(sys.argv[1])):\n"
         "    there, prefix = gp.function(look)()\n"
         "print(there == look()[0], there[0], '/envs/' in prefix)\n"
     )
@@ -122,11 +114,11 @@ def test_named_pip_and_conda_environments_run_jobs_and_a_conda_caller_is_mirrore
     run("uv", "pip", "install", *offline(project), "--python", f"{prefix}/bin/python", "-e", REPOSITORY)
     Path(prefix, "conda-meta", "appnope-1-0.json").write_text('{"name": "appnope", "files": ["lib/site-packages/x"]}')
     (project / "call.py").write_text(
-        "import sys, gpupool as gp, gpupool.inventory\n"
+        "import sys, gpupool as gp, gpupool.protocol.inventory\n"
         "def look():\n"
         "    import os, tabulate, toolz\n"
         "    return toolz.__version__, tabulate.__version__, toolz.__file__, os.getenv('CONDA_PREFIX')\n"
-        "with gp.Runner(gpupool.inventory.Inventory.model_validate_json(sys.argv[1])):\n"
+        "with gp.Runner(gpupool.protocol.inventory.Inventory.model_validate_json(sys.argv[1])):\n"
         "    *versions, file, prefix = gp.function(look)()\n"
         "print(versions == [*look()[:2]], prefix != sys.prefix, file.startswith(prefix))\n"
     )
@@ -161,29 +153,3 @@ def test_a_container_runs_a_function_and_two_ranks_of_ddp(project, monkeypatch):
         assert train.distributed() == [(1.5, "inside", True)] * 2
         assert gp.function(image={"container": "localhost/torch"})(os.path.exists)("/run/.containerenv")
     wait_for(lambda: not run("podman", "ps", "--all", "--quiet").stdout, what="the containers to be removed")
-
-
-def test_a_laptops_own_builds_are_replaced_or_dropped(tmp_path):
-    installed = {
-        "torch 2.13.0+cu126": ["cuda-toolkit[cublas]"],
-        "cuda-toolkit 12.6": ["nvidia-cublas; extra == 'cublas'"],
-        "nvidia-cublas 12.6": [],
-        "nvidia-dali 1.50": [],
-        "appnope 0.1": [],
-        "laptop-helper 1.0": [],
-        "app 1.0": ["laptop-helper; platform_machine != 'x86_64' or sys_platform != 'linux' or os_name == 'none'"],
-    }
-    for described, needs in installed.items():
-        name, version = described.split()
-        (folder := tmp_path / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
-        (folder / "METADATA").write_text(
-            f"Name: {name}\nVersion: {version}\n" + "".join(f"Requires-Dist: {n}\n" for n in needs)
-        )
-    with pytest.MonkeyPatch.context() as patch:
-        from packaging import markers
-
-        laptop = {**markers.default_environment(), "sys_platform": "darwin"}
-        patch.setattr(markers, "default_environment", lambda: dict(laptop))
-        mirror = read_mirror(((str(tmp_path), 0),), str(tmp_path))
-    assert mirror.requirements == ["app==1.0", "nvidia-dali==1.50", "torch==2.13.0"]
-    assert [note.split()[0] for note in mirror.notes] == ["appnope", "laptop-helper"]

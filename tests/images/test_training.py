@@ -1,6 +1,5 @@
 """A training script that knows nothing of gpupool, on untidy hosts that build the caller's environment."""
 
-import os
 import shutil
 import sys
 import sysconfig
@@ -10,6 +9,7 @@ import pytest
 
 from tests.provision import REPOSITORY
 from tests.provision.wheels import TRAINING_PACKAGES, TRAINING_WHEELS
+from tests.support.bare_hosts import bare_path
 from tests.support.commands import run
 from tests.support.packages import forget_index_settings
 from tests.support.pools import Machines
@@ -41,8 +41,8 @@ print(f"rank {trainer.global_rank} of {trainer.world_size} learnt {model.layer.w
 SUBMIT = """
 import sys
 import gpupool as gp
-from gpupool.inventory import Inventory
-from gpupool.options import Options
+from gpupool.protocol.inventory import Inventory
+from gpupool.runner.options import Options
 
 with gp.Runner(Inventory.model_validate_json(sys.argv[1])) as runner:
     job = runner.submit_command(["train.py"], False, Options(gpus=2), detached=False)
@@ -54,7 +54,8 @@ with gp.Runner(Inventory.model_validate_json(sys.argv[1])) as runner:
 def trainers_python(folder):
     """An environment that holds Lightning and torch. It can import gpupool too, from where a mirror does not look."""
     run("uv", "venv", "--python", sys.executable, folder)
-    (tools := folder / "site-packages-of-tests").symlink_to(sysconfig.get_path("purelib"))
+    tools = folder / "site-packages-of-tests"
+    tools.symlink_to(sysconfig.get_path("purelib"))
     (site,) = folder.glob("lib/*/site-packages")
     (site / "more.pth").write_text(f"{TRAINING_PACKAGES}\n{tools}\n{REPOSITORY / 'src'}\n")
     return folder / "bin" / "python"
@@ -65,12 +66,9 @@ def test_a_lightning_script_trains_on_two_hosts_and_its_checkpoint_comes_home(pr
     forget_index_settings(monkeypatch)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(TRAINING_WHEELS))
-    (tools := project.parent / "tools").mkdir()
-    (tools / "uv").symlink_to(shutil.which("uv"))
-    (tools / "python{}.{}".format(*sys.version_info)).symlink_to(os.path.realpath(sys.executable))
     (project / "train.py").write_text(TRAIN)
-    host = {"path": f"{tools}:/usr/bin:/bin", "variables": {"PIP_CONFIG_FILE": os.devnull}}
-    machines = Machines(project.parent / "machines", "ssh", nodes=2, gpus=1, python=None, **host)
+    path = bare_path(project.parent / "tools")
+    machines = Machines(project.parent / "machines", "ssh", nodes=2, gpus=1, python=None, path=path)
     try:
         python = trainers_python(project.parent / "caller")
         said = run(python, "-c", SUBMIT, machines.inventory().model_dump_json(), "results").stdout

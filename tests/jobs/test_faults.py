@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from gpupool.node import jobs
-from gpupool.node.files import read_json, write_json
+from gpupool.node.head import job_store
+from gpupool.protocol.rpc import GetNodeRecords
+from gpupool.util.files import read_json, write_json
 from tests.support import soak
 from tests.support.pools import Machines
 from tests.support.processes import alive, wait_for
@@ -154,7 +155,7 @@ def test_a_rebooted_head_retries_what_it_may_and_keeps_its_queue(machines, signa
         started(retried, 1)
         machines.reboot(0)
         (signals / "go").touch()
-        assert (retried.wait(), retried.record["attempt"]) == ("succeeded", 2)
+        assert (retried.wait(), retried.record.attempt) == ("succeeded", 2)
 
 
 def test_a_job_whose_head_is_gone_is_lost_and_the_next_client_goes_on(machines, signals, capfd):
@@ -195,7 +196,7 @@ def test_a_fault_of_the_nodes_own_is_a_failure_and_not_a_success(project):
     with machines.runner() as runner:
         first = runner.launch("script.py", gpus=1, torch=False)
         first.result()
-        (machines.root(0) / "blobs" / first.record["snapshot"]).write_text("damaged")
+        (machines.root(0) / "blobs" / first.record.snapshot).write_text("damaged")
         with pytest.raises(gp.JobError, match="(?s)main-0 met a fault in gpupool.*JSONDecodeError"):
             runner.launch("script.py", torch=False).result()
 
@@ -206,7 +207,7 @@ def test_pruning_takes_old_jobs_that_were_fetched_and_no_others(machines):
         assert (old.result(), unfetched.wait(), recent.result()) == (1, "succeeded", 3)
         for job in (old, unfetched):
             path = machines.root(0) / "jobs" / job.id / "record.json"
-            write_json(path, {**read_json(path), "ended": time.time() - jobs.KEEP_SECONDS - 1})
+            write_json(path, {**read_json(path), "ended": time.time() - job_store.KEEP_SECONDS - 1})
         stale = machines.root(0) / "blobs" / ("0" * 32)
         stale.touch()
         os.utime(stale, (0, 0))
@@ -220,7 +221,7 @@ def test_an_idle_agent_makes_way_for_a_new_release_and_a_busy_one_does_not(machi
         job = resumable.submit(signals / "go")
         started(job, 1)
     old = machines.agent(0).pid
-    monkeypatch.setattr("gpupool.runner.program.digest", lambda: "next-release")
+    monkeypatch.setattr("gpupool.runner.nodes.program.digest", lambda: "next-release")
     with machines.runner(1) as runner:
         (signals / "go").touch()
         assert (runner.job(job.id).wait(), machines.agent(0).pid) == ("succeeded", old)
@@ -238,18 +239,18 @@ def test_a_host_whose_key_is_unknown_is_not_entered(project):
 
 
 def test_a_node_answers_only_those_who_hold_the_link_key(project):
-    from gpupool.keys import new_link_key
-    from gpupool.node.members import connect_peer, tls_context
-    from gpupool.node.wire import LinkLost
+    from gpupool.node.peers import connect_peer, tls_context
+    from gpupool.protocol.wire import LinkLost
+    from gpupool.util.keys import new_link_key
 
     machines = Machines(project.parent / "machines", "local")
-    port = machines.runner().door(1).facts["port"]
+    port = machines.runner().agent(1).facts.port
     (project / "other.pem").write_text(new_link_key())
     own, other = (tls_context(key, server=False) for key in (machines.root(0) / "link.pem", project / "other.pem"))
     other.load_verify_locations(machines.root(0) / "link.pem")
-    assert connect_peer("127.0.0.1", port, own).ask("known") == {"own": [], "copies": [], "corrupt": []}
+    assert connect_peer("127.0.0.1", port, own).ask(GetNodeRecords()).own == []
     with pytest.raises(LinkLost):
-        connect_peer("127.0.0.1", port, other).ask("known")
+        connect_peer("127.0.0.1", port, other).ask(GetNodeRecords())
 
 
 def test_a_queued_job_starts_with_no_client_attached(machines, signals):
@@ -269,8 +270,8 @@ def test_a_job_that_a_stand_in_head_holds_runs_once_the_first_head_is_replaced(p
     machines = Machines(project.parent / "machines", "local", gpus=1)
     with machines.runner() as runner:
         # As after the loss of the first node: the second is head, and its job waits for two.
-        runner.groups[0].doors.reverse()
-        runner.groups[0].depose()
+        runner.groups[0].agents.reverse()
+        runner.groups[0].forget_head()
         job = resumable.options(gpus=2, retries=1).submit(signals / "go")
         started(job, 2)
         machines.lose(0)

@@ -16,7 +16,8 @@ import pytest
 
 import gpupool as gp
 from gpupool.clouds.retirement import LET_HOSTS_GO, retire
-from gpupool.ssh import command_line
+from gpupool.protocol.rpc import GetLimits
+from gpupool.runner.nodes.ssh import command_line
 from tests.support.commands import run
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
@@ -52,12 +53,12 @@ def use_and_retire(machines):
     """Every way in which gpupool runs ssh: a job, a tunnel each way, a command, and the node's removal."""
     with machines.runner() as runner, socket.create_server(("127.0.0.1", 0)) as server:
         assert gp.function(abs)(-1) == 1
-        door = runner.door()
-        round_trip = door.forward(door.reverse(*server.getsockname()))
+        agent = runner.agent()
+        round_trip = agent.forward(agent.reverse(*server.getsockname()))
         with socket.create_connection(("127.0.0.1", round_trip)) as client, server.accept()[0] as accepted:
             accepted.sendall(b"there and back")
             assert client.recv(100) == b"there and back"
-        assert subprocess.check_output(door.shell(["echo", "ran"]), stdin=subprocess.DEVNULL).endswith(b"ran\n")
+        assert subprocess.check_output(agent.shell(["echo", "ran"]), stdin=subprocess.DEVNULL).endswith(b"ran\n")
         runner.close()
     agent = machines.agent(0)
     retire(runner.nodes[0].model_dump() | machines.access)
@@ -136,7 +137,7 @@ def test_a_login_that_prints_anything_and_never_stops(project):
 def test_a_login_that_hangs_is_given_up(project, monkeypatch, capfd):
     machines = one_host(project, shell="bash")
     (machines.hosts[0].home / ".bashrc").write_text("while echo Mounting your home; do sleep 0.1; done")
-    monkeypatch.setattr("gpupool.session.LOGIN_SECONDS", 0.5)
+    monkeypatch.setattr("gpupool.runner.nodes.session.LOGIN_SECONDS", 0.5)
     with pytest.raises(gp.NodeError, match="main-0 .* gave no answer in 0.5 s. Check that `ssh` runs a command"):
         machines.runner()
     with pytest.raises(gp.CouldNotLook, match="gave no answer.*--discard"):
@@ -168,12 +169,12 @@ def test_an_agent_is_started_and_found_whether_or_not_tmp_can_be_written(project
 
 def test_tunnels_come_back_on_their_ports_after_a_cut(project):
     machines = one_host(project)
-    door = machines.runner().door()
-    port = door.forward(door.reverse("127.0.0.1", machines.hosts[0].port))
+    agent = machines.runner().agent()
+    port = agent.forward(agent.reverse("127.0.0.1", machines.hosts[0].port))
     with pytest.raises(gp.NodeError, match=f"Port {port} here cannot be used: Address already in use"):
-        door.forward(1, port)
+        agent.forward(1, port)
     assert machines.hosts[0].cut_connections()
-    door.ask("limits")
+    agent.ask(GetLimits())
     assert socket.create_connection(("127.0.0.1", port)).recv(4) == b"SSH-"
 
 
@@ -184,7 +185,7 @@ def test_words_reach_a_program_as_they_are(shell):
 
 
 def test_one_word_is_a_line_for_the_nodes_shell(pool):
-    said = run(*pool.door().shell(["cd /usr; pwd; echo a!b 'c!d' | cat; test 1 != 2 && exit 3"]), code=3).stdout
+    said = run(*pool.agent().shell(["cd /usr; pwd; echo a!b 'c!d' | cat; test 1 != 2 && exit 3"]), code=3).stdout
     assert said.removeprefix(f"{GREETING}\n") == "/usr\na!b c!d\n"
 
 
@@ -211,7 +212,7 @@ def test_forked_clients_get_their_own_answers_although_a_lock_was_held(pool):
     held, forked = threading.Event(), threading.Event()
 
     def hold():
-        with pool.door()._lock:
+        with pool.agent()._lock:
             held.set()
             forked.wait()
 
@@ -226,8 +227,8 @@ def test_forked_clients_get_their_own_answers_although_a_lock_was_held(pool):
 
 def test_a_forked_child_holds_none_of_its_parents_sockets(machines):
     before = sockets_of("self")
-    door = machines.runner(1).door()
-    door.forward(1)
+    agent = machines.runner(1).agent()
+    agent.forward(1)
     opened = sockets_of("self") - before
     with multiprocessing.get_context("fork").Pool(1) as child:
         assert opened and not opened & child.apply(sockets_of, ["self"])

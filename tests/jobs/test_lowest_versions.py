@@ -19,6 +19,11 @@ def versions():
     import importlib.metadata as metadata
     return ["{}.{}".format(*sys.version_info), metadata.version("torch"), metadata.version("ray")]
 
+@gp.function
+def warm_start_problems():
+    from gpupool.node.compat import ray, torch
+    return [torch.warm_start_problem(), ray.warm_start_problem()]
+
 @gp.distributed(gpus=2)
 def train():
     import torch
@@ -36,7 +41,8 @@ def square():
 
 with gp.Stack("lab.yaml"):
     gradients = [each.item() for each in train.distributed()]
-    print(json.dumps({"function": versions(), "ddp": gradients, "ray": square.distributed()}))
+    found = {"function": versions(), "problems": warm_start_problems(), "ddp": gradients, "ray": square.distributed()}
+    print(json.dumps(found))
 """
 
 
@@ -63,9 +69,19 @@ def test_a_function_runs_on_exactly_the_declared_versions(results):
     assert results["function"] == [python, f"{torch}.0", f"{ray}.0"]
 
 
+def test_torch_and_ray_start_warm(results):
+    assert results["problems"] == [None, None]
+
+
 def test_ddp_averages_over_two_hosts(results):
     assert results["ddp"] == [1.5, 1.5]
 
 
 def test_ray_spans_two_hosts(results):
     assert results["ray"] == [9, 2]
+
+
+def test_the_command_line_makes_a_plan(project):
+    env = {**os.environ, "PYTHONPATH": str(REPOSITORY / "src")}
+    definition = REPOSITORY / "stacks" / "aws-t4.yaml"
+    assert "g4dn" in run(lowest.PYTHON, "-m", "gpupool", "plan", definition, "--offline", env=env).stdout

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 import gpupool as gp
-from gpupool.inventory import Inventory
-from gpupool.node.environments import Environment
+from gpupool.node.host.environments.manager import Environment
+from gpupool.node.host.starter import _in_container
 from gpupool.node.job import connections
 from gpupool.node.job.store_proxy import STORE_ADDRESS
-from gpupool.node.starter import _in_container
+from gpupool.protocol.inventory import Inventory
 from gpupool.spec.cluster import split_address
 from tests.support.commands import run
 from tests.support.lan import lan
@@ -71,14 +71,27 @@ def test_only_the_jobs_own_processes_can_write_to_its_store(pool, signals):
         (socket.AF_INET6, "::1", "::1"),
     ],
 )
-@pytest.mark.parametrize("look_up", [connections._ask_kernel, connections._search_tables])
-def test_a_connection_is_traced_to_its_socket(look_up, family, listener, target):
+@pytest.mark.parametrize("kernel_answers", [True, False])
+def test_a_connection_is_ours_only_in_a_descendants_hands(monkeypatch, kernel_answers, family, listener, target):
+    if kernel_answers:
+        monkeypatch.delattr(connections, "_owner")
+    else:
+        monkeypatch.setattr(connections, "NETLINK_SOCK_DIAG", 31)  # a protocol that no kernel has
     server = socket.create_server((listener, 0), family=socket.AF_INET6 if ":" in listener else socket.AF_INET)
     with server, socket.socket(family) as client:
         client.connect((target, server.getsockname()[1]))
-        source = server.accept()[1][:2]
-        assert look_up(source, server.getsockname()[:2]) == os.fstat(client.fileno()).st_ino
-        assert look_up(server.getsockname()[:2], (listener, 9)) == 0
+        accepted, source = server.accept()
+        ends = source[:2], server.getsockname()[:2]
+        assert not connections.is_ours(*ends)
+        with accepted, subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[client.fileno()]):
+            client.close()
+            assert connections.is_ours(*ends)
+
+
+def test_a_descendants_listening_socket_is_no_connection():
+    server = socket.create_server(("127.0.0.1", 0))
+    with server, subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[server.fileno()]):
+        assert not connections.is_ours(server.getsockname(), ("127.0.0.1", 9))
 
 
 @pytest.mark.parametrize("address", ["198.51.100.1", "2001:db8::1"])
@@ -155,6 +168,7 @@ class TestWithoutLinuxsHelp:
         (project.parent / "site").mkdir()
         (project.parent / "site" / "sitecustomize.py").write_text(
             "from gpupool.node.job import processes\nprocesses.LINUX, processes._prctl = False, lambda *_: 0\n"
+            "processes._KERNEL_LISTS_CHILDREN = False\n"
         )
         with Machines(project.parent / "machines", "local", nodes=1).runner():
             yield gp.function(env={"PYTHONPATH": project.parent / "site"})
@@ -164,4 +178,4 @@ class TestWithoutLinuxsHelp:
         wait_for(lambda: not alive(child), 30)
 
     def test_a_functions_rank_is_a_new_interpreter(self, function):
-        assert b"main_afresh" in function(lambda: Path("/proc/self/cmdline").read_bytes())()
+        assert b"main_from_arguments" in function(lambda: Path("/proc/self/cmdline").read_bytes())()

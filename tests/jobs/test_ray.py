@@ -2,10 +2,11 @@
 
 import os
 
+import psutil
 import pytest
 
 import gpupool as gp
-from gpupool.node.hardware import cpu_count
+from gpupool.util.hardware import cpu_count
 from tests.support.pools import Machines
 
 
@@ -26,6 +27,7 @@ def drive():
     seen["effect"] = ray.get_runtime_context().namespace, ray.get(colour)
     seen["late"] = refusal(namespace="other")
     seen["cpus"] = ray.cluster_resources()["CPU"]
+    seen["commands"] = [child.cmdline() for child in psutil.Process().children()]
     return seen
 
 
@@ -55,3 +57,7 @@ def test_arguments_that_come_too_late_are_refused_by_name(seen):
 
 def test_half_the_slots_have_half_the_cpus(seen):
     assert seen["cpus"] == max(round(cpu_count() / 2), 1)
+
+
+def test_a_known_ray_starts_with_no_ray_start(seen):
+    assert any("raylet/raylet" in " ".join(command) for command in seen["commands"])

@@ -1,6 +1,5 @@
 """What a node stores and shows of a job: on the disk before it is acknowledged, with no secret, and as plain text."""
 
-import base64
 import contextlib
 import os
 import time
@@ -8,15 +7,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import gpupool as gp
 from gpupool.cli.common import print_table
-from gpupool.node.files import listing
-from gpupool.node.folders import STDOUT, log_entry, take_entries
-from gpupool.node.masking import Masker
-from gpupool.terminal import printable
+from gpupool.util.files import listing
+from gpupool.util.terminal import printable
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -49,20 +44,6 @@ def test_a_secret_is_masked_wherever_a_job_puts_it(pool, project, monkeypatch):
         assert [name for name in listing(folder) if b"Zq8" in (folder / name).read_bytes()] == []
 
 
-@given(st.lists(st.integers(0, 60), max_size=6))
-def test_a_secret_is_masked_however_its_writes_are_split(cuts):
-    text, masker = f"a {SECRET}{SECRET} b hf_ and hf".encode(), Masker([SECRET])
-    ends = [0, *sorted(cuts), len(text)]
-    pieces = [log_entry(0, STDOUT, text[start:end]) for start, end in zip(ends, ends[1:], strict=False)]
-    log = b"".join(masker.mask_event({"body": piece})["body"] for piece in pieces) + masker.rest_of_log()
-    assert b"".join(data for *_, data in take_entries(bytearray(log))) == text.replace(SECRET.encode(), b"*" * 15)
-
-
-def test_a_secret_that_a_message_cuts_short_is_masked():
-    event = {"message": f"raised {SECRET[:9]}", "exception": base64.b64encode(b"")}
-    assert Masker([SECRET]).mask_event(event)["message"] == "raised *********"
-
-
 @pytest.mark.parametrize(
     ("name", "shown"), [("\x1b]0;title\x07.py", r"\x1b]0;title\x07.py"), (os.fsdecode(b"caf\xe9.py"), r"caf\xe9.py")]
 )
@@ -71,7 +52,7 @@ def test_a_jobs_name_stays_text(one, project, capfd, name, shown):
     with one.runner() as runner:
         job = runner.launch(name, gpus=1, torch=False)
         error = pytest.raises(gp.JobError, job.attend).value
-        print_table(["NAME"], [[job.record["name"]]])
+        print_table(["NAME"], [[job.record.name]])
         texts = [*capfd.readouterr(), str(error), repr(job), job.report().read_text(), job._repr_html_()]
     assert all(shown in text and printable(text, keep="\n") == text for text in texts)
 
@@ -134,18 +115,20 @@ def test_what_is_acknowledged_has_been_synced_to_the_disk(one, signals):
 
     with one.runner():
         job = save.submit()
-        folder, snapshot = one.root(0) / "jobs" / job.id, one.root(0) / "blobs" / job.record["snapshot"]
+        folder, snapshot = one.root(0) / "jobs" / job.id, one.root(0) / "blobs" / job.record.snapshot
         assert not unsynced(folder.parent, folder, folder / "request.json", folder / "call", snapshot)
         (signals / "go").touch()
         job.wait()
         assert not unsynced(*(folder / name for name in ("record.json", "results/0", "output", "output/model.pt")))
 
 
-@pytest.mark.parametrize("method", ["Attempt.run", "Attempt._earliest", "Head._consider", "Head._conclude"])
+@pytest.mark.parametrize(
+    "method", ["attempt.Attempt.run", "attempt.Attempt._earliest", "head.price_of", "queue._conclude", "head.ended"]
+)
 def test_a_fault_of_the_heads_own_fails_the_job_is_logged_and_frees_the_pool(one, method):
-    owner, name = method.split(".")
+    owner, _, name = method.rpartition(".")
     patch = f"""
-from gpupool.node.head import {owner}
+from gpupool.node.head import attempt, head, queue
 sound = {owner}.{name}
 def once(*arguments):
     {owner}.{name} = sound

@@ -12,8 +12,8 @@ import pytest
 
 import gpupool as gp
 from gpupool.node.bootstrap import answers
-from gpupool.node.members import connect_socket
-from gpupool.node.wire import Links
+from gpupool.protocol.rpc import Cancel, GetNodeRecords
+from gpupool.protocol.wire import LinkPool, connect_socket
 from tests.support.pools import Machines
 from tests.support.processes import kill_under, wait_for
 
@@ -42,7 +42,7 @@ def stubborn():
 
 
 def under_way(job):
-    wait_for(lambda: job.logs().count("waiting") == job.record["ranks"])
+    wait_for(lambda: job.logs().count("waiting") == job.record.ranks)
     return job
 
 
@@ -60,7 +60,7 @@ def test_a_job_survives_a_head_that_is_killed_before_any_one_change_to_its_folde
             job = gp.function(retries=1)(abs).submit(-change)
             assert job.result() == change
             assert len(runner.jobs()) == change + 1
-        attempts.add(job.record["attempt"])
+        attempts.add(job.record.attempt)
         if node.agent(0).pid == agent.pid:
             break
         assert agent.wait() == -signal.SIGKILL
@@ -70,9 +70,9 @@ def test_a_job_survives_a_head_that_is_killed_before_any_one_change_to_its_folde
 def test_a_cancelled_job_is_not_retried_by_the_next_agent(node):
     with node.runner() as runner:
         job = under_way(stubborn.options(retries=1).submit())
-        runner.door().ask("cancel", job=job.id)
+        runner.agent().ask(Cancel(job.id))
         node.agent(0).kill()
-        assert (job.wait(), job.record["attempt"]) == ("cancelled", 1)
+        assert (job.wait(), job.record.attempt) == ("cancelled", 1)
 
 
 @pytest.mark.parametrize("gpus, victim", [(1, 0), (2, 1)])
@@ -129,11 +129,11 @@ def test_files_that_cannot_be_moved_to_the_output_folder_stay_on_the_node(node, 
 
 def test_an_idle_link_to_an_agent_that_was_replaced_is_not_taken_for_a_lost_node(node):
     node.runner().close()
-    links = Links(lambda: connect_socket(node.agent(0).cmdline()[-1]))
-    before = links.ask("known")
+    links = LinkPool(lambda: connect_socket(node.agent(0).cmdline()[-1]))
+    before = links.ask(GetNodeRecords())
     node.reboot(0)
     node.runner().close()
-    assert links.ask("known") == before
+    assert links.ask(GetNodeRecords()) == before
 
 
 def test_an_agent_that_is_stopped_during_a_build_does_not_blame_the_environment(project, monkeypatch):
@@ -161,7 +161,7 @@ def test_a_full_disk_does_not_cost_the_files_that_the_job_wrote(node):
                 Path("weights", str(number)).touch()
 
     node.root(0).mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "nr_inodes=1000", "tmpfs", node.root(0)], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "nr_inodes=2000", "tmpfs", node.root(0)], check=True)
     try:
         with node.runner():
             assert fill.submit().wait() == "failed"

@@ -69,7 +69,7 @@ class TestRanks:
         job = gp.distributed(gpus=3)(fit).submit(True)
         for weights in job.result():
             torch.testing.assert_close(weights, fit(False), rtol=0, atol=1e-9)
-        assert len(job.record["nodes"]) == 2
+        assert len(job.record.nodes) == 2
 
     def test_output_streams_live_and_is_marked_by_rank(self, pool, signals, capfd):
         @gp.distributed(gpus=4)
@@ -296,7 +296,7 @@ class TestCode:
             def __reduce__(self):
                 return Path.touch, (signals / "unpickled",)
 
-        monkeypatch.setattr("gpupool.runner.recipes.PYTHON", "3.99")
+        monkeypatch.setattr("gpupool.runner.packing.recipes.PYTHON", "3.99")
         with pytest.raises(gp.JobError, match=r"has Python 3\.\d+, and a function from Python 3\.99"):
             gp.function(lambda trap: None)(Trap())
         assert not (signals / "unpickled").exists()
@@ -405,7 +405,7 @@ class TestFailures:
             job.report(project)
 
     def test_code_that_insists_on_cuda_is_told_why_it_fails(self, pool):
-        if pool.groups[0].head().facts["real_gpus"]:
+        if pool.groups[0].head().facts.real_gpus:
             pytest.skip("these ranks have real GPUs")
         with pytest.raises(gp.JobError, match="its ranks run on the CPU"):
             gp.distributed(gpus=2)(lambda: importlib.import_module("torch").ones(1).cuda()).distributed()
@@ -443,7 +443,7 @@ class TestFailures:
         assert "started" in caller.stdout.readline()
         os.killpg(caller.pid, signal.SIGINT)
         assert caller.wait() == -signal.SIGINT
-        assert pool.jobs()[-1].record["state"] == "cancelled"
+        assert pool.jobs()[-1].record.state == "cancelled"
         assert not pool.machines.leftovers()
 
     def test_the_users_exception_is_retried_only_when_asked(self, pool):
@@ -453,7 +453,7 @@ class TestFailures:
             return "third time"
 
         job = flaky.submit()
-        assert (job.wait(), job.record["attempt"]) == ("failed", 1)
+        assert (job.wait(), job.record.attempt) == ("failed", 1)
         assert flaky.options(retry_on_error=True)() == "third time"
 
 
@@ -486,7 +486,7 @@ class TestQueue:
         (one,), (other,) = first.result(), second.result()
         assert one[0] == other[0] and one[1] != other[1] and one[2] != other[2]
         assert (large.wait(), small.wait()) == ("succeeded", "succeeded")
-        assert small.record["started"] >= large.record["ended"]
+        assert small.record.started >= large.record.ended
 
     def test_what_can_never_fit_is_refused_at_once(self, pool):
         with pytest.raises(gp.SpecError, match="main has 4 GPUs on 2 nodes"):
@@ -521,7 +521,7 @@ class TestData:
         files = sorted(project.glob("gpupool_runs/*/a b/*"))
         assert [path.name for path in files] == ["0.bin", "1.bin", "2.bin", "3.bin"]
         assert files[3].read_bytes() == bytes(range(256)) * 10_000
-        assert pool.jobs()[-1].record["unfetched"] == []
+        assert pool.jobs()[-1].record.unfetched == []
 
     def test_what_a_node_deletes_goes_from_the_head_unless_another_has_written_it(self, pool, signals):
         @gp.distributed(gpus=2, nodes=2, torch=False)
@@ -604,4 +604,4 @@ class TestData:
         job = serve.submit()
         port = pool.forward(int(wait_for(lambda: (log := job.logs()).endswith("\n") and log)), node=0)
         assert urllib.request.urlopen(f"http://127.0.0.1:{port}/page.txt").read() == b"served"
-        assert subprocess.check_output(pool.door(1).shell(["echo", "a  b; $(c)"])).endswith(b"a  b; $(c)\n")
+        assert subprocess.check_output(pool.agent(1).shell(["echo", "a  b; $(c)"])).endswith(b"a  b; $(c)\n")

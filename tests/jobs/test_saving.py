@@ -61,7 +61,7 @@ def test_a_checkpoint_that_is_being_written_never_replaces_the_good_copy(two, si
         job = stall_in_second_save.submit(signals / "go", "main-1", mode)
         wait_for(lambda: head_has(two, job, "last.ckpt"))
         (signals / "go").touch()
-        wait_for(lambda: head_has(two, job, "train.log") and job.status() and job.record["synced"]["main-1"]["missing"])
+        wait_for(lambda: head_has(two, job, "train.log") and job.status() and job.record.synced["main-1"].missing)
         assert contents(job.fetch("early")) == {"last.ckpt": b"1" * 2 * HALF, "train.log": b"step 2\n"}
         said = capfd.readouterr().err
         assert "Node main-1 last sent its files" in said and "last.ckpt on main-1 is still being written" in said

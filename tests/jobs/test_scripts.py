@@ -9,13 +9,13 @@ import textwrap
 import pytest
 
 import gpupool as gp
+from gpupool.integrations.mlflow.client import in_use
 from gpupool.node import values
-from gpupool.runner.modules import own_folders
-from gpupool.runner.packing import pack
-from gpupool.runner.reach import follow_imports, read_file
-from gpupool.runner.tracking import in_use
+from gpupool.runner.packing.analysis import follow_imports, read_file
+from gpupool.runner.packing.call import pack
 from tests.support.commands import run
 from tests.support.pools import Machines
+from tests.support.values import job_request
 
 SCRIPT = """
 from __future__ import annotations
@@ -23,7 +23,7 @@ import abc, contextlib, dataclasses, enum, functools, io, json, logging, multipr
 import collections, random, threading, types, typing
 from os import environ
 from random import random as draw
-import gpupool as gp, gpupool.inventory
+import gpupool as gp, gpupool.protocol.inventory
 
 WIDTH = 3
 log = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ if __name__ == "__main__":
     os.environ["CALLERS_SECRET"] = "given"
     names = {value: name for name, value in list(globals().items()) if isinstance(value, types.FunctionType)}
     results = {}
-    with gp.Runner(gpupool.inventory.Inventory.model_validate_json(sys.argv[1])):
+    with gp.Runner(gpupool.protocol.inventory.Inventory.model_validate_json(sys.argv[1])):
         for function, arguments in calls.items():
             try:
                 results[names[function]] = gp.function(function)(*arguments)
@@ -248,39 +248,6 @@ def reach_of(project, script, **modules):
     return follow_imports(read_file(project / "script.py"), [str(project)])
 
 
-@pytest.mark.parametrize(
-    ("script", "early"),
-    [
-        ("import os\nos.environ['OMP_NUM_THREADS'] = '3'\nimport torch", {"OMP_NUM_THREADS"}),
-        ("from os import environ\nenviron.setdefault('TORCH_LOGS', 'x')\nimport torch.nn", {"TORCH_LOGS"}),
-        ("import os\nos.environ.update({'MKL_DYNAMIC': '0'}, KMP_X='1')\nimport torch", {"MKL_DYNAMIC", "KMP_X"}),
-        ("from os import environ as env\nenv['OMP_NUM_THREADS'] = '3'\nimport torch", {"OMP_NUM_THREADS"}),
-        ("import os; os.environ['OMP_NUM_THREADS'] = '3'; import torch", {"OMP_NUM_THREADS"}),
-        ("import os\ndel os.environ['KMP_X']\nos.environ.pop('MKL_X', None)\nimport torch", {"KMP_X", "MKL_X"}),
-        ("with mock.patch.dict(os.environ, OMP_NUM_THREADS='3'):\n    import torch", {"OMP_NUM_THREADS"}),
-        ("table[key] = 1\ntable.update(more)\ntable['lr'] = 1\nimport torch", set()),
-        ("import settings\nimport torch", {"OPENBLAS_NUM_THREADS"}),
-        ("import dotenv\ndotenv.load_dotenv()\nimport torch", {"variables"}),
-        ("import os, torch\nos.environ['TORCHDYNAMO_DISABLE'] = '1'", {"TORCHDYNAMO_DISABLE"}),
-        ("import os, torch\nos.environ['OMP_NUM_THREADS'] = '3'\nimport settings", set()),
-        ("import os\nos.environ['MASTER_PORT'] = os.environ['OMP_NUM_THREADS']\nimport torch", set()),
-    ],
-)
-def test_variables_that_a_warm_start_would_miss_are_found(project, script, early):
-    settings = "import os\nos.environ['OPENBLAS_NUM_THREADS'] = '2'"
-    assert reach_of(project, script, settings=settings).code.early_variables == early
-
-
-def test_the_same_holds_for_a_function():
-    def train():
-        os.environ["OMP_NUM_THREADS"] = "3"
-        import torch
-
-        return torch.get_num_threads()
-
-    assert follow_imports(pack((train, (), {})).code, []).code.early_variables == {"OMP_NUM_THREADS"}
-
-
 def test_a_variable_that_a_script_sets_above_its_import_of_torch_takes_effect(project):
     (project / "train.py").write_text(
         "import os\nprint('top')\nos.environ['ATEN_CPU_CAPABILITY'] = 'default'\n"
@@ -306,16 +273,7 @@ def test_a_variable_that_a_script_sets_above_its_import_of_torch_takes_effect(pr
 def test_use_decides_whether_mlflow_is_set_up_and_the_option_overrides(project, monkeypatch, script, option, tracked):
     monkeypatch.delitem(sys.modules, "mlflow", raising=False)
     reach = reach_of(project, script, helper="import mlflow")
-    assert in_use({"service": False, "env": {}}, reach, option) == tracked
-
-
-def test_a_local_function_does_not_count_as_importing_all_of_its_module():
-    assert __name__ not in pack((lambda: None, (), {})).code.imports
-
-
-def test_a_function_that_uses_gpupool_does_not_count_as_using_mlflow():
-    code = pack((lambda: gp.runtime.get_global_rank(), (), {})).code
-    assert not follow_imports(code, own_folders()).imports("mlflow")
+    assert in_use(job_request(), reach, option) == tracked
 
 
 def test_a_resumed_job_that_lost_its_index_credentials_builds_nothing(project, monkeypatch):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from gpupool.stack.project import find_project, note_definition
+from gpupool.spec.cluster import MAX_NODES
+from gpupool.stack.engine.project import find_project, note_definition
 from tests.support.commands import gpupool
 from tests.support.pools import Machines
 from tests.support.processes import processes_under, wait_for
@@ -35,6 +36,17 @@ def test_a_block_whose_results_cannot_come_home_ends_its_nodes_keeps_them_and_ra
     wait_for(lambda: not processes_under(project.parent / "home"))
     (project / "gpupool_runs").unlink()
     gpupool("down", "lab", "--yes")
+    assert (project / "gpupool_runs" / job.id / "model.pt").read_text() == "weights"
+
+
+def test_a_stack_goes_down_though_its_definition_is_now_past_the_limit_on_nodes(project):
+    define(project)
+    with gp.Stack("lab").up():
+        job = train.submit()
+        job.wait()
+    define(project, LOCAL + f"  large: {{cloud: aws, nodes: {MAX_NODES}}}\n")
+    gpupool("down", "lab", "--yes")
+    wait_for(lambda: not processes_under(project.parent / "home"))
     assert (project / "gpupool_runs" / job.id / "model.pt").read_text() == "weights"
 
 

@@ -12,9 +12,10 @@ import time
 import pytest
 
 import gpupool as gp
+from gpupool.protocol.rpc import Ping
 from tests.provision import REPOSITORY
 from tests.support.commands import gpupool, run
-from tests.support.pools import Machines
+from tests.support.pools import Machines, change_limits
 from tests.support.processes import processes_under, wait_for
 
 WAITS = "import os, time\nprint('waiting')\nopen('kept.txt', 'w').write('work')\ntime.sleep(600)\n"
@@ -94,6 +95,7 @@ def test_the_commands_on_an_ssh_stack(project):
     assert "has jobs at work" in gpupool("down", "lab", "--yes", code=1).stderr
     assert gpupool("cancel", "lab", first).stdout == f"{first} cancelled\n"
     assert follower.wait() == 1
+    assert re.search(f"(?s)queued +waits.py.*started.*{first} +cancelled", gpupool("events", "lab", first).stdout)
     gpupool("fetch", "lab", first, "--to", "got")
     assert (project / "got" / "kept.txt").read_text() == "work"
     assert first in (project / gpupool("report", "lab", first).stdout.strip()).read_text()
@@ -140,15 +142,15 @@ def test_limits_end_a_local_pool_without_powering_anything_off_and_up_brings_it_
         job = gp.function(lambda: time.sleep(10) or "silent").submit()
         wait_for(lambda: job.status() == "running")
         for node in (0, 1):
-            runner.door(node).ask("limits", idle_seconds=8, in_use=True)
-        assert job.wait() == "succeeded" and runner.door(1).ask("ping", name="main-1", idle_for=99)["leaving"] is None
+            change_limits(runner.agent(node), idle_seconds=8, in_use=True)
+        assert job.wait() == "succeeded" and runner.agent(1).ask(Ping("main-1", 99, "main-0")).leaving is None
     wait_for(lambda: not processes_under(project.parent / "home"), what="the agents to leave")
     assert "ended, because it was idle. `gpupool up` brings" in gpupool("run", "lab", "--", "true", code=1).stderr
     assert runner.job(job.id).result() == "silent"
 
     with gp.Stack("lab").up() as runner:
         job = gp.distributed(torch=False)(time.sleep).submit(600)
-        runner.door(0).ask("limits", deadline=time.time(), extension=0)
+        change_limits(runner.agent(0), deadline=time.time(), extension=0)
         with pytest.raises(gp.NodeError, match="ended, because its ttl or budget ran out"):
             job.result()
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from gpupool.inventory import Limits
+from gpupool.protocol.inventory import Limits
+from gpupool.protocol.rpc import GetLimits, SaveNow
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.rescue import Busy, Consent, ResultsKept, bring_home, has_been_reopened, vacate
 from tests.support.commands import run
-from tests.support.pools import Machines
+from tests.support.pools import Machines, change_limits
 from tests.support.processes import wait_for
 
 
@@ -83,7 +84,7 @@ def test_a_job_whose_head_cannot_be_asked_is_not_called_lost(make, nodes):
             with pytest.raises(gp.CouldNotLook, match="cannot be reached"):
                 look()
         machines.hosts[0].start()
-        wait_for(lambda: runner.groups[0].muster(pause=0) or not runner.directory.search().problems)
+        wait_for(lambda: runner.groups[0].refresh_members(pause=0) or not runner.finder.search().problems)
         assert job.status() == "running"
 
 
@@ -161,7 +162,7 @@ def one_pool_has_ended(make):
     inventory.limits = Limits(ttl_seconds=3600)
     runner = gp.Runner(inventory)
     runner.wait_ready()
-    runner.door("main-0").ask("limits", idle_seconds=0.01)
+    change_limits(runner.agent("main-0"), idle_seconds=0.01)
     wait_for(Path(inventory.nodes[0].root, "ending").exists)
     with runner:
         yield runner
@@ -169,7 +170,7 @@ def one_pool_has_ended(make):
 
 def test_extend_moves_the_deadline_of_the_pool_that_is_left(one_pool_has_ended):
     assert one_pool_has_ended.extend("2h") - time.time() > 2.9 * 3600
-    assert one_pool_has_ended.door("train-0").ask("limits")["extension"] == pytest.approx(7200)
+    assert one_pool_has_ended.agent("train-0").ask(GetLimits()).extension == pytest.approx(7200)
 
 
 def test_a_job_goes_to_the_pool_that_is_left(one_pool_has_ended):
@@ -208,6 +209,6 @@ def test_a_node_with_no_bucket_is_saved_only_once_its_results_are_fetched(make):
     with make("local").runner() as runner:
         job = train.submit()
         job.result()
-        assert runner.door().ask("save") == {"saved": False}
+        assert runner.agent().ask(SaveNow()).yes is False
         job.fetch()
-        assert runner.door().ask("save") == {"saved": True}
+        assert runner.agent().ask(SaveNow()).yes is True

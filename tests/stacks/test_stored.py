@@ -1,13 +1,14 @@
 """What the first release stored opens in this one. The files in stored/ never change."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import gpupool as gp
-from gpupool.inventory import Inventory
-from gpupool.runner.recipes import PYTHON
+from gpupool.protocol.inventory import Inventory
+from gpupool.runner.packing.recipes import PYTHON
 from tests.support.commands import gpupool
 from tests.support.pools import Machines
 
@@ -32,7 +33,7 @@ def test_a_job_folder_of_format_1_opens(project):
     (found,) = machines.runner().jobs()
     assert (found.status(), found.logs()) == ("succeeded", "hello\n")
     assert (found.fetch() / "out.txt").read_text() == "kept"
-    found.record["python"] = PYTHON  # a tensor loads under any version
+    found.tracker.record = replace(found.record, python=PYTHON)  # a tensor loads under any version
     assert found.result().tolist() == [1, 2]
 
 

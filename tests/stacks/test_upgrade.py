@@ -3,12 +3,13 @@
 import json
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import gpupool as gp
-from gpupool.runner.recipes import PYTHON
+from gpupool.runner.packing.recipes import PYTHON
 from tests.support.clouds import check_expiry, emulated
 from tests.support.commands import gpupool
 from tests.support.recordings import replay, restore
@@ -83,7 +84,7 @@ def jobs(sample, project):
     with gp.attach("lab") as runner:
         named = {}
         for job in runner.jobs():
-            named.setdefault(job.record["name"], []).append(job)
+            named.setdefault(job.record.name, []).append(job)
         yield named
 
 
@@ -97,7 +98,7 @@ def test_jobs_that_were_over_keep_their_states_logs_and_results(jobs):
     assert "rank 1, attempt 1" in script.logs(rank=1)
     assert sorted(path.name for path in script.fetch().iterdir()) == ["rank-0.txt", "rank-1.txt"]
     for job in (function, failed):
-        job.record["python"] = PYTHON  # a number and a ValueError load under any version
+        job.tracker.record = replace(job.record, python=PYTHON)  # a number and a ValueError load under any version
     assert function.result() == 7
     assert isinstance(pytest.raises(gp.JobError, failed.result).value.__cause__, ValueError)
 
@@ -107,7 +108,7 @@ def test_jobs_that_were_running_or_queued_finish(jobs):
     (_, running), (queued,) = jobs["train.py"], jobs["round"]
     assert (running.wait(), queued.wait()) == ("succeeded", "succeeded")
     assert (running.fetch() / "rank-1.txt").read_text() == "attempt 2"
-    queued.record["python"] = PYTHON
+    queued.tracker.record = replace(queued.record, python=PYTHON)
     assert queued.result() == 8
 
 

@@ -62,7 +62,8 @@ def check_expiry(cloud):
     """The stack's own bucket lets only what was fetched expire, and keeps nothing that was deleted."""
     if cloud.name == "gcp":
         (bucket,) = cloud.storage.buckets.values()
-        (rule,) = bucket["lifecycle"]["rule"]
+        rule, abort = sorted(bucket["lifecycle"]["rule"], key=lambda each: each["action"]["type"] != "Delete")
+        assert (abort["action"]["type"], abort["condition"]["age"]) == ("AbortIncompleteMultipartUpload", 1)
         assert {key: value for key, value in rule["condition"].items() if value} == {"daysSinceCustomTime": 30}
         assert int(bucket["softDeletePolicy"]["retentionDurationSeconds"]) == 0
         return

@@ -23,7 +23,7 @@ def leave_network():
 
 
 def hear_ctrl_c():
-    """A shell starts a background command with SIGINT ignored, and every process that it starts inherits that."""
+    """Restore SIGINT, which a shell ignores for a background command and so for every process that it starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -9,10 +9,10 @@ import zipfile
 from pathlib import Path
 
 import gpupool as gp
-from gpupool.inventory import Pool
-from gpupool.node.environments import Build, Environments
-from gpupool.runner import recipes
-from gpupool.runner.snapshot import take_snapshot
+from gpupool.node.host.environments.manager import Build, Environments
+from gpupool.protocol.inventory import Pool
+from gpupool.runner.packing import recipes
+from gpupool.runner.packing.snapshot import take_snapshot
 from tests.support.commands import run
 
 NO_GPU = {"devices": [], "capability": None, "driver": None}
@@ -108,7 +108,8 @@ class Builder:
         spec = gp.ImageSpec(**image) if isinstance(image, dict) else image
         # A pool's image is stored in the inventory, and read from there.
         stored = spec and gp.ImageSpec(**spec.to_data())
-        return recipes.recipe_for(Pool(name="lab", cloud="ssh", nodes=[]), stored, facts)
+        pool = Pool(name="lab", cloud="ssh", nodes=[])
+        return recipes.recipe_for(pool, stored, bool(facts["devices"]), facts["capability"], facts["driver"])
 
     def build(self, image, facts=NO_GPU):
         recipe = self.recipe(image, facts)
@@ -133,5 +134,5 @@ def caller_with(folder, monkeypatch, *installs):
     for arguments in installs:
         run("uv", "pip", "install", "--python", folder, *arguments)
     (site,) = folder.glob("lib/*/site-packages")
-    monkeypatch.setattr("gpupool.runner.packages.site_folders", lambda: [str(site)])
+    monkeypatch.setattr("gpupool.runner.packing.packages.site_folders", lambda: [str(site)])
     return site

@@ -6,14 +6,16 @@ import os
 import secrets
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 import gpupool as gp
-from gpupool.inventory import Inventory, Keys, Node, Pool
-from gpupool.keys import new_link_key
 from gpupool.node.bootstrap import answers
+from gpupool.protocol.inventory import Inventory, Keys, Node, Pool
+from gpupool.protocol.rpc import GetLimits, SetLimits
+from gpupool.util.keys import new_link_key
 from tests.support.commands import run
 from tests.support.processes import kill_under, processes_under, wait_for
 from tests.support.relay import Relay
@@ -154,9 +156,14 @@ class Machines:
         kill_under(self.folder)
 
 
+def change_limits(agent, in_use=False, **changes):
+    """Change some of a node's limits. With `in_use`, its idle time counts from now."""
+    agent.ask(replace(SetLimits.keeping(agent.ask(GetLimits(in_use))), **changes))
+
+
 def client(inventory, code, **popen):
     """Another client process, in which `runner` is attached."""
-    start = "import sys, gpupool as gp, gpupool.inventory as i\n"
+    start = "import sys, gpupool as gp, gpupool.protocol.inventory as i\n"
     start += "runner = gp.Runner(i.Inventory.model_validate_json(sys.argv[1])).__enter__()\n"
     command = [sys.executable, "-c", start + code, inventory.model_dump_json()]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen)

@@ -1,6 +1,5 @@
 """Finding the processes that a test started, and waiting for things."""
 
-import contextlib
 import os
 import time
 
@@ -17,6 +16,7 @@ def wait_for(condition, seconds=90, what=None):
 
 
 def alive(pid):
+    """Whether a process exists and is no zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -25,18 +25,24 @@ def alive(pid):
 
 def processes_under(folder):
     """Live processes whose command, working directory or environment names `folder`, and their descendants."""
-    found, mine = set(), {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    mine = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    found = set()
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if process.pid not in mine and any(
-                f"{folder}/" in f"{text}/" for text in (process.cwd(), *process.cmdline(), *process.environ().values())
-            ):
+        try:
+            if process.pid not in mine and _names(process, folder):
                 found.update([process, *process.children(recursive=True)])
+        except (psutil.Error, OSError):
+            continue  # It has just ended, or is another user's.
     return [process for process in found if alive(process.pid)]
 
 
+def _names(process, folder):
+    texts = [process.cwd(), *process.cmdline(), *process.environ().values()]
+    return any(f"{folder}/" in f"{text}/" for text in texts)
+
+
 def kill_under(folder):
-    """All at once, as a power cut does: none may live to see another die."""
+    """Kill the processes under `folder` all at once, as a power cut does: none may live to see another die."""
     doomed = set()
     while running := set(processes_under(folder)) - doomed:
         doomed |= running
@@ -47,5 +53,7 @@ def kill_under(folder):
 
 def _on_each(processes, step):
     for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
+        try:
             step(process)
+        except psutil.NoSuchProcess:
+            continue

@@ -25,7 +25,7 @@ _AWS_HEADERS = ("content-type", "x-amz-target")
 
 
 class RecordedGcp(Gcp):
-    """Keeps each request that changed something. GCP's ids are names, so they come out the same by themselves."""
+    """A GCP emulator that keeps each request that changed something. Its ids are names, so they repeat."""
 
     def __init__(self):
         super().__init__()
@@ -41,13 +41,14 @@ class RecordedGcp(Gcp):
 
 
 class RecordedAws(Aws):
-    """Keeps each request that changed something, with the random ids that moto drew for it."""
+    """An AWS emulator that keeps each request that changed something, with the random ids that moto drew for it."""
 
     def __init__(self):
         from moto.ec2.utils import random_id
 
         super().__init__()
-        self.recording, self._drawn = [], []
+        self.recording = []
+        self._drawn = []
         self._one_at_a_time = threading.Lock()
         self._random_id = random_id
         self._patch = mock.patch(MOTO_IDS, self._draw)

@@ -46,7 +46,7 @@ def plan(jobs, seed):
 
 def submit_share(runner, folder, jobs, seed, share):
     """A client that was killed starts again, and goes on from what the pool says that it holds."""
-    known = {job.record["name"]: job for job in runner.jobs()}
+    known = {job.record.name: job for job in runner.jobs()}
     for number, (kind, gpus) in list(enumerate(plan(jobs, seed)))[share::4]:
         work.__name__ = name = f"soak-{number}"
         remote = gp.distributed(gpus=gpus, torch=False, retries=100)(work)
@@ -68,9 +68,9 @@ def run(machines, folder, jobs, seed):
 
     def unfinished():
         with contextlib.suppress(gp.NodeError):
-            runner.groups[0].muster(pause=0)
+            runner.groups[0].refresh_members(pause=0)
             # Any node may have been a job's head.
-            return any(each.poll() != 0 for each in clients) or not all(job.record["ended"] for job in runner.jobs())
+            return any(each.poll() != 0 for each in clients) or not all(job.record.ended for job in runner.jobs())
         return True
 
     clients = [start(share) for share in range(4)]
@@ -95,15 +95,15 @@ def run(machines, folder, jobs, seed):
 
 def check(runner, machines, folder, planned):
     jobs = runner.jobs()
-    assert sorted(job.record["name"] for job in jobs) == sorted(f"soak-{n}" for n in range(len(planned)))
+    assert sorted(job.record.name for job in jobs) == sorted(f"soak-{n}" for n in range(len(planned)))
     for job in jobs:
-        number = int(job.record["name"][5:])
+        number = int(job.record.name[5:])
         kind, gpus = planned[number]
         expected = {"raises": "failed", "dies": "failed", "cancelled": "cancelled"}.get(kind, "succeeded")
-        assert job.record["state"] == expected, job.record
+        assert job.record.state == expected, job.record
         assert expected != "succeeded" or job.result() == [number] * gpus
     ledger = (folder / "ledger").read_text().splitlines()
     assert "twice" not in ledger, "a slot was given twice"
     assert max(collections.Counter(ledger).values()) == 1, "an attempt ran twice"
     machines.wait_until_clear()
-    return {"jobs": len(jobs), "retries": sum(job.record["attempt"] - 1 for job in jobs)}
+    return {"jobs": len(jobs), "retries": sum(job.record.attempt - 1 for job in jobs)}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from gpupool.node.hardware import free_port
+from gpupool.util.hardware import free_port
 from tests.provision import REPOSITORY, TOOLS
 from tests.support.isolation import signals_folder
 from tests.support.processes import kill_under, wait_for

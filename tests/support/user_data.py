@@ -3,16 +3,16 @@
 from ruamel.yaml import YAML
 
 import gpupool as gp
-from gpupool.clouds.context import Placed
+from gpupool.clouds.context import LocatedGroup
 from gpupool.images.user_data import Watch, render_cloud_init
-from gpupool.keys import ssh_key
 from gpupool.placement import place
+from gpupool.util.keys import ssh_key
 
 
 def setup_script(image=None, **pool):
     spec = gp.PoolSpec(image=image, **{"cloud": "aws", "gpu": "t4", **pool})
     placed = place(gp.ClusterSpec(pools={"a": spec})).pools[0]
-    return Placed(placed, placed.groups[0], None, placed.machines[0], spec.nodes > 1, None).setup
+    return LocatedGroup(placed, placed.groups[0], None, placed.machines[0], spec.nodes > 1, None).setup
 
 
 def user_data(image=None, **pool):

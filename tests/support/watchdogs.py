@@ -11,8 +11,10 @@ from unittest import mock
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, account_for
-from gpupool.node import lifetime, watchdog
+from gpupool.clouds.provider import account_for
+from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
+from gpupool.node import watchdog
+from gpupool.node.host import lifetime
 from tests.support.metadata import serve_metadata
 from tests.support.user_data import files_in
 

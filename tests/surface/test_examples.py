@@ -2,80 +2,44 @@
 
 import contextlib
 import os
-import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 import gpupool as gp
-from gpupool.node.hardware import free_port
+from gpupool.util.hardware import free_port
 from tests.provision import REPOSITORY
-from tests.support.commands import gpupool, run
+from tests.support.commands import run
+from tests.support.examples import PRINTED, run_example, run_own_program
 from tests.support.pools import Machines
-from tests.support.processes import processes_under, wait_for
+from tests.support.processes import wait_for
 from tests.support.sshd import listening
 
-
-@pytest.fixture
-def example(project, monkeypatch):
-    """Runs one from a copy of the checkout's examples, and sees that it leaves no process."""
-    for name in ("examples", "stacks"):
-        shutil.copytree(REPOSITORY / name, project / name)
-    shutil.copy(REPOSITORY / "Pulumi.yaml", project)
-    monkeypatch.setenv("GPUPOOL_CLOUD", "local")
-
-    def run_example(name):
-        done = run(sys.executable, f"examples/{name}.py")
-        assert not processes_under(project.parent / "home")
-        return done.stdout
-
-    return run_example
+WITH_A_TEST_OF_THEIR_OWN = ("runtime_loop", "ddp_mlflow")
 
 
-@pytest.mark.parametrize(
-    ("name", "printed"),
-    [
-        ("demo", r"accuracy: (9[5-9]|100)\.\d%\nRay tasks by node: \{'main-.': 50, 'main-.': 50\}"),
-        ("hello", r"\[rank 1\] Hello from rank 1 of 2"),
-        ("ray_tasks", r"\[0, 1, 4, 9, 16\]"),
-        ("function_cnn", r"Training accuracy: (9\d|100)%"),
-        ("dask_optuna", "Best x: [123]\n"),
-        ("pipeline", r"\[3, 4, 3, 4, 4\]"),
-    ],
-    ids=lambda value: value if value.isidentifier() else "",
-)
-def test_an_example(example, name, printed):
-    assert re.search(printed, example(name))
+@pytest.mark.parametrize("name", [name for name in PRINTED if name not in WITH_A_TEST_OF_THEIR_OWN])
+def test_an_example(name, project, monkeypatch):
+    run_example(REPOSITORY, name, project, monkeypatch)
 
 
-def test_a_script_launches_itself_and_its_output_comes_home(example, project):
-    assert "[rank 0] epoch 2" in example("runtime_loop")
+def test_a_script_launches_itself_and_its_output_comes_home(project, monkeypatch):
+    run_example(REPOSITORY, "runtime_loop", project, monkeypatch)
     assert len(list(project.glob("gpupool_runs/*/model.pt"))) == 1
     (project / "exits.py").write_text("import sys, gpupool as gp\ngp.launch(torch=False)\nsys.exit(int(sys.argv[1]))")
     run(sys.executable, "exits.py", "5", code=5)
     assert run(sys.executable, "exits.py", "6", code=6, env={**os.environ, "TORCHELASTIC_RUN_ID": "x"}).stderr == ""
 
 
-def test_pools_in_a_program_of_ones_own(example, project, monkeypatch):
-    monkeypatch.chdir(project / "examples" / "own_program")
-    monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{project.parent}")
-    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "")
-    monkeypatch.delenv("GPUPOOL_CLOUD")
-    run("pulumi", "stack", "init", "dev")
-    assert "nodes: 2" in run("pulumi", "up", "--yes", "--skip-preview").stdout
-    with gp.attach("dev"):
-        assert gp.distributed(torch=False)(gp.runtime.get_node_rank).distributed() == [0, 1]
-    assert "holds another Pulumi project" in gpupool("init", code=2).stderr
-    run("pulumi", "destroy", "--yes", "--skip-preview")
-    assert not processes_under(project.parent / "home")
+def test_pools_in_a_program_of_ones_own(project, monkeypatch):
+    run_own_program(REPOSITORY, project, monkeypatch)
 
 
-def test_with_no_server_tracking_comes_home_in_the_output_folder(example, project, monkeypatch):
+def test_with_no_server_tracking_comes_home_in_the_output_folder(project, monkeypatch):
     import mlflow
 
-    (run_id,) = example("ddp_mlflow").split("Runs:")[1].split()
+    (run_id,) = run_example(REPOSITORY, "ddp_mlflow", project, monkeypatch).split("Runs:")[1].split()
     (folder,) = project.glob("gpupool_runs/*")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     tracked = mlflow.MlflowClient((folder / "mlruns").as_uri()).get_run(run_id)

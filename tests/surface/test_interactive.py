@@ -10,16 +10,16 @@ import time
 import urllib.error
 import urllib.request
 import uuid
+from dataclasses import replace
 
 import pytest
 import websocket
 
 import gpupool as gp
-from gpupool.inventory import Inventory, Keys, Node, Pool
-from gpupool.options import Options
-from gpupool.runner.choosing import choose_groups
-from gpupool.runner.report import job_html
-from gpupool.runner.summary import summary
+from gpupool.protocol.records import GpuSample, UsageSample, UsageSummary
+from gpupool.protocol.rpc import GetLimits
+from gpupool.runner.jobs.report import job_html
+from gpupool.runner.jobs.summary import summary
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.status import stack_status
 from tests.support.cards import show_cards
@@ -80,7 +80,7 @@ def test_a_dask_cluster_with_a_notebook_that_finds_its_workers(project, monkeypa
             distributed.Client(cluster.scheduler_address.replace("tls", scheme), security=stranger, timeout=2)
 
     def idle_for():
-        return cluster.runner.door().ask("limits")["idle_for"]
+        return cluster.runner.agent().ask(GetLimits()).idle_for
 
     wait_for(lambda: idle_for() > 4, what="the open cluster to count as idle")
     assert client.submit(abs, -3).result() == 3
@@ -128,53 +128,18 @@ def test_a_call_with_no_stack(project, monkeypatch, capfd):
         here.options(remote=None).distributed()
 
 
-def test_pools_are_chosen_by_type_and_reserved_first(monkeypatch):
-    # These nodes do not exist, so they cannot be asked.
-    monkeypatch.setattr("gpupool.runner.group.Group.has_ended", lambda group: False)
-
-    def pool(name, gpu, reservation=None):
-        nodes = [Node(name=name, root="/none")]
-        return Pool(name=name, cloud="aws", nodes=nodes, gpu=gpu, gpus_per_node=8, reservation=reservation)
-
-    pools = [pool("small", "a10g"), pool("large", "h100"), pool("held", "h100", "cr-1")]
-    groups = gp.Runner(Inventory(name="s", id="0", pools=pools, keys=Keys(client="", link=""))).groups
-
-    def chosen(env=(), **options):
-        with monkeypatch.context() as patch:
-            for name, value in dict(env).items():
-                patch.setenv(name, value)
-            return choose_groups(groups, "distributed", Options(**options))[0].pool.name
-
-    assert [chosen(), chosen(gpu_type=gp.GPUType.A10), chosen(gpu_type="H100"), chosen(pool="large")] == [
-        "held",
-        "small",
-        "held",
-        "large",
-    ]
-    for name in ("GPUPOOL_USE_RESERVED_POOL", "DATABRICKS_USE_RESERVED_GPU_POOL"):
-        assert chosen({name: "False"}, gpu_type="h100") == "large"
-    for name in ("GPUPOOL_POOL_ID", "DATABRICKS_REMOTE_GPU_POOL_ID"):
-        assert (chosen({name: "small"}), chosen({name: "cr-1"}), chosen({name: "small"}, pool="large")) == (
-            "small",
-            "held",
-            "large",
-        )
-    with pytest.raises(gp.SpecError, match="held has h100, not t4"):
-        chosen(gpu_type="t4")
-
-
 def test_a_jobs_own_cards_are_read(project, monkeypatch):
     show_cards(project.parent / "cards", monkeypatch)
     hold = gp.function(lambda: wait_for((project / "go").exists))
     with Machines(project.parent / "machines", "local", nodes=1, gpus=4).runner() as runner:
         hold.submit()
         job = hold.options(gpus=2).submit()
-        cards = wait_for(job.usage)[0]["gpus"]
-        (node,) = stack_status(runner, Accounts.of(runner.inventory))["nodes"]
+        cards = wait_for(job.usage)[0].gpus
+        (node,) = stack_status(runner, Accounts.of(runner.inventory)).nodes
         (project / "go").touch()
         job.wait()
-    assert [(card["index"], card["use"], card["memory"] >> 30) for card in cards] == [(1, 40, 2), (2, 60, 3)]
-    assert summary(job.record).endswith("mean GPU use 50%.") and node["gpu_use"] in (40, 50)
+    assert [(card.index, card.use, card.memory >> 30) for card in cards] == [(1, 40, 2), (2, 60, 3)]
+    assert summary(job.record).endswith("mean GPU use 50%.") and node.gpu_use in (40, 50)
     assert "main-0 GPU 2" in job.report().read_text()
 
 
@@ -189,9 +154,9 @@ def test_the_report_plots_real_readings_and_keeps_text_as_text(project):
     assert "<script" not in page and "&lt;script&gt;" in page and not re.search("https?://|src=", page)
     assert len(re.search('points="(.*?)"', page)[1].split()) >= 2 and "CPU use" in job._repr_html_()
 
-    card = {"index": 0, "memory": 20 << 30, "memory_total": 80 << 30}
-    samples = [{"node": "a", "at": second, "cpu": 5, "gpus": [{**card, "use": 75}]} for second in range(100_000)]
-    record = {**job.record, "started": 0, "seconds": 1800, "usd_per_hour": 10, "usage": {"mean_gpu": 75}}
+    card = GpuSample(index=0, use=75, memory=20 << 30, memory_total=80 << 30)
+    samples = [UsageSample("a", at=second, cpu=5, gpus=[card]) for second in range(100_000)]
+    record = replace(job.record, started=0, seconds=1800, usd_per_hour=10, usage=UsageSummary(mean_gpu=75))
     page = job_html(record, samples, whole_page=True)
     assert "720.0,40.0" in page and "720.0,120.0" in page and len(page) < 30_000
     assert summary(record).endswith("failed in 30m, cost $5.00, mean GPU use 75%.")

@@ -1,5 +1,6 @@
-"""AWS's machines. `scripts/generate_aws_catalog.py` writes their hardware and zones to aws.json.
+"""The facts about AWS: its machines, prices and regions.
 
+`scripts/generate_aws_catalog.py` writes the machines' hardware and zones to aws.json.
 Prices are USD an hour for Linux on demand in us-east-1 on 2026-07-20, as listed by
 aws/karpenter-provider-aws at 1d927085. Those of p3 and m6i are AWS's long-standing list prices.
 p5e is sold through Capacity Blocks, so it has their rate of January 2026, which counts as an estimate everywhere.
@@ -14,8 +15,17 @@ from typing import Any
 
 from gpupool.catalog.gpus import canonical_gpu
 from gpupool.catalog.machine import Machine, cheapest_first
+from gpupool.catalog.traits import CLOUD_KEYS, CloudKind
 
-PRICE_DATE = "2026-07-20"
+_CITIES = {
+    "ams": "eu-central-1", "arn": "eu-north-1", "atl": "us-east-2", "bom": "ap-south-1", "bos": "ca-central-1",
+    "bru": "eu-west-3", "cdg": "eu-west-3", "cmh": "us-east-2", "den": "us-west-2", "dfw": "us-east-2",
+    "dub": "eu-west-1", "ewr": "us-east-1", "fra": "eu-central-1", "gru": "sa-east-1", "hkg": "ap-east-1",
+    "iad": "us-east-1", "icn": "ap-northeast-2", "jfk": "us-east-1", "lax": "us-west-1", "lhr": "eu-west-2",
+    "nrt": "ap-northeast-1", "ord": "us-east-2", "pdx": "us-west-2", "sea": "us-west-2", "sfo": "us-west-1",
+    "sin": "ap-southeast-1", "sjc": "us-west-1", "syd": "ap-southeast-2", "tlv": "il-central-1", "waw": "eu-north-1",
+    "yul": "ca-central-1", "yyz": "us-east-2", "zrh": "eu-central-2",
+}  # fmt: skip
 # By family, then by the number before `xlarge`.
 _PRICES: dict[str, dict[float | str, float]] = {
     "g4dn": {1: 0.526, 2: 0.752, 4: 1.204, 8: 2.176, 12: 3.912, 16: 4.352, "metal": 7.824},
@@ -62,10 +72,15 @@ def _price(name: str) -> float | None:
 
 
 def _machine(name: str, row: dict[str, Any]) -> Machine:
-    card, gpu_gb = row.get("card"), row.get("gpu_mib", 0) / 1024
-    sliced = 0 < row.get("gpus", 0) < 1
+    card = row.get("card")
+    gpu_gb = row.get("gpu_mib", 0) / 1024
+    unusable = None
+    if row.get("arm"):
+        unusable = "it has Arm CPUs"
+    elif 0 < row.get("gpus", 0) < 1:
+        unusable = "a GPU slice needs a vGPU driver"
     return Machine(
-        "aws",
+        KIND.name,
         name,
         gpu=card and canonical_gpu(f"{card}-{gpu_gb:.0f}gb" if card == "A100" else card),
         gpus=row.get("gpus", 0),
@@ -78,14 +93,43 @@ def _machine(name: str, row: dict[str, Any]) -> Machine:
         capacities=("reserved", *row.get("usage", ["on-demand", "spot"])),
         local_disk_gb=row.get("nvme_gb", 0),
         efa_interfaces=row.get("efa", 0),
+        network_card=KIND.network_card,
+        host_runs_nvswitch=KIND.host_runs_nvswitch,
         caveat=row.get("caveat"),
-        unusable="it has Arm CPUs" if row.get("arm") else "a GPU slice needs a vGPU driver" if sliced else None,
+        unusable=unusable,
     )
 
 
 @functools.cache
-def machines() -> list[Machine]:
+def _machines() -> list[Machine]:
     rows = json.loads(Path(__file__).with_name("aws.json").read_text())["machines"]
     ordered = cheapest_first(_machine(name, row) for name, row in {**_RETIRED, **rows}.items())
     # A Block's rate says nothing of on-demand, so it must not win a pool from a machine that is sold that way.
     return sorted(ordered, key=lambda machine: machine.name == _BLOCK_PRICED)
+
+
+KIND = CloudKind(
+    name="aws",
+    title="AWS",
+    keys=(*CLOUD_KEYS, "instance_profile"),
+    bucket_scheme="s3",
+    machines=_machines,
+    price_date="2026-07-20",
+    machine_type_pattern=r".*\..*",
+    network_card="ENA",
+    host_runs_nvswitch=False,
+    region_pattern=r"[a-z]{2}(-[a-z]+)+-\d+",
+    default_region="us-east-1",
+    zone_example="us-east-1a or use1-az4",
+    cities=_CITIES,
+    list_price_regions=("us-east-1", "us-east-2", "us-west-2"),
+    mid_price_regions=("us-", "ca-", "eu-"),
+    scope="region",
+    pulumi_provider_type="pulumi:providers:aws",
+    pulumi_node_type="aws:ec2/instance:Instance",
+    quota_remedy="Ask for more in the Service Quotas console.",
+    unrenewed_backstop_key="instance_profile",
+    fixed_backstop_note=(
+        "AWS itself ends nodes after {backstop}, unless their instance_profile lets them renew a lease."
+    ),
+)

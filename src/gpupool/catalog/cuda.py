@@ -64,10 +64,12 @@ LAST_TORCH_BUILD_FOR_OLD_CARDS = (12, 6)
 
 
 def number(version: str) -> tuple[int, ...]:
+    """A version as numbers that compare in order."""
     return tuple(int(part) for part in version.split("."))
 
 
 def is_newer_than_known(version: str) -> bool:
+    """Whether it reads as a CUDA release, and is later than all in these tables."""
     return bool(re.fullmatch(r"[1-9]\d\.\d{1,2}", version)) and number(version) > max(map(number, PAIRED_DRIVERS))
 
 

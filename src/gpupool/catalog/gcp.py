@@ -1,4 +1,4 @@
-"""GCP's machines.
+"""The facts about GCP: its machines, prices and regions.
 
 Regions, and USD an hour on demand in us-central1 (a3-megagpu: us-east4), are those of 2026-07-30 in
 Cyclenerd/google-cloud-pricing-cost-calculator. Those of N1, its GPUs and N2 are Google's long-standing
@@ -11,8 +11,18 @@ import functools
 from collections.abc import Iterator
 
 from gpupool.catalog.machine import Machine, cheapest_first
+from gpupool.catalog.traits import CLOUD_KEYS, CloudKind
 
-PRICE_DATE = "2026-07-30"
+_CITIES = {
+    "ams": "europe-west4", "arn": "europe-north1", "atl": "us-east1", "bom": "asia-south1",
+    "bos": "northamerica-northeast1", "bru": "europe-west1", "cdg": "europe-west9", "cmh": "us-east5",
+    "den": "us-west3", "dfw": "us-south1", "dub": "europe-west2", "ewr": "us-east4", "fra": "europe-west3",
+    "gru": "southamerica-east1", "hkg": "asia-east2", "iad": "us-east4", "icn": "asia-northeast3", "jfk": "us-east4",
+    "lax": "us-west2", "lhr": "europe-west2", "nrt": "asia-northeast1", "ord": "us-east5", "pdx": "us-west1",
+    "sea": "us-west1", "sfo": "us-west2", "sin": "asia-southeast1", "sjc": "us-west2", "syd": "australia-southeast1",
+    "tlv": "me-west1", "waw": "europe-central2", "yul": "northamerica-northeast1", "yyz": "northamerica-northeast2",
+    "zrh": "europe-west6",
+}  # fmt: skip
 # GCP's name for each card: ours, its memory, and the regions that have it.
 _CARDS = {
     "nvidia-tesla-t4": ("t4", 16, "us-central1 us-east1 us-east4 us-west1 us-west2 us-west3 us-west4 "
@@ -69,17 +79,23 @@ _ATTACHED = {
 # The day from which GCP runs no machine with the card, not even one that had started.
 _ENDS = {"nvidia-tesla-t4": "2027-08-01", "nvidia-tesla-p4": "2027-08-01"}
 _SHUT_DOWN = {"nvidia-tesla-p100": "2026-09-15"}
-SUCCESSOR = "l4"
-"""What Google suggests in place of those cards."""
+# What Google suggests in place of those cards.
+_SUCCESSOR = "l4"
 SSD_GB = 375
 
 
 def reserved_only_ahead(machine_type: str) -> bool:
     """Whether its reservations come only from a future reservation that Google has approved."""
-    return machine_type.startswith(("a3-ultra", "a4"))
+    return machine_type.startswith(KIND.reserved_ahead_types)
+
+
+def has_attached_gpus(machine_type: str) -> bool:
+    """Whether its GPUs are asked for apart from the type."""
+    return machine_type.startswith(KIND.attached_gpu_types)
 
 
 def boot_disk_type(machine_type: str) -> str:
+    """The kind of disk that a machine type boots from."""
     return "hyperdisk-balanced" if machine_type.startswith(("a3-ultra", "a4", "g4")) else "pd-balanced"
 
 
@@ -97,7 +113,7 @@ def _with_card(name: str, card: str, gpus: float, cpus: int, gb: float, ssds: in
     if card in _SHUT_DOWN:
         unusable = f"GCP shut the {gpu} down on {_SHUT_DOWN[card]}"
     return Machine(
-        "gcp",
+        KIND.name,
         name,
         gpu=gpu,
         gpus=gpus,
@@ -110,8 +126,11 @@ def _with_card(name: str, card: str, gpus: float, cpus: int, gb: float, ssds: in
         capacities=_capacities(name, gpus),
         local_disk_gb=ssds * SSD_GB,
         accelerator=card,
+        network_card=KIND.network_card,
+        host_runs_nvswitch=KIND.host_runs_nvswitch,
         unusable=unusable,
         ends=_ENDS.get(card) or _SHUT_DOWN.get(card),
+        successor=_SUCCESSOR if card in _ENDS or card in _SHUT_DOWN else None,
     )
 
 
@@ -137,17 +156,50 @@ def _plain(
     family: str, cpus: int, gb: float, usd: float, zones: dict[str, tuple[()]], caveat: str | None = None
 ) -> Machine:
     return Machine(
-        "gcp",
+        KIND.name,
         f"{family}-{cpus}",
         cpus=cpus,
         memory_gb=gb * cpus,
         usd_per_hour=round(usd * cpus, 4),
         price_region="us-central1",
         zones=zones,
+        network_card=KIND.network_card,
         caveat=caveat,
     )
 
 
 @functools.cache
-def machines() -> list[Machine]:
+def _machines() -> list[Machine]:
+    """N1 types appear once for each set of GPUs that they can take."""
     return cheapest_first(_all())
+
+
+KIND = CloudKind(
+    name="gcp",
+    title="GCP",
+    keys=(*CLOUD_KEYS, "project", "service_account"),
+    bucket_scheme="gs",
+    has_run_limit=True,
+    machines=_machines,
+    price_date="2026-07-30",
+    machine_type_pattern=r"[^.]*",
+    network_card="gVNIC",
+    host_runs_nvswitch=True,
+    attached_gpu_types=("n1-",),
+    reserved_ahead_types=("a3-ultra", "a4"),
+    network_notes={
+        ("a3-", "a4"): "between nodes NCCL uses TCP on one network card: GPUDirect (TCPX, TCPXO, RDMA) is not set up"
+    },
+    region_pattern=r"[a-z]+-[a-z]+\d+",
+    default_region="us-central1",
+    zone_example="us-central1-a",
+    cities=_CITIES,
+    list_price_regions=("us-central1", "us-east1", "us-west1", "us-south1"),
+    mid_price_regions=("us-", "northamerica-", "europe-"),
+    scope="project",
+    pulumi_provider_type="pulumi:providers:gcp",
+    pulumi_node_type="gcp:compute/instance:Instance",
+    quota_remedy="Ask for more under IAM & Admin, Quotas.",
+    longest_run_seconds=120 * 86400,
+    fixed_backstop_note="GCP itself deletes its nodes after {backstop}: extend cannot pass that.",
+)

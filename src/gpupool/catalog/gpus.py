@@ -30,7 +30,7 @@ _BY_SPELLING = {**{kind.replace("-", ""): kind for kind in KINDS}, "a10": "a10g"
 
 
 def canonical_gpu(spelling: str) -> str:
-    """`a100` stands for both of its sizes."""
+    """Our name for a GPU, however it is spelled. `a100` stands for both of its sizes. Raises ValueError."""
     text = str(getattr(spelling, "value", spelling)).lower()
     text = re.sub(r"nvidia|tesla|server|pcie|sxm\d?|hbm3e?|[\s_-]", "", text).replace("gib", "gb")
     for candidate in (text, f"{text}b", re.sub(r"(16|24|32|48|80|96|141|180)gb?$", "", text)):
@@ -40,8 +40,10 @@ def canonical_gpu(spelling: str) -> str:
 
 
 def is_kind(gpu: str | None, kind: str) -> bool:
+    """Whether a GPU is of a kind, which may leave out its size, as `a100` does."""
     return gpu is not None and (gpu == kind or gpu.startswith(f"{kind}-"))
 
 
 def capability(gpu: str | None) -> float | None:
+    """A GPU's compute capability. None is unknown."""
     return next((value for name, value in CAPABILITIES.items() if gpu and is_kind(name, gpu)), None)

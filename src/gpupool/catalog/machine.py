@@ -1,17 +1,31 @@
-"""One thing that a cloud sells."""
+"""A machine type that a cloud sells."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from gpupool.catalog.gpus import capability
 
 
+class Hardware(TypedDict):
+    """What a machine has, as listings and plans give it."""
+
+    gpu: str | None
+    gpus: float
+    gpu_memory_gb: float | None
+    compute_capability: float | None
+    cpus: int | None
+    memory_gb: float | None
+    interconnect: str
+
+
 @dataclass(frozen=True)
 class Machine:
+    """A machine type with its GPUs, its price and the zones that sell it."""
+
     cloud: str
     name: str
     gpu: str | None = None
@@ -28,38 +42,41 @@ class Machine:
     capacities: Sequence[str] = ("on-demand", "spot", "reserved")
     local_disk_gb: int = 0
     efa_interfaces: int = 0
+    network_card: str = "network card"
+    host_runs_nvswitch: bool = False
     accelerator: str | None = None
-    """GCP's name for the card."""
+    """The cloud's own name for the card, where its API asks for one."""
     caveat: str | None = None
     """Why it is never chosen unless it is named."""
     unusable: str | None = None
     """Why gpupool cannot run on it."""
     ends: str | None = None
     """The day on which the cloud shuts its GPUs down, past or announced."""
+    successor: str | None = None
+    """The GPU that the cloud suggests in place of one that ends."""
 
     @property
     def has_nvswitch(self) -> bool:
+        """Whether a switch links its GPUs."""
         return self.gpus >= 8 and (self.gpu or "").startswith(("a100", "h", "b", "rubin"))
 
     @property
     def needs_fabric_manager(self) -> bool:
-        """GCP runs the switch from the host."""
-        return self.has_nvswitch and self.cloud == "aws"
+        """Whether the node itself has to run the switch's manager."""
+        return self.has_nvswitch and not self.host_runs_nvswitch
 
-    @property
-    def interconnect(self) -> str:
-        """What links its GPUs, and the best network that gpupool sets up for it."""
-        return self.interconnect_with(efa=True)
-
-    def interconnect_with(self, efa: bool) -> str:
+    def _interconnect(self, efa: bool) -> str:
+        """What links its GPUs, and its network with or without EFA."""
         linked = self.gpus > 1 and (self.gpu or "").startswith(("v100", "a100", "h"))
-        inside = "NVSwitch" if self.has_nvswitch else "NVLink" if linked else "PCIe"
+        inside = "NVLink" if linked else "PCIe"
+        if self.has_nvswitch:
+            inside = "NVSwitch"
         if efa and self.efa_interfaces:
             return f"{inside}, EFA x{self.efa_interfaces}"
-        return f"{inside}, TCP on one {'gVNIC' if self.cloud == 'gcp' else 'ENA'}"
+        return f"{inside}, TCP on one {self.network_card}"
 
-    def describe(self) -> dict[str, Any]:
-        ending = f"the {self.gpu} ends on {self.ends}" if self.ends else None
+    def hardware(self, efa: bool = True) -> Hardware:
+        """Its GPUs, CPUs, memory and network. Without `efa`, the network is what a pool of one node gets."""
         return {
             "gpu": self.gpu,
             "gpus": self.gpus,
@@ -67,11 +84,16 @@ class Machine:
             "compute_capability": capability(self.gpu),
             "cpus": self.cpus,
             "memory_gb": self.memory_gb,
-            "interconnect": self.interconnect,
-            "regions": sorted(self.zones),
-            "note": self.unusable or self.caveat or ending,
+            "interconnect": self._interconnect(efa),
         }
+
+    @property
+    def note(self) -> str | None:
+        """What to know before choosing it."""
+        ending = f"the {self.gpu} ends on {self.ends}" if self.ends else None
+        return self.unusable or self.caveat or ending
 
 
 def cheapest_first(machines: Iterable[Machine]) -> list[Machine]:
+    """The machines by list price. Those with no price come last."""
     return sorted(machines, key=lambda each: (each.usd_per_hour or math.inf, each.gpus, each.cpus or 0, each.name))

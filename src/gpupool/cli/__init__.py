@@ -11,21 +11,23 @@ from typing import Annotated
 import typer
 
 import gpupool
-from gpupool.cli import catalog, doctor, images, jobs, nodes, stacks, sweep
-from gpupool.proxy import exempt_loopback
-from gpupool.terminal import say
+from gpupool.cli import catalog, doctor, events, images, jobs, nodes, run, stacks, sweep
+from gpupool.cli.verbose import with_verbose_flag
+from gpupool.util.proxy import exempt_loopback
+from gpupool.util.terminal import say
 
 _PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _COMMANDS: list[Callable[..., None]] = [
-    *(stacks.init, stacks.plan, stacks.up, stacks.status, stacks.extend, stacks.down, sweep.stacks),
-    *(jobs.run, jobs.jobs, jobs.logs, jobs.cancel, jobs.fetch, jobs.dismiss, jobs.report),
+    *(stacks.init, stacks.plan, stacks.up, stacks.status, events.events, stacks.extend, stacks.down, sweep.stacks),
+    *(run.run, jobs.jobs, jobs.logs, jobs.cancel, jobs.fetch, jobs.dismiss, jobs.report),
     *(nodes.ssh, nodes.forward, nodes.notebook),
     *(catalog.gpus, catalog.schema, doctor.doctor, sweep.sweep),
 ]
 for command in _COMMANDS:
-    app.command()(command)
+    app.command()(with_verbose_flag(command))
+# Its `-v` is the engine's own. `gpupool -v pulumi` gives gpupool's.
 app.command(context_settings=_PASSES_ON, add_help_option=False)(stacks.pulumi)
 app.add_typer(images.app, name="image")
 
@@ -37,13 +39,22 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
+@with_verbose_flag
 def _top(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """GPU clusters as code. STACK is a definition's path, the name of one under stacks/, or an id."""
 
 
+def _log_failure() -> None:
+    # Imported here, as `--help` is to be quick.
+    from gpupool.util.log import ROOT
+
+    ROOT.info("The command failed.", exc_info=True)
+
+
 def main() -> None:
+    """Run the command that the arguments name, and turn gpupool's errors into a line and an exit code."""
     exempt_loopback()
     # What it prints holds users' text, and is often a file: a Dockerfile, a log, JSON. None may depend on the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -51,11 +62,13 @@ def main() -> None:
     try:
         app(prog_name="gpupool")
     except gpupool.GpuPoolError as error:
+        _log_failure()
         say(str(error))
         sys.exit(2 if isinstance(error, gpupool.SpecError) else 1)
     except OSError as error:
         if not error.filename:
             raise
+        _log_failure()
         say(f"Cannot use {error.filename}: {error.strerror}. Mend that, or choose another path.")
         sys.exit(1)
     finally:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpupool.cli.common import Json, print_json, print_table
-from gpupool.units import show_usd
+from gpupool.util.units import show_usd
+
+if TYPE_CHECKING:
+    from gpupool.catalog.listing import InstanceType
 
 
-def _cells(machine: dict[str, Any]) -> list[Any]:
+def _cells(machine: InstanceType) -> list[object]:
+    price = show_usd(machine["usd_per_hour"])
     return [
         f"{machine['gpus']:g} x {machine['gpu']}",
         machine["gpu_memory_gb"],
         machine["cpus"],
         f"{machine['memory_gb']:g}",
         machine["interconnect"],
-        "~" * machine["estimate"] + show_usd(machine["usd_per_hour"]),
+        f"~{price}" if machine["estimate"] else price,
         machine["spot_usd_per_hour"] and show_usd(machine["spot_usd_per_hour"]),
         len(machine["regions"]),
         machine["note"] or "",
@@ -26,25 +30,27 @@ def _cells(machine: dict[str, Any]) -> list[Any]:
 
 def gpus(
     gpu: Annotated[str | None, typer.Argument(help="Only this GPU type.")] = None,
-    cloud: Annotated[str | None, typer.Option(help="aws or gcp. Default: both.")] = None,
+    cloud: Annotated[str | None, typer.Option(help="Only this cloud. Default: all.")] = None,
     region: Annotated[str | None, typer.Option(help="A region or a city code.")] = None,
     count: Annotated[int | None, typer.Option(help="GPUs in one machine.")] = None,
     as_json: Json = False,
 ) -> None:
     """List GPU machines and their prices."""
-    from gpupool.catalog import aws, gcp
+    from gpupool.catalog.kinds import CLOUDS
     from gpupool.catalog.listing import list_instance_types
     from gpupool.catalog.prices import refresh_in_background
 
     refresh_in_background()
-    listed = {name: list_instance_types(name, count, gpu, region) for name in ([cloud] if cloud else ["aws", "gcp"])}
+    listed = {name: list_instance_types(name, count, gpu, region) for name in ([cloud] if cloud else CLOUDS)}
     if as_json:
-        return print_json(listed)
+        print_json(listed)
+        return
     print_table(
         ["CLOUD", "MACHINE", "GPUS", "GB EACH", "VCPUS", "RAM", "INTERCONNECT", "USD/H", "SPOT", "REGIONS", "NOTE"],
         ([name, machine, *_cells(each)] for name, machines in listed.items() for machine, each in machines.items()),
     )
-    print(f"\nList prices are of {aws.PRICE_DATE} (AWS) and {gcp.PRICE_DATE} (GCP). ~ marks another region's.")
+    dates = " and ".join(f"{each.price_date} ({each.title})" for each in CLOUDS.values())
+    print(f"\nList prices are of {dates}. ~ marks another region's.")
 
 
 def schema(image: Annotated[bool, typer.Option("--image", help="That of an image's file.")] = False) -> None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpupool.errors import GpuPoolError
-from gpupool.terminal import printable
+from gpupool.util.terminal import printable
 
 if TYPE_CHECKING:
-    from gpupool.runner import Runner
+    from gpupool.runner.runner import Runner
 
 StackArgument = Annotated[str, typer.Argument(metavar="STACK", help="A definition's path, or its name under stacks/.")]
 OptionalStack = Annotated[
@@ -27,24 +27,29 @@ Repeated = list[str] | None
 
 
 def attach(stack: str | None, local: bool) -> Runner:
+    """A runner on a stack that is up."""
     from gpupool.stack import attachment
 
     return attachment.attach(stack, local)
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
+    """Print plain data, for `--json`."""
     print(json.dumps(data, indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Plain columns that are never wrapped or cut, so that ids can be copied and searched for."""
-    lines = [[*headings], *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print plain columns that are never wrapped or cut, so that ids can be copied and searched for."""
+    lines = [list(headings)]
+    for row in rows:
+        lines.append(["-" if cell is None else printable(str(cell)) for cell in row])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def confirm(question: str, yes: bool) -> None:
+    """Raise unless the user says yes, or has with `--yes`."""
     if yes:
         return
     print(f"{question} [y/N] ", end="", flush=True)

@@ -11,10 +11,10 @@ import typer
 
 from gpupool.cli.common import Json, Yes, confirm, print_json, print_table
 from gpupool.errors import SpecError
-from gpupool.units import show_duration
+from gpupool.util.units import show_duration
 
 if TYPE_CHECKING:
-    from gpupool.doctor.results import Result
+    from gpupool.doctor.results import CheckResult
     from gpupool.spec import ClusterSpec
 
 
@@ -46,12 +46,12 @@ def doctor(
     raise typer.Exit(int(any(each.failed for each in results)))
 
 
-def _live(spec: ClusterSpec, results: list[Result], can_start: bool, yes: bool, as_json: bool) -> int:
-    """Returns the exit status."""
-    from gpupool.doctor.live import Trial
+def _live(spec: ClusterSpec, results: list[CheckResult], can_start: bool, yes: bool, as_json: bool) -> int:
+    """Try one node of each pool, print the report, and return the exit status."""
+    from gpupool.doctor.live import LiveCheck
     from gpupool.doctor.report import make_report
 
-    trial = Trial(spec)
+    trial = LiveCheck(spec)
     if can_start:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             print(trial.stack.plan(offline=True), end="\n\n", flush=True)

@@ -1,7 +1,8 @@
-"""Commands for those who want the container itself."""
+"""`gpupool image`: renders an image as a Dockerfile or as user-data, and builds its container."""
 
 from __future__ import annotations
 
+import logging
 import shutil
 import subprocess
 import tempfile
@@ -10,10 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpupool.cli.verbose import with_verbose_flag
 from gpupool.errors import GpuPoolError, argument
 
 if TYPE_CHECKING:
     from gpupool.spec import ImageSpec
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(help="Render or build an image.", no_args_is_help=True, rich_markup_mode=None)
 Image = Annotated[
@@ -29,22 +33,23 @@ def _load(image: str) -> ImageSpec:
         return find_image(image)
 
 
-def _fill_context(image: ImageSpec, context: Path) -> None:
+def _copy_packages(image: ImageSpec, context: Path) -> None:
     """Copy the local packages that it installs, with the files that a job's snapshot would have."""
+    from gpupool.images.container_environment import SENT_IN_CONTEXT
     from gpupool.images.dockerfile import container_recipe
-    from gpupool.runner.project import folder_files
+    from gpupool.runner.packing.project import folder_files
 
-    context.mkdir()
     for sent in container_recipe(image).get("sent", []):
         source = Path(sent["source"])
         names = list(folder_files(source)) if source.is_dir() else [""]
         for name in names:
-            target = context / sent["path"] / name
+            target = context / SENT_IN_CONTEXT / sent["path"] / name
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source / name, target)
 
 
 @app.command()
+@with_verbose_flag
 def render(
     image: Image,
     base: Base = None,
@@ -55,7 +60,8 @@ def render(
     from gpupool.images.user_data import Watch, render_cloud_init, render_setup
 
     if not cloud_init:
-        return print(render_dockerfile(_load(image), base), end="")
+        print(render_dockerfile(_load(image), base), end="")
+        return
     from gpupool.compute import choose_cloud
     from gpupool.placement import place
     from gpupool.spec import ClusterSpec, PoolSpec
@@ -66,6 +72,7 @@ def render(
 
 
 @app.command()
+@with_verbose_flag
 def build(
     image: Image,
     tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: gpupool- and the image's name.")] = None,
@@ -73,17 +80,24 @@ def build(
     engine: Annotated[str | None, typer.Option(help="docker or podman. Default: the first on PATH.")] = None,
 ) -> None:
     """Build the container with docker or podman."""
-    from gpupool.images.dockerfile import render_dockerfile
-    from gpupool.names import label
+    from gpupool.images.dockerfile import build_context
+    from gpupool.util.names import label
 
     spec = _load(image)
-    dockerfile, tag = render_dockerfile(spec, base), tag or f"gpupool-{label(Path(image).stem)}"
-    if not (program := next(filter(shutil.which, [engine] if engine else ["docker", "podman"]), None)):
+    files = build_context(spec, base)
+    tag = tag or f"gpupool-{label(Path(image).stem)}"
+    candidates = [engine] if engine else ["docker", "podman"]
+    program = next(filter(shutil.which, candidates), None)
+    if not program:
         raise GpuPoolError(f"There is no {engine or 'docker or podman'} on PATH. Install it.")
     with tempfile.TemporaryDirectory() as folder:
-        context, file = Path(folder, "context"), Path(folder, "Dockerfile")
-        file.write_text(dockerfile, encoding="utf-8")
-        _fill_context(spec, context)
-        if subprocess.call([program, "build", "--network=host", f"--tag={tag}", f"--file={file}", context]):
+        _copy_packages(spec, Path(folder))
+        for name, text in files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # A package's own copy may be read-only.
+            path.write_text(text, encoding="utf-8")
+        log.info("Building %s as %s with %s", image, tag, program)
+        if subprocess.call([program, "build", "--network=host", f"--tag={tag}", folder]):
             raise GpuPoolError(f"{program} could not build {image}. Its output above says why.")
     print(tag)

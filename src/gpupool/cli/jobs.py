@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,31 +12,29 @@ from gpupool.cli.common import (
     Json,
     Local,
     OptionalStack,
-    PoolOption,
-    Repeated,
     StackArgument,
     attach,
     print_json,
     print_table,
 )
 from gpupool.errors import SpecError
-from gpupool.terminal import say
-from gpupool.units import show_duration, show_usd
+from gpupool.util.terminal import say
+from gpupool.util.units import show_duration, show_usd
 
 if TYPE_CHECKING:
-    from gpupool.node.folders import Record
-    from gpupool.runner import Job
+    from gpupool.protocol.records import JobRecord
+    from gpupool.runner.jobs.job import Job
 
 JobArgument = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Default: the latest.")]
 
 
-def _job(stack: str, job: str | None, local: bool) -> Job[Any]:
+def _job(stack: str, job: str | None, local: bool) -> Job[object]:
     from gpupool.stack.attachment import attach_for_results
 
     runner = attach_for_results(stack, local, job)
     if job:
         return runner.job(job)
-    search = runner.directory.search()
+    search = runner.finder.search()
     if not (listed := runner.jobs_of(search)):
         search.require_complete()
         raise SpecError(f"The stack {runner.inventory.name} has no jobs. Start one with `gpupool run`.")
@@ -45,88 +43,34 @@ def _job(stack: str, job: str | None, local: bool) -> Job[Any]:
     return listed[-1]
 
 
-def run(
-    stack: StackArgument,
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- SCRIPT [ARGS]", help="A script, -m MODULE, or a program.")
-    ],
-    gpus: Annotated[int | None, typer.Option(help="Default: all of the pool.")] = None,
-    nodes: Annotated[int | None, typer.Option(help="Default: as few as hold the GPUs.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(help="Chooses the pool.")] = None,
-    pool: PoolOption = None,
-    ray: Annotated[bool, typer.Option("--ray", help="Run it once, as a Ray driver.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
-    image: Annotated[str | None, typer.Option(help="An image's file or name.")] = None,
-    env: Annotated[Repeated, typer.Option(metavar="NAME=VALUE", help="Set a variable.")] = None,
-    secret: Annotated[Repeated, typer.Option(metavar="NAME", help="Pass a variable on, in memory only.")] = None,
-    include: Annotated[Repeated, typer.Option(metavar="PATH", help="Send an ignored file too.")] = None,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="End it after this long.")] = None,
-    retries: Annotated[int, typer.Option(help="Reruns after a lost node or a spot notice.")] = 0,
-    retry_on_error: Annotated[bool, typer.Option("--retry-on-error", help="Also after its own failure.")] = False,
-    cold: Annotated[bool, typer.Option("--cold", help="Import nothing ahead of the script.")] = False,
-    mlflow: Annotated[
-        bool | None,
-        typer.Option("--mlflow/--no-mlflow", help="One run for all ranks. Default: if the code imports it."),
-    ] = None,
-    local: Local = False,
-) -> None:
-    """Run a script with one rank a GPU, as torchrun would."""
-    from gpupool.launcher import run_command
-    from gpupool.options import Options
-
-    if bare := [each for each in env or [] if "=" not in each]:
-        raise SpecError(f"--env {bare[0]} has no value. Write NAME=VALUE, or pass yours on with --secret.")
-    if command == ["-m"]:
-        raise SpecError("-m needs a module's name.")
-    options = Options(
-        gpus=gpus,
-        nodes=nodes,
-        gpu_type=gpu_type,
-        pool=pool,
-        image=image,
-        timeout=timeout,
-        env=dict(each.split("=", 1) for each in env or []),
-        secrets=secret or [],
-        include=include or [],
-        retries=retries,
-        retry_on_error=retry_on_error,
-        warm=not cold,
-        mlflow=mlflow,
-        remote=True,
-        stack=attach(stack, local),
-    )
-    if not detach:
-        raise typer.Exit(run_command(command, ray, options))
-    print(options.stack.submit_command(command, ray, options, detached=True).id)
-
-
 def jobs(stack: OptionalStack = None, local: Local = False, as_json: Json = False) -> None:
     """List the stack's jobs."""
+    from gpupool.protocol.codec import encode
     from gpupool.stack.attachment import attach_for_results
 
     runner = attach_for_results(stack, local)
-    search = runner.directory.search()
+    search = runner.finder.search()
     records = [job.record for job in runner.jobs_of(search)]
     if not records:
         search.require_complete()
     if as_json:
-        print_json(records)
+        print_json([encode(record) for record in records])
     else:
         _print_jobs(records)
     search.require_complete()
 
 
-def _print_jobs(records: list[Record]) -> None:
-    from gpupool.runner.summary import cost, seconds_run
+def _print_jobs(records: list[JobRecord]) -> None:
+    from gpupool.runner.jobs.summary import cost, seconds_run
 
     print_table(
         ["JOB", "NAME", "STATE", "POOL", "GPUS", "SUBMITTED", "TIME", "COST"],
         (
             [
-                *(record[key] for key in ("id", "name", "state", "pool", "gpus")),
-                f"{datetime.datetime.fromtimestamp(record['submitted']):%m-%d %H:%M}",
+                *(record.id, record.name, record.state, record.pool, record.gpus),
+                f"{datetime.datetime.fromtimestamp(record.submitted):%m-%d %H:%M}",
                 show_duration(seconds_run(record)),
-                show_usd(cost(record)) if record["usd_per_hour"] else None,
+                show_usd(cost(record)) if record.usd_per_hour else None,
             ]
             for record in records
         ),
@@ -141,12 +85,12 @@ def logs(
     local: Local = False,
 ) -> None:
     """Print a job's log."""
-    from gpupool.runner.summary import failure_text
+    from gpupool.runner.jobs.summary import failure_text
 
     found = _job(stack, job, local)
     found.follow(rank, wait=follow)
-    if found.record["error"]:
-        say(failure_text(found.record))
+    if found.record.error:
+        say(failure_text(found.id, found.record.error))
         raise typer.Exit(int(follow))
 
 
@@ -157,7 +101,7 @@ def cancel(
     runner = attach(stack, local)
     for found in map(runner.job, job):
         found.cancel()
-        print(f"{found.id} {found.record['state']}")
+        print(f"{found.id} {found.record.state}")
 
 
 def fetch(

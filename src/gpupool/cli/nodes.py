@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import subprocess
 import time
 from typing import Annotated
@@ -17,7 +16,7 @@ from gpupool.cli.common import (
     attach,
 )
 from gpupool.errors import NodeError, SpecError
-from gpupool.terminal import say
+from gpupool.util.terminal import say
 
 NodeOption = Annotated[str | None, typer.Option(help="A name or an index. Default: the head.")]
 
@@ -32,18 +31,22 @@ def ssh(
 
     Several words are a program and its arguments. One word alone is a line for the node's shell: "pwd; ls".
     """
-    door = attach(stack, local).door(node)
-    line = door.shell(command or [])
+    from gpupool.protocol.rpc import GetLimits
+    from gpupool.util.log import ignoring
+
+    agent = attach(stack, local).agent(node)
+    line = agent.shell(command or [])
     try:
-        shell = subprocess.Popen(line, cwd=None if door.node.host else door.node.root)
+        shell = subprocess.Popen(line, cwd=None if agent.node.host else agent.node.root)
     except OSError as error:
         raise SpecError(f"{line[0]} cannot be run: {error.strerror}.") from None
     while shell.poll() is None:
-        with contextlib.suppress(NodeError, subprocess.TimeoutExpired, KeyboardInterrupt):
-            try:
-                door.ask("limits", in_use=True)
-            finally:
-                shell.wait(2)
+        try:
+            with ignoring("keeping the pool from going idle", NodeError):
+                agent.ask(GetLimits(in_use=True))
+            shell.wait(2)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            continue  # the shell goes on, and a Ctrl-C is its own business
     raise typer.Exit(shell.returncode)
 
 
@@ -55,14 +58,17 @@ def forward(
     local: Local = False,
 ) -> None:
     """Tunnel a node's port to this machine, until Ctrl-C."""
-    door = attach(stack, local).door(node)
-    print(f"127.0.0.1:{door.forward(port, local_port)} leads to port {port} on {door.node.name}.", flush=True)
-    with contextlib.suppress(KeyboardInterrupt):
+    from gpupool.protocol.rpc import GetLimits
+    from gpupool.util.log import ignoring
+
+    agent = attach(stack, local).agent(node)
+    print(f"127.0.0.1:{agent.forward(port, local_port)} leads to port {port} on {agent.node.name}.", flush=True)
+    with ignoring("forwarding a port", KeyboardInterrupt):
         while True:
             time.sleep(2)
             # Asking reopens a connection that dropped, and the tunnel with it.
-            with contextlib.suppress(NodeError):
-                door.ask("limits")
+            with ignoring("keeping the tunnel open", NodeError):
+                agent.ask(GetLimits())
 
 
 def notebook(
@@ -73,17 +79,20 @@ def notebook(
     local: Local = False,
 ) -> None:
     """Open JupyterLab on the pool, until Ctrl-C. New and changed files then come home."""
-    from gpupool.options import Options
-    from gpupool.services.starting import start_notebook
+    from gpupool.integrations.starting import start_notebook
+    from gpupool.protocol.records import Artifact
+    from gpupool.runner.options import Options
 
     runner = attach(stack, local)
     if gpus is None:
-        gpus = int(any(any(group.sizes("gpu").values()) for group in runner.groups if pool in (None, group.pool.name)))
+        groups = [group for group in runner.groups if pool in (None, group.pool.name)]
+        has_gpus = any(slots.gpu for group in groups for slots in group.available_slots().values())
+        gpus = 1 if has_gpus else 0
     job, link = start_notebook(runner, Options(gpus=gpus, pool=pool, torch=False), local_port)
     try:
         print(link, flush=True)
         job.wait()
     except KeyboardInterrupt:
         job.cancel()
-    if "output" in job.record["unfetched"]:
+    if Artifact.OUTPUT in job.record.unfetched:
         say(f"Its files are in {job.fetch()}")

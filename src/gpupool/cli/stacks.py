@@ -6,20 +6,23 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpupool.cli.common import Json, Local, OptionalStack, StackArgument, Yes, attach, confirm, print_json, print_table
 from gpupool.errors import CouldNotLook
-from gpupool.units import count, show_bytes, show_duration, show_usd
+from gpupool.util.units import count, show_bytes, show_duration, show_usd
+
+if TYPE_CHECKING:
+    from gpupool.stack.status import NodeStatus, StackStatus
 
 Force = Annotated[bool, typer.Option("--force", help="End the nodes that go, even if they are at work or silent.")]
 
 
 def init() -> None:
     """Write Pulumi.yaml, stacks/ and images/ into this folder."""
-    from gpupool.stack import project
+    from gpupool.stack.engine import project
 
     for path in project.init(Path.cwd()):
         print(f"Wrote {os.path.relpath(path)}")
@@ -36,7 +39,10 @@ def plan(
     from gpupool.stack.stack import Stack
 
     planned = Stack(stack, local=local).plan(offline)
-    print_json(planned.to_data()) if as_json else print(planned)
+    if as_json:
+        print_json(planned.to_data())
+    else:
+        print(planned)
 
 
 def up(
@@ -51,7 +57,8 @@ def up(
     from gpupool.stack.stack import Stack
 
     chosen = Stack(stack, local=local)
-    print(planned := chosen.plan(), flush=True)
+    planned = chosen.plan()
+    print(planned, flush=True)
     confirm("Apply this?", yes or not planned.changes)
     try:
         runner = chosen.up(wait, force, planned)
@@ -86,60 +93,64 @@ def down(
     print(f"{name} is down.")
 
 
-def _node_row(node: dict[str, Any]) -> list[Any]:
-    def share(key: str) -> str | None:
-        return None if node[key] is None else f"{node[key]:.0f}%"
+def _percent(value: float | None) -> str | None:
+    return None if value is None else f"{value:.0f}%"
 
-    idle = show_duration(node["idle_seconds"]) if node["state"] == "up" and node["idle_seconds"] > 5 else None
-    described = [node[key] for key in ("name", "state", "machine_type", "zone", "host")]
-    return [*described, share("gpu_use"), node["gpu_memory"] and show_bytes(node["gpu_memory"]), share("cpu"), idle]
+
+def _node_row(node: NodeStatus) -> list[str | None]:
+    memory = None if node.gpu_memory is None else show_bytes(node.gpu_memory)
+    idle_seconds = node.idle_seconds or 0
+    idle = show_duration(idle_seconds) if node.state == "up" and idle_seconds > 5 else None
+    described = [node.name, node.state, node.machine_type, node.zone, node.host]
+    return [*described, _percent(node.gpu_use), memory, _percent(node.cpu), idle]
 
 
 def status(stack: OptionalStack = None, local: Local = False, as_json: Json = False) -> None:
     """Show the nodes, their use, the spend so far and the time left."""
+    from gpupool.protocol.codec import encode
     from gpupool.stack.accounts import Accounts
     from gpupool.stack.status import stack_status
 
     runner = attach(stack, local)
     now = stack_status(runner, Accounts.of(runner.inventory))
     if as_json:
-        print_json(now)
+        print_json(encode(now))
     else:
         _print_status(now)
-    if now["problems"]:
-        raise CouldNotLook("\n".join(now["problems"]))
+    if now.problems:
+        raise CouldNotLook("\n".join(now.problems))
 
 
-def _print_status(now: dict[str, Any]) -> None:
+def _print_status(now: StackStatus) -> None:
     print_table(
-        ["NODE", "STATE", "MACHINE", "ZONE", "HOST", "GPU", "GPU MEMORY", "CPU", "IDLE"], map(_node_row, now["nodes"])
+        ["NODE", "STATE", "MACHINE", "ZONE", "HOST", "GPU", "GPU MEMORY", "CPU", "IDLE"], map(_node_row, now.nodes)
     )
-    states = [job["state"] for job in now["jobs"]]
-    of_those_seen = ", on the nodes that answered" if now["problems"] else ""
+    states = [job.state.value for job in now.jobs]
+    of_those_seen = ", on the nodes that answered" if now.problems else ""
     print(f"\nJobs: {states.count('running')} running, {states.count('queued')} queued{of_those_seen}.")
-    if now["spent_usd"] != 0:
-        print(f"Spent so far: {show_usd(now['spent_usd'])}, at list prices.")
-    if now["seconds_left"] is not None:
-        print(f"Time left: {show_duration(now['seconds_left'])}.")
-    elif any(node["state"] == "up" for node in now["nodes"]):
+    if now.spent_usd != 0:
+        print(f"Spent so far: {show_usd(now.spent_usd)}, at list prices.")
+    if now.seconds_left is not None:
+        print(f"Time left: {show_duration(now.seconds_left)}.")
+    elif any(node.state == "up" for node in now.nodes):
         print("Time left: no limit.")
-    for each in now["billing_without_a_node"]:
-        print(f"Billing with no node: {each['what']}, {show_usd(each['usd_per_hour'])} an hour.")
+    for each in now.billing_without_a_node:
+        print(f"Billing with no node: {each.what}, {show_usd(each.usd_per_hour)} an hour.")
 
 
 def extend(
     stack: StackArgument, duration: Annotated[str, typer.Argument(help="As in 2h.")], local: Local = False
 ) -> None:
     """Move the deadline later, replacing no node."""
-
-    print(f"The nodes now end in {show_duration(attach(stack, local).extend(duration) - time.time())}.")
+    deadline = attach(stack, local).extend(duration)
+    print(f"The nodes now end in {show_duration(deadline - time.time())}.")
 
 
 def pulumi(context: typer.Context) -> None:
     """Run the engine itself, on the same state."""
-    from gpupool.stack import backend
-    from gpupool.stack.install import find_engine
-    from gpupool.stack.project import find_project
+    from gpupool.stack.engine import backend
+    from gpupool.stack.engine.install import find_engine
+    from gpupool.stack.engine.project import find_project
 
     arguments = context.args
     flagged = [value for flag, value in zip(arguments, arguments[1:], strict=False) if flag in ("-s", "--stack")]

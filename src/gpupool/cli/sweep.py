@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpupool.cli.common import Json, Repeated, Yes, confirm, print_json, print_table
 from gpupool.errors import CouldNotLook
-from gpupool.terminal import printable, say
-from gpupool.units import count, show_bytes, show_duration, show_usd
+from gpupool.util.terminal import printable, say
+from gpupool.util.units import count, show_bytes, show_duration, show_usd
 
 if TYPE_CHECKING:
-    from gpupool.stack.listing import Overview
-    from gpupool.stack.remains import Remains
+    from gpupool.stack.listing import StackOverview
+    from gpupool.stack.tagged import TaggedStack
 
-GcpProject = Annotated[str | None, typer.Option(help="On GCP.")]
+ProjectOption = Annotated[str | None, typer.Option(help="For a cloud that has projects.")]
 
 
-def _row(stack: Overview) -> list[object]:
+def _row(stack: StackOverview) -> list[object]:
     unfetched = "unknown" if stack.unfetched is None else count(len(stack.unfetched), "job")
     if stack.bucket_bytes:
         unfetched += f"; bucket {show_bytes(stack.bucket_bytes)}, {show_usd(stack.bucket_usd_per_month)} a month"
@@ -31,7 +31,7 @@ def _row(stack: Overview) -> list[object]:
 
 def stacks(
     cloud: Annotated[bool, typer.Option("--cloud", help="Also ask the clouds, by tag.")] = False,
-    project: GcpProject = None,
+    project: ProjectOption = None,
     as_json: Json = False,
 ) -> None:
     """List every stack that you have up, or that holds results, from any folder."""
@@ -50,27 +50,30 @@ def stacks(
         raise CouldNotLook("\n".join(problems))
 
 
-def _describe(stack: Remains, spared: str | None) -> dict[str, Any]:
+def _describe(stack: TaggedStack, spared: str | None) -> dict[str, object]:
     found = [*map(str, stack.found)]
     return {"id": stack.id, "stack": stack.name, "usd_per_hour": stack.usd_per_hour, "spared": spared, "found": found}
 
 
 def sweep(
     cloud: Annotated[Repeated, typer.Option(help="Default: each that has credentials.")] = None,
-    region: Annotated[Repeated, typer.Option(help="On AWS. Default: all.")] = None,
-    project: GcpProject = None,
+    region: Annotated[
+        Repeated, typer.Option(help="For a cloud that is searched region by region. Default: all.")
+    ] = None,
+    project: ProjectOption = None,
     stack_id: Annotated[str | None, typer.Option("--id", help="Only this stack, which you vouch is yours.")] = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Find what gpupool made by its tags, and remove what no stack, job or unfetched result needs."""
-    from gpupool.stack.remains import take_census
     from gpupool.stack.sweep import remove_left_over, why_spared
+    from gpupool.stack.tagged import scan_clouds
 
-    census, named = take_census(cloud or [], project, region), bool(stack_id)
-    for unused in [each for each in census.unused if each not in census.problems]:
+    scan = scan_clouds(cloud or [], project, region)
+    named = bool(stack_id)
+    for unused in [each for each in scan.unused if each not in scan.problems]:
         say(unused)
-    judged = [(each, why_spared(each, named)) for each in census.stacks if stack_id in (None, each.id)]
+    judged = [(each, why_spared(each, named)) for each in scan.stacks if stack_id in (None, each.id)]
     if as_json:
         print_json([_describe(*each) for each in judged])
     else:
@@ -80,7 +83,7 @@ def sweep(
     doomed = [stack for stack, spared in judged if not spared]
     if doomed and (yes or not as_json):
         confirm(f"Remove the {count(sum(len(each.found) for each in doomed), 'thing')} left over?", yes)
-        remove_left_over(doomed, named, whole=not census.problems and not region)
+        remove_left_over(doomed, named, whole=not scan.problems and not region)
     else:
         say("Nothing was removed.")
-    census.require_complete()
+    scan.require_complete()

@@ -1,4 +1,4 @@
-"""What a cloud's `declare` is given, and what it gives back."""
+"""What a provider's `declare` is given, and what it gives back."""
 
 from __future__ import annotations
 
@@ -6,30 +6,28 @@ import datetime
 import functools
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import pulumi
 
 from gpupool.catalog.machine import Machine
-from gpupool.clouds.contract import (
-    ID_TAG,
-    OWNER_TAG,
-    POOL_TAG,
-    STACK_TAG,
-    UNSAVED_TAG,
-    Landing,
-    group_name,
-    shared_account,
-)
-from gpupool.clouds.memory import Memory
+from gpupool.clouds.location import Location, Scope
+from gpupool.clouds.names import group_name
+from gpupool.clouds.provider import shared_account
+from gpupool.clouds.sticky import StickyValue
+from gpupool.clouds.tags import ID_TAG, OWNER_TAG, POOL_TAG, STACK_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
 from gpupool.images.compatibility import driver_to_install
 from gpupool.images.user_data import Watch, render_cloud_init, render_setup
-from gpupool.keys import ssh_key
-from gpupool.names import label_value
-from gpupool.placement import Group, Placement, PoolPlacement
+from gpupool.placement import FailoverGroup, Placement, PoolPlacement
 from gpupool.spec import ImageSpec, PoolSpec
-from gpupool.units import NEVER, finite
+from gpupool.util.keys import ssh_key
+from gpupool.util.names import label_value
+from gpupool.util.units import NEVER, finite
+
+T = TypeVar("T")
+Fields = dict[str, object]
+"""Fields of one of the inventory's models. Their values may be Outputs."""
 
 # A cloud refuses an end that has passed by the time that it hears of it.
 SOONEST_END_SECONDS = 300
@@ -40,107 +38,129 @@ def _stamp(moment: float) -> str:
 
 
 @dataclass
-class Placed:
-    """A group of nodes, and where it lands."""
+class LocatedGroup:
+    """A group of cloud nodes, with the zone and the machine type that it got."""
 
     pool: PoolPlacement
-    group: Group
-    landing: Landing
+    group: FailoverGroup
+    location: Location
     machine: Machine
     clustered: bool
     """Fixed when the group is first made, because changing it would replace the nodes."""
-    memory: Memory
+    stored_location: StickyValue
+    """Its instances depend on this, so that the state says where they are before they exist."""
 
     @property
     def spec(self) -> PoolSpec:
+        """Its pool's definition."""
         return self.pool.spec
 
     @property
     def label(self) -> str:
+        """What stands for it in tags and physical names."""
         return self.pool.label_of(self.group)
 
     @property
-    def place(self) -> list[str]:
-        """Where to ask the cloud about it: the cloud, with the project on GCP and the region on AWS."""
-        return [self.spec.cloud, self.landing.details.get("project", self.landing.region)]
+    def scope(self) -> Scope:
+        """Where to ask the cloud about it."""
+        return Scope.of(self.spec.cloud, self.location.details.get("project"), self.location.region)
 
     @property
     def ubuntu(self) -> str:
+        """The Ubuntu release that its nodes boot."""
         return (self.spec.image or ImageSpec()).release
 
     @property
     def boots_plain_ubuntu(self) -> bool:
+        """Whether it boots an image with no driver, because it needs none or installs its own."""
         return not self.machine.gpus or bool(driver_to_install(self.spec.image, self.machine.gpu, False))
 
     @property
     def uses_efa(self) -> bool:
+        """Whether its nodes get EFA interfaces."""
         return self.clustered and bool(self.machine.efa_interfaces)
 
     @functools.cached_property
     def setup(self) -> str:
+        """The script that sets a node up at its first boot."""
         return render_setup(self.spec.image, self.machine, bool(self.spec.machine_image), self.uses_efa)
 
 
 @dataclass
-class Context:
+class ClusterContext:
+    """What all of a cluster's resources share: its id, tags, keys and limits, and their parent."""
+
     cluster: str
+    """What every logical name starts with."""
     id: str
     """Twelve hex digits that last as long as the stack."""
     owner: str
     seed: str = field(repr=False)
     placement: Placement
     parent: pulumi.Resource
-    memories: list[pulumi.Resource]
+    prerequisites: list[pulumi.Resource]
+    """What must be in the state before a cloud makes anything: the stack's id and keys."""
 
-    def name_of(self, role: str, placed: Placed | None = None) -> str:
+    def name_of(self, role: str, located: LocatedGroup | None = None) -> str:
         """A resource's logical name."""
-        return ".".join([self.cluster, *([group_name(placed.pool.name, placed.group.region)] if placed else []), role])
+        if located:
+            return f"{self.cluster}.{group_name(located.pool.name, located.group.region)}.{role}"
+        return f"{self.cluster}.{role}"
 
-    def tags(self, placed: Placed | None = None) -> dict[str, str]:
+    def tags(self, located: LocatedGroup | None = None) -> dict[str, str]:
+        """The tags of a resource of the stack, or of one group: the user's and gpupool's own."""
         ours = {ID_TAG: self.id, STACK_TAG: label_value(pulumi.get_stack()), OWNER_TAG: self.owner}
-        pool = {**placed.spec.tags, POOL_TAG: placed.label} if placed else {}
+        pool = {**located.spec.tags, POOL_TAG: located.label} if located else {}
         return {**self.placement.spec.tags, **pool, **ours}
 
-    def sticky(self, name: str, proposal: Any, basis: Any = None, expires: float | None = None) -> Any:
-        return Memory(name, proposal, self.parent, basis, expires=expires).recall()
+    def sticky(self, name: str, proposal: T, basis: object = None, expires: float | None = None) -> T:
+        """The value that an earlier update stored, or `proposal` if `basis` has changed or it has expired."""
+        return StickyValue(name, proposal, self.parent, basis, expires=expires).read()
 
-    def reservation_end(self, placed: Placed) -> str:
+    def reservation_end(self, located: LocatedGroup) -> str:
         """When the reservation that the stack creates for a group ends: as asked, or sooner for the budget."""
         ends: list[str] = []
-        seconds, affordable = placed.spec.reserve_for or self.placement.spec.ttl, self.placement.affordable
+        seconds = located.spec.reserve_for or self.placement.spec.ttl
+        affordable = self.placement.affordable
         if seconds != NEVER:
             end = time.time() + seconds
-            ends.append(self.sticky(self.name_of("reservation-end", placed), _stamp(end), seconds, expires=end))
+            ends.append(self.sticky(self.name_of("reservation-end", located), _stamp(end), seconds, expires=end))
         if affordable != NEVER:
-            end = max(self._reserved_since(placed) + affordable, time.time() + SOONEST_END_SECONDS)
+            end = max(self._reserved_since(located) + affordable, time.time() + SOONEST_END_SECONDS)
             basis = [affordable, *ends]
-            ends.append(self.sticky(self.name_of("reservation-cap", placed), _stamp(end), basis, expires=end))
+            ends.append(self.sticky(self.name_of("reservation-cap", located), _stamp(end), basis, expires=end))
         return min(ends)
 
-    def _reserved_since(self, placed: Placed) -> float:
-        found = shared_account(placed.spec.cloud, placed.spec.project).find(self.id, [placed.landing.region])
-        own = [each for each in found if each.kind == "reservation" and each.tags.get(POOL_TAG) == placed.label]
+    def _reserved_since(self, located: LocatedGroup) -> float:
+        found = shared_account(located.spec.cloud, located.spec.project).find(self.id, [located.location.region])
+        own = [each for each in found if each.kind == "reservation" and each.tags.get(POOL_TAG) == located.label]
         return min((each.started for each in own if each.started), default=time.time())
 
     def host_key(self, node: str) -> tuple[str, str]:
+        """A node's private and public SSH host key."""
         return ssh_key(self.seed, f"host {node}")
 
     def watch(
-        self, placed: Placed, backstop_seconds: float, capacity_ends: float | None, schedule_prefix: str | None = None
+        self,
+        located: LocatedGroup,
+        backstop_seconds: float,
+        capacity_ends: float | None,
+        schedule_prefix: str | None = None,
     ) -> Watch:
+        """The settings of the watchdog on a group's nodes."""
         return Watch(
-            placed.spec.cloud,
-            spot=placed.landing.capacity == "spot",
+            located.spec.cloud,
+            spot=located.location.capacity == "spot",
             lifetime=finite(self.placement.lifetime),
-            idle_seconds=finite(self.placement.spec.idle_seconds(placed.spec)),
+            idle_seconds=finite(self.placement.spec.idle_seconds(located.spec)),
             backstop_seconds=backstop_seconds,
             capacity_ends=capacity_ends,
             schedule_prefix=schedule_prefix,
         )
 
-    def user_data(self, placed: Placed, node: str, watch: Watch) -> str:
-        """It holds the host key: pass it on as a secret."""
-        return render_cloud_init(placed.setup, watch, ssh_key(self.seed, "client")[1], self.host_key(node))
+    def user_data(self, located: LocatedGroup, node: str, watch: Watch) -> str:
+        """A node's cloud-init. It holds the host key: pass it on as a secret."""
+        return render_cloud_init(located.setup, watch, ssh_key(self.seed, "client")[1], self.host_key(node))
 
 
 def refuse_to_replace(node: str, start: str, delete: str) -> None:
@@ -155,12 +175,17 @@ def refuse_to_replace(node: str, start: str, delete: str) -> None:
 
 
 @dataclass
-class Declared:
-    nodes: dict[str, dict[str, pulumi.Input[Any]]] = field(default_factory=dict)
-    """By node name: the fields of the inventory's Node that only the cloud knows, such as `host`."""
+class Declaration:
+    """What a provider has declared, for the inventory and for the resource that takes limits to the nodes."""
+
+    nodes: dict[str, Fields] = field(default_factory=dict)
+    """The fields of the inventory's `Node`, by node name."""
+    pools: dict[str, Fields] = field(default_factory=dict)
+    """The fields of the inventory's `Pool` that the definition alone does not give, by pool name."""
     reservations: dict[str, pulumi.Input[str]] = field(default_factory=dict)
     """By pool name, for those that the stack creates."""
-    storage: dict[str, Any] | None = None
+    storage: dict[str, str] | None = None
+    """The fields of the inventory's `Storage`."""
     running: list[str] = field(default_factory=list)
     """The `launch_id` of each node that ran before this update."""
     backstops: list[pulumi.Resource] = field(default_factory=list)

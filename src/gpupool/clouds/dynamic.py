@@ -9,43 +9,53 @@ from typing import Any
 
 from pulumi.dynamic import CreateResult, DiffResult, ResourceProvider, UpdateResult
 
+from gpupool.clouds.retirement import retire
+
 Props = dict[str, Any]
+"""A resource's inputs or outputs, as Pulumi hands them to a dynamic provider."""
 
 
 class MemoryProvider(ResourceProvider):
-    """Keeps its first value, whatever is proposed later, for as long as that value still holds."""
+    """The provider of `StickyValue`: it keeps its first value, whatever is proposed later, while that holds."""
 
     def create(self, props: Props) -> CreateResult:
+        """Store the proposal."""
         return CreateResult("memory", _outputs(props))
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
-        rules, key = json.loads(news["rules"]), olds.get("key")
+        """Report a change only if the stored value no longer holds."""
+        rules = json.loads(news["rules"])
+        key = olds.get("key")
         holds = olds["basis"] == news["basis"] or key in rules["accepts"]
         expired = bool(olds.get("expires")) and time.time() > olds["expires"]
         forced = rules["forced"] and olds["value"] != news["value"]
-        return DiffResult(changes=not holds or expired or forced or key in rules["rejects"] or olds["value"] == "null")
+        rejected = key in rules["rejects"] or olds["value"] == "null"
+        return DiffResult(changes=not holds or expired or forced or rejected)
 
     def update(self, _id: str, _olds: Props, news: Props) -> UpdateResult:
+        """Store the proposal in place of the earlier value."""
         return UpdateResult(_outputs(news))
 
 
 class HostProvider(ResourceProvider):
-    """A node's folder, on this machine or on an SSH host. Deleting it ends what runs from there."""
+    """The provider of `HostResource`, a node's folder. Deleting it ends what runs from there."""
 
     def create(self, props: Props) -> CreateResult:
+        """Give the node a new generation. Its agent makes the folder when it first starts."""
         # It tells this node from a retired one of the same name.
         return CreateResult(props["root"], {**_outputs(props), "generation": secrets.token_hex(4)})
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
+        """Replace the node only if its folder changes."""
         changed = [name for name, value in _outputs(news).items() if name != "generation" and olds.get(name) != value]
         return DiffResult(bool(changed), [name for name in changed if name == "root"], delete_before_replace=True)
 
     def update(self, _id: str, olds: Props, news: Props) -> UpdateResult:
+        """Store the new settings, and keep the generation."""
         return UpdateResult({**_outputs(news), "generation": olds.get("generation")})
 
     def delete(self, _id: str, props: Props) -> None:
-        from gpupool.clouds.retirement import retire
-
+        """End what runs from the folder, and remove it."""
         retire(props)
 
 

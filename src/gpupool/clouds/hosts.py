@@ -1,48 +1,54 @@
-"""Pools on machines that already exist: this one, and SSH hosts."""
+"""What the providers of existing machines share: each node is a folder, and a Pulumi resource that removes it."""
 
 from __future__ import annotations
 
-from typing import Any
+import abc
 
 import pulumi
 import pulumi.dynamic
 
-from gpupool.clouds.contract import group_name
+from gpupool.clouds.context import ClusterContext, Declaration, Fields, LocatedGroup
 from gpupool.clouds.dynamic import HostProvider
-from gpupool.home import home
+from gpupool.clouds.names import group_name
+from gpupool.clouds.provider import Provider
 from gpupool.placement import PoolPlacement
-from gpupool.spec.cluster import split_address
-from gpupool.ssh import host_settings
 
 
-class Host(pulumi.dynamic.Resource, module="gpupool", name="Host"):
+class HostResource(pulumi.dynamic.Resource, module="gpupool", name="Host"):
+    """A node's folder in Pulumi's state."""
+
     root: pulumi.Output[str]
     generation: pulumi.Output[str | None]
 
 
-def declare(
-    cluster: str, stack_id: str, pool: PoolPlacement, first_device: int, parent: pulumi.Resource
-) -> list[dict[str, Any]]:
-    spec, nodes = pool.spec, []
-    for index, name in enumerate(pool.groups[0].nodes):
-        node: dict[str, Any] = {"name": name, "usd_per_hour": 0}
-        if spec.cloud == "local":
-            node["root"] = str(home("nodes") / stack_id / name)
-            node["first_device"] = first_device + index * (pool.gpus_per_node or 0)
-        else:
-            node["user"], node["host"], node["port"] = split_address(spec.hosts[index])
-            node["root"] = f".gpupool/nodes/{stack_id}/{name}"
-            node["private_host"] = spec.private_hosts[index] if spec.private_hosts else _real_name(spec.hosts[index])
-        props = {key: node.get(key) for key in ("root", "user", "host", "port")}
-        props |= {"generation": None, "gpus": pool.gpus_per_node}
-        props |= spec.model_dump(include={"python", "identity_file", "jump"})
-        logical = f"{cluster}.{group_name(pool.name, None)}.node.{name}"
-        made = Host(HostProvider(), logical, props, pulumi.ResourceOptions(parent=parent))
-        nodes.append({**node, "root": made.root, "generation": made.generation})
-    return nodes
+class FolderProvider(Provider):
+    """A kind of pool whose nodes are folders on machines that exist already, and stay on."""
+
+    @abc.abstractmethod
+    def describe_nodes(self, stack_id: str, pools: list[PoolPlacement]) -> dict[str, Fields]:
+        """Each node's `root`, and how it is reached, by the node's name."""
+
+    def declare(self, context: ClusterContext, pools: list[PoolPlacement], groups: list[LocatedGroup]) -> Declaration:
+        """Declare a `HostResource` for each node."""
+        described = self.describe_nodes(context.id, pools)
+        declared = Declaration()
+        for pool in pools:
+            declared.pools[pool.name] = pool.spec.model_dump(include={"devices"}, exclude_defaults=True)
+            for name in pool.node_names:
+                folder = _declare_folder(context, pool, name, described[name])
+                declared.nodes[name] = {
+                    **described[name],
+                    "name": name,
+                    "usd_per_hour": 0,
+                    "root": folder.root,
+                    "generation": folder.generation,
+                }
+        return declared
 
 
-def _real_name(address: str) -> str:
-    """An alias from the user's SSH settings means nothing to the other hosts."""
-    user, host, port = split_address(address)
-    return host_settings(host, user, port).get("hostname", host)
+def _declare_folder(context: ClusterContext, pool: PoolPlacement, name: str, node: Fields) -> HostResource:
+    props = {key: node.get(key) for key in ("root", "user", "host", "port")}
+    props |= {"generation": None, "gpus": pool.gpus_per_node}
+    props |= pool.spec.model_dump(include={"python", "identity_file", "jump"})
+    logical_name = context.name_of(f"{group_name(pool.name, None)}.node.{name}")
+    return HostResource(HostProvider(), logical_name, props, pulumi.ResourceOptions(parent=context.parent))

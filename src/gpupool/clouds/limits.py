@@ -14,35 +14,44 @@ import pulumi.dynamic
 from pulumi.dynamic import CreateResult, DiffResult, ResourceProvider, UpdateResult
 
 from gpupool.clouds.dynamic import Props
-from gpupool.clouds.rollout import Rollout, Wanted, watchdog_source
+from gpupool.clouds.rollout import DesiredLimits, Rollout, watchdog_source
 from gpupool.errors import ProvisionError
 
 if TYPE_CHECKING:
-    from gpupool.clouds.context import Context, Declared
+    from gpupool.clouds.context import ClusterContext, Declaration
 
 
 class LimitsProvider(ResourceProvider):
-    """Runs when the limits, the nodes or the watchdog change, and again for as long as a node has missed that."""
+    """The provider of `LimitsResource`. It visits the nodes when the limits, the nodes or the watchdog change.
+
+    It does so again at each update for as long as a node has missed that.
+    """
 
     def create(self, props: Props) -> CreateResult:
+        """Take the limits to the nodes for the first time."""
         return CreateResult("limits", _roll_out(props, None))
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
+        """Report a change if the limits differ, or if a node missed them."""
         return DiffResult(changes=olds["wanted"] != news["wanted"] or bool(olds.get("missed")))
 
     def update(self, _id: str, olds: Props, news: Props) -> UpdateResult:
-        return UpdateResult(_roll_out(news, Wanted.model_validate_json(olds["wanted"])))
+        """Take the new limits to the nodes."""
+        return UpdateResult(_roll_out(news, DesiredLimits.model_validate_json(olds["wanted"])))
 
     def delete(self, _id: str, props: Props) -> None:
-        Rollout(Wanted.model_validate_json(props["wanted"]), "").lift()
+        """Take the limits off the nodes that stay on."""
+        Rollout(DesiredLimits.model_validate_json(props["wanted"]), "").lift()
 
 
-class NodeLimits(pulumi.dynamic.Resource, module="gpupool", name="Limits"):
+class LimitsResource(pulumi.dynamic.Resource, module="gpupool", name="Limits"):
+    """A stack's limits in Pulumi's state, with the nodes that have missed them."""
+
     missed: pulumi.Output[list[str]]
 
 
-def _roll_out(props: Props, before: Wanted | None) -> Props:
-    rollout = Rollout(Wanted.model_validate_json(props["wanted"]), props["client_key"])
+def _roll_out(props: Props, before: DesiredLimits | None) -> Props:
+    rollout = Rollout(DesiredLimits.model_validate_json(props["wanted"]), props["client_key"])
     tighter = rollout.apply(before, props.get("running") or [])
     if rollout.missed and tighter:
         raise ProvisionError(
@@ -60,13 +69,13 @@ def _causes(nodes: dict[str, str]) -> str:
     return " ".join(f"{name}: {cause.rstrip('.')}." for name, cause in sorted(nodes.items()))
 
 
-def declare_limits(context: Context, stored: dict[str, Any], clouds: list[Declared]) -> None:
-    """`stored` is the inventory, with Outputs in it."""
+def declare_limits(context: ClusterContext, stored: dict[str, Any], clouds: list[Declaration]) -> None:
+    """Declare the resource, if the stack has a cloud or a limit. `stored` is the inventory, with Outputs in it."""
     limits = [*stored["limits"].values(), *(pool["idle_seconds"] for pool in stored["pools"])]
     if not (clouds or any(limits)):
         return
     digest = hashlib.sha256(watchdog_source().encode()).hexdigest() if clouds else None
-    running = []
+    running: list[str] = []
     if clouds:
         # Those that ran when the limits last changed. One that an earlier try of this `up` made was born with them.
         before = sorted(each for cloud in clouds for each in cloud.running)
@@ -78,11 +87,11 @@ def declare_limits(context: Context, stored: dict[str, Any], clouds: list[Declar
         "watch_additions": {key: value for cloud in clouds for key, value in cloud.watch_additions.items()},
     }
     props = {
-        "wanted": pulumi.Output.from_input(wanted).apply(lambda known: Wanted(**known).model_dump_json()),
+        "wanted": pulumi.Output.from_input(wanted).apply(lambda known: DesiredLimits(**known).model_dump_json()),
         "running": running,
         "client_key": stored["keys"].apply(lambda keys: keys["client"]),
         "missed": None,
     }
     backstops = [each for cloud in clouds for each in cloud.backstops]
     options = pulumi.ResourceOptions(parent=context.parent, depends_on=backstops)
-    NodeLimits(LimitsProvider(), context.name_of("limits"), props, options)
+    LimitsResource(LimitsProvider(), context.name_of("limits"), props, options)

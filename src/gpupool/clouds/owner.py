@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import getpass
 import hashlib
 import os
@@ -11,7 +10,8 @@ import socket
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from gpupool.home import home, write_private
+from gpupool.util.home import home, write_private
+from gpupool.util.log import ignoring
 
 
 def random_file(name: str) -> Path:
@@ -20,7 +20,7 @@ def random_file(name: str) -> Path:
     if not path.exists():
         draft = write_private(home() / f".{name}-{secrets.token_hex(4)}", secrets.token_urlsafe(32))
         # Two first runs at once must end up with the same one.
-        with contextlib.suppress(FileExistsError):
+        with ignoring(f"making {name}, which another process has just made", FileExistsError):
             os.link(draft, path)
         draft.unlink()
     return path
@@ -34,6 +34,7 @@ def _names_folder() -> Path:
 
 
 def remember_host_name() -> None:
+    """Record this machine's present name, so that it is still known as ours after a change."""
     (_names_folder() / f"name-{quote(socket.gethostname(), safe='')}").touch()
 
 

@@ -1,4 +1,4 @@
-"""A project's Pulumi.yaml."""
+"""Reads and edits a project's Pulumi.yaml."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpupool.errors import SpecError
-from gpupool.node.files import write_whole
+from gpupool.util.files import write_whole
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,14 @@ class ProjectFile:
 
 
 def read_project_file(folder: Path) -> ProjectFile:
+    """The settings of the Pulumi project in a folder."""
     path = folder / "Pulumi.yaml"
     return _parse(path, path.read_bytes())
 
 
 @functools.lru_cache(32)
 def _parse(path: Path, _content: bytes) -> ProjectFile:
-    """Kept for as long as the content is the same, because every call on a pool looks for its project."""
+    """Parse the file, once for each content, because every call on a pool looks for its project."""
     from gpupool.spec.document import Document
 
     document = Document(path)
@@ -57,7 +58,8 @@ def set_toolchain(folder: Path) -> None:
     path = (folder / "Pulumi.yaml").resolve()
     before = path.read_bytes()
     yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 4096
+    yaml.preserve_quotes = True
+    yaml.width = 4096
     # The library keeps a comment's CRLF, but writes LF everywhere else.
     settings = yaml.load(before.replace(b"\r\n", b"\n"))
     if not isinstance(settings.get("runtime"), dict):

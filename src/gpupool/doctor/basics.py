@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import subprocess
 
-from gpupool.clouds.contract import account_for
-from gpupool.doctor.results import Result, attempt
+from gpupool.catalog.kinds import CLOUDS
+from gpupool.clouds.provider import account_for
+from gpupool.doctor.results import CheckResult, attempt
 from gpupool.placement import Placement
-from gpupool.spec.cluster import CLOUDS
-from gpupool.ssh import ssh_program
-from gpupool.stack.install import installed_engine
+from gpupool.runner.nodes.ssh import ssh_program
+from gpupool.stack.engine.install import installed_engine
 
 
 def _engine() -> str:
@@ -25,16 +25,17 @@ def _ssh() -> str:
     return subprocess.run([*ssh_program(), "-V"], capture_output=True, text=True, check=True).stderr
 
 
-def _credentials(cloud: str, project: str | None) -> Result:
+def _credentials(cloud: str, project: str | None) -> CheckResult:
     return attempt(cloud, lambda: account_for(cloud, project).check())
 
 
-def check_tools() -> list[Result]:
+def check_tools() -> list[CheckResult]:
+    """Check that Pulumi's engine and ssh run."""
     return [attempt("engine", _engine), attempt("ssh", _ssh)]
 
 
-def check_credentials(placement: Placement | None) -> list[Result]:
-    """Those that a stack needs. With no stack every cloud's are looked for, and none has to be there."""
+def check_credentials(placement: Placement | None) -> list[CheckResult]:
+    """Check the credentials that a stack needs. With no stack, look for every cloud's: none has to be there."""
     if placement is None:
         results = [_credentials(cloud, None) for cloud in CLOUDS]
         return [dataclasses.replace(each, state="not set up") if each.failed else each for each in results]

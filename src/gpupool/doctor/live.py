@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import signal
 import time
@@ -10,17 +11,20 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from gpupool.doctor.node_checks import NodeChecks
-from gpupool.doctor.results import Result, attempt
+from gpupool.doctor.results import CheckResult, attempt
 from gpupool.errors import GpuPoolError
-from gpupool.node.bucket import BucketError
-from gpupool.runner import Runner
+from gpupool.node.storage.bucket import BucketError
+from gpupool.runner.runner import Runner
 from gpupool.spec import ClusterSpec, PoolSpec
 from gpupool.stack import attachment, recovery, teardown
 from gpupool.stack.rescue import Consent
 from gpupool.stack.stack import Stack
 from gpupool.stack.temporary import temporary_name
-from gpupool.terminal import say
-from gpupool.units import count
+from gpupool.util.log import ignoring
+from gpupool.util.terminal import say
+from gpupool.util.units import count
+
+log = logging.getLogger(__name__)
 
 # Room for installing a driver and building an environment.
 TTL_SECONDS = 45 * 60
@@ -61,19 +65,22 @@ def _on_signals(handler: Handler) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-class Trial:
+class LiveCheck:
+    """One run of `gpupool doctor --live`: it brings a temporary stack up, checks each node, and removes it."""
+
     def __init__(self, spec: ClusterSpec) -> None:
         # A temporary stack has a name, a Pulumi project, an id and so resources that no other stack has.
         self.stack = Stack(temporary_name(), trial_of(spec))
-        self.results: list[Result] = []
+        self.results: list[CheckResult] = []
         self.runner: Runner | None = None
         self.interrupted = False
         self._stopping = False
 
-    def run(self) -> list[Result]:
+    def run(self) -> list[CheckResult]:
+        """Run every step, and the teardown whatever happens. Returns the results in order."""
         with _on_signals(self._interrupt):
             try:
-                with contextlib.suppress(KeyboardInterrupt):
+                with ignoring("checking, which goes on to the teardown", KeyboardInterrupt):
                     self._check_all()
             finally:
                 self._stopping = True
@@ -81,11 +88,12 @@ class Trial:
         return self.results
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        """Only the first signal interrupts, and none interrupts the teardown."""
+        """Stop the checks at the first signal. No signal interrupts the teardown."""
         if self._stopping:
             os.write(2, f"gpupool: Still removing {self.stack.name}, so that nothing is left billing.\n".encode())
         else:
-            self._stopping = self.interrupted = True
+            self._stopping = True
+            self.interrupted = True
             raise KeyboardInterrupt
 
     def _check_all(self) -> None:
@@ -95,7 +103,7 @@ class Trial:
                 self._check_node(NodeChecks(self.runner, group))
 
     def _check_node(self, node: NodeChecks) -> None:
-        def step(name: str, work: Callable[[], str], *needs: Result) -> Result:
+        def step(name: str, work: Callable[[], str], *needs: CheckResult) -> CheckResult:
             return self._step(f"{node.pool.name}: {name}", work, *needs)
 
         boot = step("boot", node.boot)
@@ -106,17 +114,17 @@ class Trial:
         step("bucket", node.bucket, boot)
         step("watchdog", node.watchdog, boot)
 
-    def _step(self, name: str, work: Callable[[], str], *needs: Result) -> Result:
+    def _step(self, name: str, work: Callable[[], str], *needs: CheckResult) -> CheckResult:
         began = time.monotonic()
         failed = [each.check for each in needs if each.failed]
         try:
             if failed:
-                result = Result(name, "not run", f"{failed[0]} failed")
+                result = CheckResult(name, "not run", f"{failed[0]} failed")
             else:
                 say(f"{name} ...")
                 result = attempt(name, work)
         except KeyboardInterrupt:
-            self.results.append(Result(name, "FAILED", "interrupted", round(time.monotonic() - began, 2)))
+            self.results.append(CheckResult(name, "FAILED", "interrupted", round(time.monotonic() - began, 2)))
             raise
         self.results.append(result)
         return result
@@ -130,27 +138,29 @@ class Trial:
         attachment.forget(self.stack.engine)
         try:
             self._destroy()
-        except GpuPoolError:
+        except GpuPoolError as error:
             # Ctrl-C at a terminal also reaches the engine's short commands.
+            log.info("Trying the teardown once more: %s", error)
             self._destroy()
         return "nothing is left" if self._empty_own_bucket() else f"its jobs' records stay in {self.stack.spec.storage}"
 
     def _destroy(self) -> None:
-        """Unlike `down`, it brings no job home first, so no node or bucket that has failed can hold it up."""
+        """Remove the stack without bringing a job home, so that no node or bucket that has failed can hold it up."""
         engine = self.stack.engine
-        with recovery.exclusive(engine) as note:
+        with recovery.exclusive(engine) as journal:
             state = engine.state(secrets=True)
-            if state or note.crashed:
-                teardown.down(note, state, Consent.RESULTS, engine.stack)
+            if state or journal.crashed:
+                teardown.down(journal, state, Consent.RESULTS, engine.stack)
 
     def _empty_own_bucket(self) -> bool:
         """Remove the stack's folder from a bucket of the user's own, which outlives it. False if that is refused."""
         if self.runner is None or self.stack.spec.storage == "auto":
             return True
         try:
-            for bucket in self.runner.directory.buckets:
+            for bucket in self.runner.finder.buckets:
                 for name in list(bucket.names("")):
                     bucket.delete(name)
-        except BucketError:
+        except BucketError as error:
+            log.info("Could not empty the stack's folder in the bucket: %s", error)
             return False
         return True

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpupool.doctor.results import NotRun, Skipped
 from gpupool.errors import JobError, NodeError
 from gpupool.node import checkup
-from gpupool.node.folders import ACTIVE
-from gpupool.runner import Runner
-from gpupool.runner.group import Group
-from gpupool.runner.sources import bucket_errors
-from gpupool.units import count, show_duration
+from gpupool.protocol.records import load_record
+from gpupool.protocol.rpc import GetLimits, SetLimits
+from gpupool.runner.jobs.sources import bucket_errors
+from gpupool.runner.nodes.group import NodeGroup
+from gpupool.runner.runner import Runner
+from gpupool.util.units import count, show_duration
 
 JOB_SECONDS = 300
 QUEUE_SECONDS = 60
@@ -31,28 +33,33 @@ def _within(seconds: float, condition: Callable[[], bool]) -> bool:
 
 
 class NodeChecks:
-    def __init__(self, runner: Runner, group: Group) -> None:
-        self.runner, self.group, self.pool = runner, group, group.pool
-        (self.door,) = group.doors
+    """The checks of a group that has one node, in the order in which they run."""
+
+    def __init__(self, runner: Runner, group: NodeGroup) -> None:
+        self.runner = runner
+        self.group = group
+        self.pool = group.pool
+        (self.agent,) = group.agents
         self._has_torch = False
         self._last_job: str | None = None
 
     def boot(self) -> str:
         """The node lets us in, its set-up has passed, and its agent answers."""
-        self.group.reach(self.door, booting=True).greet(afresh=True)
-        facts, node = self.door.facts, self.door.node
+        self.group.reach(self.agent, booting=True).greet(revive=True)
+        facts, node = self.agent.facts, self.agent.node
         machine = f"{self.pool.machine_type} {node.capacity} in {node.zone}, " if self.pool.on_cloud else ""
-        return f"{machine}{facts['platform']}, {count(facts['cpus'], 'CPU')}"
+        return f"{machine}{facts.platform}, {count(facts.cpus, 'CPU')}"
 
     def driver(self) -> str:
-        facts = self.door.facts
-        if facts["unfit"]:
-            raise NodeError(f"The node {facts['unfit']}.")
+        """The driver shows the GPUs."""
+        facts = self.agent.facts
+        if facts.unfit:
+            raise NodeError(f"The node {facts.unfit}.")
         # A local pool would go on with the CPU.
-        if facts["driver_fault"] and facts["slots"]["gpu"]:
-            raise NodeError(f"The node cannot use its GPUs: {facts['driver_fault']}")
+        if facts.driver_fault and facts.slots.gpu:
+            raise NodeError(f"The node cannot use its GPUs: {facts.driver_fault}")
         self._require_gpus()
-        return f"{facts['real_gpus']} x {facts['gpu_name']}, driver {facts['driver']}"
+        return f"{facts.real_gpus} x {facts.gpu_name}, driver {facts.driver}"
 
     def environment(self) -> str:
         """The pool's image, or the mirror of this environment, builds and imports."""
@@ -61,16 +68,18 @@ class NodeChecks:
         return found
 
     def cuda(self) -> str:
+        """Every GPU computes."""
         self._require_gpus()
         found = self._run("cuda_with_torch" if self._has_torch else "cuda_with_driver", torch=self._has_torch)
-        return f"{found}, on {count(self.door.facts['real_gpus'], 'GPU')}"
+        return f"{found}, on {count(self.agent.facts.real_gpus, 'GPU')}"
 
     def all_reduce(self) -> str:
+        """The node's ranks reach each other."""
         if not self._has_torch:
             raise Skipped("the environment has no torch")
-        facts = self.door.facts
-        found = self._run("all_reduce", "nccl" if facts["real_gpus"] else "gloo")
-        return f"{found}, {count(facts['slots']['gpu'] or 1, 'rank')} on one node"
+        facts = self.agent.facts
+        found = self._run("all_reduce", "nccl" if facts.real_gpus else "gloo")
+        return f"{found}, {count(facts.slots.gpu or 1, 'rank')} on one node"
 
     def bucket(self) -> str:
         """The node saves a job with its own identity, and this machine reads it with the user's."""
@@ -82,9 +91,10 @@ class NodeChecks:
             raise NotRun("no job reached the node, so it had nothing to save")
 
         def is_saved() -> bool:
+            key = f"records/{self._last_job}"
             with bucket_errors():
-                records = [bucket.read_json(f"records/{self._last_job}") for bucket in self.runner.directory.buckets]
-            return any(record and record["state"] not in ACTIVE for record in records)
+                records = [load_record(bucket.read_json(key), key) for bucket in self.runner.finder.buckets]
+            return any(record and not record.state.is_active for record in records)
 
         if not _within(BUCKET_SECONDS, is_saved):
             raise NodeError(
@@ -98,10 +108,10 @@ class NodeChecks:
         if not self.pool.on_cloud:
             raise Skipped(f"{self.pool.cloud} pools have no watchdog: their machines stay on")
         # By the node's own clock.
-        started = self.door.ask("limits")["started"]
-        self.door.ask("limits", deadline=started, extension=0)
-        self.door.close()
-        if not _within(WATCHDOG_SECONDS, lambda: self.group.gone(self.door)):
+        held = self.agent.ask(GetLimits())
+        self.agent.ask(replace(SetLimits.keeping(held), deadline=held.started, extension=0))
+        self.agent.close()
+        if not _within(WATCHDOG_SECONDS, lambda: self.group.gone(self.agent)):
             raise NodeError(
                 f"The node still ran {show_duration(WATCHDOG_SECONDS)} past its deadline. A node waits up to 10m to "
                 "save its jobs, so mend the bucket first if that failed. Otherwise its limits cannot be relied on."
@@ -109,8 +119,8 @@ class NodeChecks:
         return "the node ended itself at its deadline"
 
     def _require_gpus(self) -> None:
-        if not self.door.facts["real_gpus"]:
-            slots = self.door.facts["slots"]["gpu"]
+        if not self.agent.facts.real_gpus:
+            slots = self.agent.facts.slots.gpu
             raise Skipped("the node has fewer GPUs than slots, so ranks run on the CPU" if slots else "no GPU is used")
 
     def _run(self, *check: str, gpus: int | None = None, torch: bool = True) -> str:

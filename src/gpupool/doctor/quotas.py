@@ -6,32 +6,33 @@ import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 
-from gpupool.clouds.contract import Account, Quota, account_for
-from gpupool.doctor.results import Result
+from gpupool.catalog.kinds import cloud_of
+from gpupool.clouds.account import CloudAccount, Quota
+from gpupool.clouds.provider import account_for
+from gpupool.doctor.results import CheckResult
 from gpupool.errors import GpuPoolError
-from gpupool.placement import Group, PoolPlacement
+from gpupool.placement import FailoverGroup, PoolPlacement
 from gpupool.stack.stack import Stack
-
-_RAISE_QUOTA = {"aws": "Ask for more in the Service Quotas console.", "gcp": "Ask for more under IAM & Admin, Quotas."}
 
 
 @dataclass(frozen=True)
-class Need:
-    """What one group of a pool's nodes needs of one quota, if it lands in `region`."""
+class QuotaNeed:
+    """What one group of a pool's nodes needs of one quota, if it goes to `region`."""
 
     pool: PoolPlacement
     region: str
     quota: Quota
 
 
-def check_quotas(stack: Stack) -> list[Result]:
+def check_quotas(stack: Stack) -> list[CheckResult]:
     """One result for each quota, wherever failover may take the pools. What the stack holds is not counted twice."""
-    unread, stack_id = [], None
+    unread = []
+    stack_id = None
     try:
         stack_id = stack.id
     except GpuPoolError as error:
-        unread.append(Result("state", "FAILED", str(error)))
-    by_quota: dict[tuple[str, str, str], list[Need]] = defaultdict(list)
+        unread.append(CheckResult("state", "FAILED", str(error)))
+    by_quota: dict[tuple[str, str, str], list[QuotaNeed]] = defaultdict(list)
     for pool in [pool for pool in stack.placement.pools if pool.machines]:
         try:
             account = account_for(pool.spec.cloud, pool.spec.project)
@@ -39,28 +40,30 @@ def check_quotas(stack: Stack) -> list[Result]:
             identity = account.check()
             needs = [need for group in pool.groups for need in _needs_of(account, pool, group, stack_id)]
         except GpuPoolError as error:
-            unread.append(Result(f"pool {pool.name}", "FAILED", str(error)))
+            unread.append(CheckResult(f"pool {pool.name}", "FAILED", str(error)))
             continue
         for need in needs:
             by_quota[identity, need.quota.name, need.quota.region].append(need)
     return [*unread, *map(_judge, by_quota.values())]
 
 
-def _needs_of(account: Account, pool: PoolPlacement, group: Group, stack_id: str | None) -> list[Need]:
-    """A group lands at one of its sites, so of each quota it needs what the most demanding site does."""
+def _needs_of(
+    account: CloudAccount, pool: PoolPlacement, group: FailoverGroup, stack_id: str | None
+) -> list[QuotaNeed]:
+    """What a group needs of each quota. It takes one of its offers, so the most demanding one counts."""
     # Zones share their region's quotas.
-    sites = {(site.machine.name, site.region, site.capacity): site for site in group.sites}
-    largest: dict[tuple[str, str], Need] = {}
-    for site in sites.values():
-        for quota in account.quotas(pool.spec, site, len(group.nodes), stack_id):
+    offers = {(offer.machine.name, offer.region, offer.capacity): offer for offer in group.offers}
+    largest: dict[tuple[str, str], QuotaNeed] = {}
+    for offer in offers.values():
+        for quota in account.quotas(pool.spec, offer, len(group.nodes), stack_id):
             key = quota.name, quota.region
             if key not in largest or quota.needed > largest[key].quota.needed:
-                largest[key] = Need(pool, site.region, quota)
+                largest[key] = QuotaNeed(pool, offer.region, quota)
     return list(largest.values())
 
 
-def _total(needs: list[Need]) -> float:
-    """The pools of one region need a shared thing, such as their network, only once."""
+def _total(needs: list[QuotaNeed]) -> float:
+    """The sum of these needs. The pools of one region need a shared thing, such as their network, only once."""
     shared: dict[str, float] = defaultdict(float)
     for need in needs:
         if need.quota.shared:
@@ -68,16 +71,16 @@ def _total(needs: list[Need]) -> float:
     return sum(shared.values()) + sum(need.quota.needed for need in needs if not need.quota.shared)
 
 
-def _judge(needs: list[Need]) -> Result:
+def _judge(needs: list[QuotaNeed]) -> CheckResult:
     first = needs[0]
     quota = dataclasses.replace(first.quota, needed=_total(needs))
     names = list(dict.fromkeys(need.pool.name for need in needs))
     check = f"pool {names[0]}" if len(names) == 1 else f"pools {', '.join(names)}"
     if quota.limit is None:
-        return Result(check, "unknown", f"{quota}, and could not be read: look it up")
+        return CheckResult(check, "unknown", f"{quota}, and could not be read: look it up")
     detail = f"{quota}, and allows {quota.limit:g}"
     if quota.used:
         detail += f", with {quota.used:g} in use"
     if quota.used + quota.needed > quota.limit:
-        return Result(check, "FAILED", f"{detail}. {_RAISE_QUOTA[first.pool.spec.cloud]}")
-    return Result(check, "ok", detail)
+        return CheckResult(check, "FAILED", f"{detail}. {cloud_of(first.pool.spec.cloud).quota_remedy}")
+    return CheckResult(check, "ok", detail)

@@ -8,9 +8,10 @@ import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpupool.names import node_name
+from gpupool.catalog.kinds import CLOUDS
 from gpupool.spec import ClusterSpec
 from gpupool.spec.cluster import split_address
+from gpupool.util.names import node_name
 
 MASK = "***"
 _SECRET_NAME = (
@@ -19,11 +20,12 @@ _SECRET_NAME = (
 # A shorter value of a variable, such as `true`, is a setting.
 _SHORTEST_SECRET = 6
 _PRIVATE_KEYS = ("project", "subnet", "reservation", "machine_image", "instance_profile", "service_account")
+_BUCKET_SCHEMES = "|".join(cloud.bucket_scheme for cloud in CLOUDS.values() if cloud.bucket_scheme)
 
 # In each pattern, the first group stays and the rest of the match goes.
 _PATTERNS = [
     r"(?s)()-----BEGIN [A-Z ]+-----.*?(?:-----END [A-Z ]+-----|\Z)",
-    r"(\b(?:s3|gs)://)[^\s'\"]+",
+    rf"(\b(?:{_BUCKET_SCHEMES})://)[^\s'\"]+",
     r"(://)[^/\s]+(?=@)",
     # Indexes and channels carry tokens in a URL's path too.
     r"(\bhttps?://[^/\s?]+[/?])[^\s'\"]+",

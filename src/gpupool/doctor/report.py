@@ -8,23 +8,25 @@ import textwrap
 from dataclasses import dataclass
 
 import gpupool
-from gpupool.doctor.live import Trial
+from gpupool.catalog.kinds import CLOUDS
+from gpupool.doctor.live import LiveCheck
 from gpupool.doctor.redaction import Redactor
-from gpupool.doctor.results import Result
+from gpupool.doctor.results import CheckResult
 from gpupool.spec import ClusterSpec, PoolSpec
-from gpupool.spec.cluster import CLOUDS
-from gpupool.units import show_duration
+from gpupool.util.units import show_duration
 
 _SHOWN_KEYS = {"cloud", "nodes", "gpu", "gpus_per_node", "machine_type", "capacity", "regions", "zones", "placement"}
 _SHOWN_OF_IMAGE = {"ubuntu", "python", "driver"}
 
 
 @dataclass(frozen=True)
-class Report:
+class LiveReport:
+    """What a live check found, with no secret in it. It prints as text."""
+
     ok: bool
     versions: dict[str, str]
     pools: dict[str, str]
-    steps: list[Result]
+    steps: list[CheckResult]
 
     def __str__(self) -> str:
         lines = [", ".join(f"{name} {version}" for name, version in self.versions.items())]
@@ -36,7 +38,7 @@ class Report:
 
 
 def _shape(pool: PoolSpec) -> str:
-    """Values for the keys that say nothing about an account, and for the rest only that they are set."""
+    """A pool in one line: values for the keys that say nothing about an account, and for the rest only their names."""
     given = pool.to_data()
     image = given.pop("image", {})
     words = [f"{key}={value}" if key in _SHOWN_KEYS else key for key, value in given.items()]
@@ -44,7 +46,8 @@ def _shape(pool: PoolSpec) -> str:
     return ", ".join(words) or "the defaults"
 
 
-def make_report(spec: ClusterSpec, results: list[Result], trial: Trial) -> Report:
+def make_report(spec: ClusterSpec, results: list[CheckResult], trial: LiveCheck) -> LiveReport:
+    """The report of a live check, with all that identifies an account or a person masked."""
     # Credentials are described as `project NAME`, or by an ARN that ends in a name.
     identities = [each for each in results if each.check in CLOUDS and each.passed]
     known = [each.detail.split()[-1].rpartition("/")[2] for each in identities]
@@ -55,7 +58,7 @@ def make_report(spec: ClusterSpec, results: list[Result], trial: Trial) -> Repor
         dataclasses.replace(each, detail="credentials found" if each in identities else redact(each.detail))
         for each in results
     ]
-    return Report(
+    return LiveReport(
         ok=not trial.interrupted and not any(each.failed for each in results),
         versions={"gpupool": gpupool.__version__, "Python": platform.python_version(), "platform": platform.platform()},
         pools={name: _shape(pool) for name, pool in spec.pools.items()},

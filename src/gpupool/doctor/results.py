@@ -10,7 +10,7 @@ from typing import Literal
 
 from gpupool.errors import GpuPoolError
 
-State = Literal["ok", "FAILED", "skipped", "not run", "unknown", "not set up"]
+CheckState = Literal["ok", "FAILED", "skipped", "not run", "unknown", "not set up"]
 """`skipped` does not apply to the pool. `not run` does, but needs an earlier step that did not pass."""
 
 
@@ -23,25 +23,29 @@ class NotRun(Exception):
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
+    """How one check ended, what it found, and how long it took."""
+
     check: str
-    state: State
+    state: CheckState
     detail: str
     seconds: float = 0
 
     @property
     def passed(self) -> bool:
+        """Whether it ran and found nothing wrong."""
         return self.state == "ok"
 
     @property
     def failed(self) -> bool:
+        """Whether it ran and found something wrong."""
         return self.state == "FAILED"
 
 
-def attempt(check: str, work: Callable[[], str]) -> Result:
+def attempt(check: str, work: Callable[[], str]) -> CheckResult:
     """Run and time a check, which returns what it found or raises."""
     began = time.monotonic()
-    state: State
+    state: CheckState
     try:
         state, detail = "ok", work()
     except Skipped as reason:
@@ -53,4 +57,4 @@ def attempt(check: str, work: Callable[[], str]) -> Result:
     except Exception as error:
         # A fault of gpupool's own is what a bug report needs most.
         state, detail = "FAILED", f"{error!r}\n{traceback.format_exc()}"
-    return Result(check, state, detail.strip(), round(time.monotonic() - began, 2))
+    return CheckResult(check, state, detail.strip(), round(time.monotonic() - began, 2))

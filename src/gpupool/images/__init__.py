@@ -1,1 +1,1 @@
-"""An image to a Dockerfile and to cloud-init."""
+"""Turns an image into a recipe for its environment, a Dockerfile, or a cloud node's user-data."""

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 from gpupool.catalog import cuda
 from gpupool.catalog.gpus import capability as capability_of
-from gpupool.images.recipe import Card, image_recipe, remarks_on
-from gpupool.images.torch_builds import torch_backend
+from gpupool.images.recipe import NodeGpus, image_recipe, remarks_on
 from gpupool.spec import ImageSpec, PoolSpec
 from gpupool.spec.model import BadField
 
-__all__ = ["check_image", "driver_to_install", "torch_backend"]
-
 
 def driver_to_install(image: ImageSpec | None, gpu: str | None, own_image: bool) -> str | None:
-    """None leaves the driver of the machine image. The vendors' cannot drive cards older than a T4."""
+    """Choose the driver that a node installs. None leaves that of the machine image."""
+    if image and image.driver:
+        return image.driver
+    # The vendors' images cannot drive cards older than a T4.
     too_old = (capability_of(gpu) or 99) < cuda.FIRST_OPEN_CAPABILITY
-    return (image and image.driver) or (str(cuda.LAST_PROPRIETARY_DRIVER) if too_old and not own_image else None)
+    return str(cuda.LAST_PROPRIETARY_DRIVER) if too_old and not own_image else None
+
+
+def _oldest_driver(capability: float) -> int:
+    if capability == 10.3:
+        return 580
+    return 570 if capability >= 10 else 525
 
 
 def _check_driver(driver: int, gpu: str | None) -> str | None:
     capability = capability_of(gpu) or 8
     if capability < cuda.FIRST_OPEN_CAPABILITY and driver > cuda.LAST_PROPRIETARY_DRIVER:
         return f"driver {driver} has dropped the {gpu}. Use driver {cuda.LAST_PROPRIETARY_DRIVER}"
-    if driver < (least := 580 if capability == 10.3 else 570 if capability >= 10 else 525):
+    least = _oldest_driver(capability)
+    if driver < least:
         return f"driver {driver} is too old for the {gpu or 'packages that are offered'}. Use {least} or later"
     return None
 
@@ -30,7 +37,8 @@ def _check_driver(driver: int, gpu: str | None) -> str | None:
 def _check_cuda(image: ImageSpec, gpu: str | None, driver: int | None) -> str | None:
     if image.cuda is None:
         return None
-    version, release = image.cuda.version, cuda.number(image.cuda.version)
+    version = image.cuda.version
+    release = cuda.number(version)
     if reason := cuda.misfit(version, capability_of(gpu), driver):
         fitting = [each for each in cuda.PAIRED_DRIVERS if not cuda.misfit(each, capability_of(gpu), driver)]
         nearest = min(fitting, key=lambda each: abs(float(each) - float(version)), default=None)
@@ -43,20 +51,25 @@ def _check_cuda(image: ImageSpec, gpu: str | None, driver: int | None) -> str | 
 
 
 def check_image(image: ImageSpec | None, gpu: str | None, pool: PoolSpec | None) -> list[str]:
-    """Refuses what cannot work, and returns notes on what is doubtful. `pool` is given for cloud VMs."""
+    """Refuse an image that cannot work, and return notes on what is doubtful. `pool` is given for cloud VMs."""
     if image is None:
         return []
     own_image = bool(pool and pool.machine_image)
     chosen = driver_to_install(image, gpu, own_image) if pool else image.driver
-    driver = int(chosen[:3]) if chosen else cuda.VENDOR_DRIVER if pool and not own_image else None
-    if problem := (chosen and driver and _check_driver(driver, gpu)) or _check_cuda(image, gpu, driver):
+    driver = cuda.VENDOR_DRIVER if pool and not own_image else None
+    problem = None
+    if chosen:
+        driver = int(chosen[:3])
+        problem = _check_driver(driver, gpu)
+    problem = problem or _check_cuda(image, gpu, driver)
+    if problem:
         raise BadField(problem, "image")
     try:
         notes = remarks_on(image)
     except ValueError as error:
         raise BadField(str(error), "image") from None
     try:
-        image_recipe(image, Card(bool(gpu), capability_of(gpu), driver))
+        image_recipe(image, NodeGpus(bool(gpu), capability_of(gpu), driver))
     except ValueError as error:
         raise BadField(f"on {gpu or 'this node'}, {error}", "image") from None
     return notes + _notes_on_versions(image, driver)

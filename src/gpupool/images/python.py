@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from gpupool.spec import ImageSpec
-from gpupool.spec.project import Project
+from gpupool.spec.project import PythonProject
 
 CALLERS_PYTHON = "{}.{}".format(*sys.version_info)
 LOWEST_MINOR = 10
@@ -28,20 +28,22 @@ def _limits(image: ImageSpec) -> dict[str, Callable[[str], bool]]:
     from packaging.specifiers import SpecifierSet
 
     limits = {entry: _conda_test(entry) for entry in (image.conda.entries_for("python") if image.conda else [])}
-    if image.files and (required := Project(image.files).requires_python):
+    if image.files and (required := PythonProject(image.files).requires_python):
         limits[f"requires-python {required}"] = SpecifierSet(required).contains
     return limits
 
 
 def python_of(image: ImageSpec) -> str:
-    """The one that it names, else the caller's, else the nearest that it admits. A clash raises ValueError."""
+    """Choose an image's Python: its own, else the caller's, else the nearest it admits. A clash raises ValueError."""
     limits = _limits(image)
     if not limits:
         return image.python or CALLERS_PYTHON
     said = " and ".join(limits)
     written = re.findall(r"\b3\.\d+\.\d+", said)
-    versions = [*written, *(f"3.{minor}.{patch}" for minor in range(100) for patch in (0, 99))]
-    minors = {int(version.split(".")[1]) for version in versions if all(test(version) for test in limits.values())}
+    # A limit is tried on the versions that it names, and on both ends of each minor release.
+    ends = [f"3.{minor}.{patch}" for minor in range(100) for patch in (0, 99)]
+    admitted = [version for version in [*written, *ends] if all(test(version) for test in limits.values())]
+    minors = {int(version.split(".")[1]) for version in admitted}
     if image.python:
         if int(image.python.split(".")[1]) not in minors:
             raise ValueError(f"`python: {image.python}` clashes with {said}. Keep one of them")

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from dataclasses import dataclass
 
 from gpupool.catalog import cuda
 from gpupool.images.python import CALLERS_PYTHON, python_of
-from gpupool.images.torch_builds import Asked, torch_backend
-from gpupool.node.installing import Recipe
+from gpupool.images.torch_builds import TorchRequirement, torch_backend
+from gpupool.protocol.recipe import Recipe
 from gpupool.spec import CondaSpec, ImageSpec
 from gpupool.spec.conda import package_name
-from gpupool.spec.project import Project
+from gpupool.spec.project import PythonProject
+from gpupool.util.log import ignoring
 
 
 @dataclass(frozen=True)
-class Card:
+class NodeGpus:
     """What is known of a node's GPUs."""
 
     present: bool
@@ -25,23 +25,23 @@ class Card:
 
 
 def remarks_on(image: ImageSpec) -> list[str]:
-    """What its user should hear before it is built. A clash of Pythons raises ValueError."""
+    """List what an image's user should hear before it is built. A clash of Pythons raises ValueError."""
     notes = []
     python = python_of(image)
     if not image.python and python != CALLERS_PYTHON:
         notes.append(f"The image has Python {python} and you have {CALLERS_PYTHON}: it runs scripts, but no function.")
-    asked = Asked(_all_requirements(image))
+    asked = TorchRequirement(_all_requirements(image))
     if asked.is_newer_than_known:
         notes.append(f"{asked.line} is newer than gpupool knows, and is installed as its index has it.")
     return notes
 
 
 def _all_requirements(image: ImageSpec) -> list[str]:
-    return [*(Project(image.files).requirements if image.files else []), *image.requirements, *image.constraints]
+    return [*(PythonProject(image.files).requirements if image.files else []), *image.requirements, *image.constraints]
 
 
-def image_recipe(image: ImageSpec, card: Card) -> Recipe:
-    """It raises ValueError if the image cannot work on such a card."""
+def image_recipe(image: ImageSpec, card: NodeGpus) -> Recipe:
+    """Make the recipe of an image's environment for a node. It raises ValueError if that cannot work there."""
     python = python_of(image)
     recipe: Recipe = {"kind": "pip", "python": python, "requirements": image.requirements}
     if image.constraints:
@@ -57,22 +57,25 @@ def image_recipe(image: ImageSpec, card: Card) -> Recipe:
         channels, dependencies = image.conda.for_solver()
         if f"python={python}" not in dependencies:
             dependencies.append(f"python={python}")
-        recipe["kind"], recipe["channels"], recipe["dependencies"] = "conda", channels, dependencies
-        recipe["cuda"] = (system_cuda or ("12.9" if older else "13.0")) if gpu else None
+        newest_cuda = "12.9" if older else "13.0"
+        recipe["kind"] = "conda"
+        recipe["channels"] = channels
+        recipe["dependencies"] = dependencies
+        recipe["cuda"] = (system_cuda or newest_cuda) if gpu else None
         backend = _backend_beside_conda(image.conda, requirements, card, system_cuda, gpu)
     else:
         backend = torch_backend(requirements, card.capability, card.driver, system_cuda, gpu)
-    own_source = image.files and Project(image.files).chooses_source_of("torch")
+    own_source = image.files and PythonProject(image.files).chooses_source_of("torch")
     recipe["torch_build"] = None if own_source or "--no-index" in requirements else backend
-    if gpu and image.files and Project(image.files).is_lock:
-        _check_locked_torch(Asked(requirements), card)
+    if gpu and image.files and PythonProject(image.files).is_lock:
+        _check_locked_torch(TorchRequirement(requirements), card)
     if gpu and older:
         recipe["newest_cuda"] = 12
     return recipe
 
 
-def _check_locked_torch(asked: Asked, card: Card) -> None:
-    """A locked version with no label is PyPI's build, and the node cannot choose another."""
+def _check_locked_torch(asked: TorchRequirement, card: NodeGpus) -> None:
+    """Refuse a locked torch that cannot run. One with no label is PyPI's build, and the node cannot choose another."""
     build = cuda.TORCH_ON_PYPI.get(asked.releases[0]) if asked.releases and "+" not in asked.line else None
     if build and (reason := cuda.misfit(build, card.capability, card.driver)):
         raise ValueError(
@@ -84,15 +87,16 @@ def _check_locked_torch(asked: Asked, card: Card) -> None:
 def _conda_version(conda: CondaSpec, *names: str) -> str | None:
     """The major and minor version that one of these packages is held to."""
     for entry in conda.entries_for(*names):
-        if version := re.match(r"\s*=*\s*(\d+\.\d+)", entry.rpartition("::")[2][len(package_name(entry)) :]):
+        after_name = entry.rpartition("::")[2][len(package_name(entry)) :]
+        if version := re.match(r"\s*=*\s*(\d+\.\d+)", after_name):
             return version[1]
     return None
 
 
 def _backend_beside_conda(
-    conda: CondaSpec, requirements: list[str], card: Card, system_cuda: str | None, gpu: bool
+    conda: CondaSpec, requirements: list[str], card: NodeGpus, system_cuda: str | None, gpu: bool
 ) -> str | None:
-    """The pip part gets the build of torch that the conda part has."""
+    """Choose the build of torch for the pip part, which is the one that the conda part has."""
     if conda.entries_for("cpuonly", "pytorch-cpu"):
         return torch_backend(requirements, None, None, None, False)
     toolkit = _conda_version(conda, "cudatoolkit", "cuda-version", "cuda-toolkit", "cuda", "cuda-nvcc")
@@ -101,10 +105,11 @@ def _backend_beside_conda(
         if toolkit and conda.entries_for("pytorch") and (reason := cuda.misfit(toolkit, card.capability, card.driver)):
             raise ValueError(f"conda's pytorch for CUDA {toolkit} cannot work: {reason}. Name another CUDA")
         # torch's wheels bring their own CUDA, so conda's is only a preference.
-        with contextlib.suppress(ValueError):
+        with ignoring("matching torch's build to conda's CUDA", ValueError):
             return torch_backend(requirements, card.capability, card.driver, system_cuda or toolkit, gpu)
         return torch_backend(requirements, card.capability, card.driver, system_cuda, gpu)
-    asked, tag = Asked(requirements), "cu" + named.replace(".", "")
+    asked = TorchRequirement(requirements)
+    tag = "cu" + named.replace(".", "")
     if reason := cuda.misfit(named, card.capability, card.driver):
         raise ValueError(f"pytorch-cuda={named} cannot work: {reason}. Name another, or list torch under pip")
     if system_cuda and system_cuda[:2] != named[:2]:

@@ -6,8 +6,9 @@ import os
 import re
 from urllib.parse import quote, unquote
 
-from gpupool.node.installing import SENT_URL, Recipe
-from gpupool.spec.project import Project
+from gpupool.node.host.environments.installing import SENT_URL
+from gpupool.protocol.recipe import Recipe
+from gpupool.spec.project import PythonProject
 
 _SENT_PATH = re.escape(SENT_URL) + r"([^\s\[]+)"
 
@@ -15,7 +16,7 @@ _SENT_PATH = re.escape(SENT_URL) + r"([^\s\[]+)"
 def with_sent_paths(recipe: Recipe) -> Recipe:
     """List the caller's files and folders that it names, and make their paths relative to the folder of them all."""
     files = recipe.get("files", {})
-    editable = Project(files).local_paths() if files else {}
+    editable = PythonProject(files).local_paths() if files else {}
     for line in [*recipe["requirements"], *recipe.get("constraints", [])]:
         for path in re.findall(_SENT_PATH, line):
             editable[unquote(path)] = line.startswith("-e ")

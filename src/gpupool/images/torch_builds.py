@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ from gpupool.catalog import cuda
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
+
+log = logging.getLogger(__name__)
 
 Release = tuple[int, int]
 NEWEST_RELEASE = max(cuda.TORCH_BUILDS)
@@ -24,6 +27,7 @@ def _tag(version: str) -> str:
 
 
 def _for_linux(lines: list[str]) -> list[str]:
+    """Drop the requirements whose marker excludes a node."""
     from packaging.markers import InvalidMarker, Marker
 
     kept = []
@@ -34,11 +38,13 @@ def _for_linux(lines: list[str]) -> list[str]:
             if not marker or "python_" in marker or Marker(marker).evaluate(NODE_PLATFORM):
                 kept.append(line)
         except InvalidMarker:
-            kept.append(line)  # The semicolon is a URL's.
+            # The semicolon is a URL's. The line is not logged, since it may hold a token.
+            log.debug("Keeping a requirement whose semicolon starts no marker")
+            kept.append(line)
     return kept
 
 
-class Asked:
+class TorchRequirement:
     """What requirements say about torch."""
 
     def __init__(self, requirements: list[str]) -> None:
@@ -51,20 +57,23 @@ class Asked:
         self.only_that_build = any("+cu" in line for line in own) or any(
             re.match(r"(-i|--index-url)\b.*/whl/cu", line) for line in lines
         )
+        """Whether no other build can serve them."""
         self.cpu = any("+cpu" in line for line in own)
         self.has_source = any("@" in line or "--hash" in line for line in own) or any(
             re.search(r"download\.pytorch\.org|/whl/(\w+/)?cu\d|/torch-[^/]*\.whl", line) for line in lines
         )
-        """They say where torch comes from, or which file it is."""
+        """Whether they say where torch comes from, or which file it is."""
         self.releases = _admitted(own)
         """The releases that they admit, known or not. It is empty if they do not name torch."""
 
     @property
     def is_newer_than_known(self) -> bool:
+        """Whether they admit only releases that the catalog lacks."""
         return bool(self.releases) and min(self.releases) > NEWEST_RELEASE
 
 
 def _admitted(lines: list[str]) -> list[Release]:
+    """List the releases of torch that all of these requirements admit."""
     from packaging.requirements import InvalidRequirement, Requirement
 
     parsed: list[Requirement] = []
@@ -72,13 +81,15 @@ def _admitted(lines: list[str]) -> list[Release]:
         try:
             parsed.append(Requirement(re.sub(r"\+[\w.]+", "", line.partition(" --hash")[0])))
         except InvalidRequirement:
-            continue  # uv says what is wrong with it.
+            log.debug("Leaving a requirement of torch that cannot be read to uv, which says what is wrong with it")
+    if not parsed:
+        return []
     written = [each.version.removesuffix(".*") for requirement in parsed for each in requirement.specifier]
     candidates = [f"{major}.{minor}.{patch}" for major, minor in cuda.TORCH_BUILDS for patch in range(4)]
     candidates += [version for version in written if re.match(r"\d+\.\d+", version)]
     candidates.append(f"{NEWEST_RELEASE[0]}.{NEWEST_RELEASE[1] + 1}")
     releases = set()
-    for version in candidates if parsed else []:
+    for version in candidates:
         if all(requirement.specifier.contains(version, prereleases=True) for requirement in parsed):
             major, minor = re.findall(r"\d+", version)[:2]
             releases.add((int(major), int(minor)))
@@ -94,7 +105,7 @@ def build_misfit(version: str, capability: float | None, driver: int | None) -> 
     return reason
 
 
-def _named_misfit(asked: Asked, named: str, capability: float | None, driver: int | None) -> str | None:
+def _named_misfit(asked: TorchRequirement, named: str, capability: float | None, driver: int | None) -> str | None:
     # Up to torch 2.10, the builds for CUDA 12.8 and 12.9 still had the V100's kernels.
     if capability == 7.0 and asked.releases and max(asked.releases) <= (2, 10):
         return cuda.misfit(named, capability, driver)
@@ -123,11 +134,11 @@ def _pypi_suits(release: Release, capability: float | None, driver: int | None, 
 def torch_backend(
     requirements: list[str], capability: float | None, driver: int | None, system_cuda: str | None, gpu: bool
 ) -> str | None:
-    """The build for uv to install, such as cu126. None leaves it to the requirements and the index.
+    """Choose the build for uv to install, such as cu126. None leaves it to the requirements and the index.
 
     It raises ValueError, with what would work, if no build that they admit can run.
     """
-    asked = Asked(requirements)
+    asked = TorchRequirement(requirements)
     if asked.cpu or not (gpu or asked.cuda):
         return None if asked.has_source else "cpu"
     releases = [release for release in asked.releases if release in cuda.TORCH_BUILDS]

@@ -1,4 +1,4 @@
-"""An image as the user-data that boots a cloud node."""
+"""Renders an image as the user-data that boots a cloud node."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import json
 from dataclasses import asdict, dataclass
 
 from gpupool.catalog.machine import Machine
+from gpupool.images import packages
 from gpupool.images.compatibility import driver_to_install
-from gpupool.images.packages import driver_packages
-from gpupool.images.templating import NODE_SOURCES, render, system_values
-from gpupool.node.efa import INSTALLER as EFA_INSTALLER
-from gpupool.node.files import digest_of
+from gpupool.images.templating import NODE_SOURCES, render
+from gpupool.node.host.environments.efa import INSTALLER as EFA_INSTALLER
 from gpupool.spec import ImageSpec
+from gpupool.util.files import digest_of
 
 NODE_USER = "ubuntu"
 NODE_ROOT = "/var/lib/gpupool/node"
@@ -35,30 +35,38 @@ class Watch:
 
 
 def setup_digest(image: ImageSpec | None) -> str:
-    """Changes when a running node no longer has what the image asks for, and with no release of gpupool."""
+    """Return a digest of what an image asks of the system. A change replaces nodes, so no release may change it."""
     asked = image.model_dump(include={"ubuntu", "driver", "cuda", "apt"}, exclude_defaults=True) if image else {}
-    return digest_of({**asked, **({"container": True} if image and image.container else {})})[:12]
+    if image and image.container:
+        asked["container"] = True
+    return digest_of(asked)[:12]
 
 
 def render_setup(image: ImageSpec | None, machine: Machine, own_image: bool = False, efa: bool = False) -> str:
-    """The script that prepares a node at its first boot. `efa` says that the node has EFA interfaces."""
+    """Render the script that prepares a node at its first boot. `efa` says that the node has EFA interfaces."""
     driver = driver_to_install(image, machine.gpu, own_image) if machine.gpus else None
+    image = image or ImageSpec()
     return render(
         "setup.sh",
-        **system_values(image or ImageSpec()),
+        repository=packages.nvidia_repository(image),
+        cuda=image.cuda and image.cuda.version,
+        runtime=packages.runtime_packages(image.cuda),
+        build=packages.build_packages(image.cuda),
+        apt=packages.apt_packages(image),
         user=NODE_USER,
         root=NODE_ROOT,
         gpus=int(machine.gpus),
-        driver=driver and driver_packages(driver, machine),
+        driver=driver and packages.driver_packages(driver, machine),
         fabric_manager=machine.needs_fabric_manager,
         efa=efa and bool(machine.gpus),
         efa_installer=EFA_INSTALLER,
         local_disks=bool(machine.local_disk_gb),
-        container=bool(image and image.container),
+        container=bool(image.container),
     )
 
 
 def render_cloud_init(setup: str, watch: Watch, client_key: str, host_key: tuple[str, str]) -> str:
+    """Render the cloud-config that gives a node its keys, its watchdog and its set-up script."""
     return render(
         "cloud-init.yaml",
         user=NODE_USER,

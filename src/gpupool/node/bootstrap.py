@@ -1,12 +1,13 @@
-"""The first thing that runs on a node: installs the node program and starts its agent.
+"""The first thing that runs on a node: installs the node program and its libraries, and starts the agent.
 
-It travels as text, and speaks JSON lines on its standard streams. Over SSH, it then carries the client's
-channels on them. Its syntax is old enough for an unfit Python to say so.
+It travels as text, and speaks JSON lines on its standard streams: `runner.nodes.connection` has their types. Over SSH,
+it then carries the client's channels on them. Its syntax is old enough for an unfit Python to say so.
 """
 
 import contextlib
 import fcntl
 import hashlib
+import importlib.machinery
 import io
 import json
 import os
@@ -21,9 +22,13 @@ import types
 MAX_FOLDER_BYTES = 80
 # Less than the client waits, so that it hears the cause.
 START_SECONDS = 50
+# The client may have to download a library first, and shares its line among all of a pool's nodes.
+LIBRARY_SECONDS = 600
+# The program's folder of links to its libraries. `gpupool.node.libraries` has this name too.
+LINKS = "agent-libraries"
 
 
-class Refusal(OSError):
+class NotInService(OSError):
     """An error that tells the client more than that the node is unfit: it is `retired`, or `not set up`."""
 
     def __init__(self, text: str, kind: str) -> None:
@@ -32,12 +37,13 @@ class Refusal(OSError):
 
 
 def say(**fields: object) -> None:
+    """Send the client one answer."""
     # In one write, so that nothing that the login prints can come between.
     sys.stdout.write("\ngpupool " + json.dumps(fields) + "\n")
     sys.stdout.flush()
 
 
-def folders() -> "list[str]":
+def socket_folders() -> "list[str]":
     """Where the user's sockets may lie, the best place first."""
     parents = ["/tmp", "/var/tmp", os.environ.get("TMPDIR", ""), os.path.expanduser("~"), "/dev/shm"]
     paths = [os.path.join(parent, f"gpupool-{os.getuid()}") for parent in parents]
@@ -45,6 +51,7 @@ def folders() -> "list[str]":
 
 
 def is_private(folder: str) -> bool:
+    """Whether a folder is this user's, and closed to all others."""
     try:
         status = os.lstat(folder)
     except OSError:
@@ -54,7 +61,7 @@ def is_private(folder: str) -> bool:
 
 def short_folder() -> str:
     """The user's private, writable folder on this machine whose path is short enough to hold sockets."""
-    for folder in folders():
+    for folder in socket_folders():
         with contextlib.suppress(OSError):
             os.mkdir(folder, 0o700)
         if is_private(folder) and os.access(folder, os.W_OK):
@@ -66,44 +73,101 @@ def socket_path(root: str) -> str:
     """Where the agent of `root` listens, or is to. Not under the root, whose path may be too long for a socket."""
     name = hashlib.sha256(os.fsencode(f"{root} {os.stat(root).st_dev}")).hexdigest()[:16]
     # The best folder may have been another when the agent started.
-    for folder in folders():
+    for folder in socket_folders():
         if is_private(folder) and answers(f"{folder}/{name}"):
             return f"{folder}/{name}"
     return f"{short_folder()}/{name}"
 
 
 def answers(path: str) -> bool:
+    """Whether something listens at this Unix socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(path) == 0
 
 
-def wait_for_setup(root: str, patient: bool) -> None:
-    """A cloud node's set-up script writes `ok` or `failed` here."""
-    deadline = time.monotonic() + 3600 * patient
+def wait_for_setup(root: str, wait_for_boot: bool) -> None:
+    """Return once a cloud node's set-up script has written `ok`, and raise if it has not or wrote `failed`."""
+    deadline = time.monotonic() + (3600 if wait_for_boot else 0)
     while not os.path.exists(root + "/setup"):
         if time.monotonic() > deadline:
-            raise Refusal("its set-up has not finished. See /var/log/cloud-init-output.log there.", "not set up")
+            raise NotInService("its set-up has not finished. See /var/log/cloud-init-output.log there.", "not set up")
         say(waiting=True)
         time.sleep(0.5)
     with open(root + "/setup") as status:
-        if status.read().strip() != "ok":
-            with open(root + "/setup.log", errors="replace") as log:
-                raise Refusal("its set-up failed. The log ends:\n" + "".join(log.readlines()[-30:]), "not set up")
+        if status.read().strip() == "ok":
+            return
+    with open(root + "/setup.log", errors="replace") as log:
+        raise NotInService("its set-up failed. The log ends:\n" + "".join(log.readlines()[-30:]), "not set up")
 
 
-def install(program: str) -> None:
+def receive_folder(folder: str) -> None:
+    """Unpack the zip file that the client sends after a line with its size. The folder appears whole or not at all."""
     import tempfile
     import zipfile
 
-    say(send=True)
-    archive = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
-    draft = tempfile.mkdtemp(dir=os.path.dirname(program))
+    size = int(sys.stdin.buffer.readline() or 0)
+    archive = sys.stdin.buffer.read(size)
+    if not size or len(archive) < size:
+        raise OSError("the client left while it sent the program.")
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
+    draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
     zipfile.ZipFile(io.BytesIO(archive)).extractall(draft)
-    os.rename(draft, program)
+    os.rename(draft, folder)
+
+
+def describe_python() -> "dict[str, object]":
+    """What the client must know to choose wheels for this interpreter."""
+    import platform
+
+    if sys.platform == "darwin":
+        system, version = "macos", platform.mac_ver()[0]
+    else:
+        library, version = platform.libc_ver()
+        system = "manylinux" if library == "glibc" else "musllinux"
+    return {
+        "minor": sys.version_info[1],
+        "abi_flags": sys.abiflags,
+        "machine": platform.machine(),
+        "system": system,
+        "system_version": ".".join(version.split(".")[:2]),
+    }
+
+
+def library_folder(root: str, name: str, version: str) -> str:
+    """Where a library lies: apart from the programs, so that a new program finds it there."""
+    # Such as `cpython-312-x86_64-linux-gnu`: a host's Python may be upgraded.
+    abi = importlib.machinery.EXTENSION_SUFFIXES[0].split(".")[1]
+    return f"{root}/libraries/{name}-{version}-{abi}"
+
+
+def link_library(root: str, program: str, name: str, version: str) -> None:
+    """Give the program a library, which the client is asked for if the node lacks it."""
+    folder = library_folder(root, name, version)
+    if not os.path.exists(folder):
+        limit_time(LIBRARY_SECONDS, f"{name} did not arrive in {LIBRARY_SECONDS} s. Check the connection to it.")
+        say(send_library=name, python=describe_python())
+        receive_folder(folder)
+        limit_start()
+    links = f"{program}/{LINKS}"
+    os.makedirs(links, exist_ok=True)
+    for entry in os.listdir(folder):
+        # Relative, so that it also holds where the node's folder is seen under another path.
+        ensure_link(f"{links}/{entry}", os.path.relpath(f"{folder}/{entry}", links))
+
+
+def ensure_link(link: str, target: str) -> None:
+    """Make a symbolic link, unless it is there: an agent must also start on a full disk."""
+    if os.path.islink(link):
+        if os.readlink(link) == target:
+            return
+        os.unlink(link)
+    os.symlink(target, link)
 
 
 def start_agent(root: str, program: str, path: str) -> None:
-    code = "import sys; sys.path[0] = sys.argv[1]; from gpupool.node.agent import main; main(*sys.argv[2:])"
+    """Start the agent, and wait until it listens at `path`. Its command line is all that a restart needs."""
+    code = f"import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.argv[1] + '/{LINKS}'); "
+    code += "from gpupool.node.agent import main; main(*sys.argv[2:])"
     with open(root + "/agent.log", "ab") as log:
         command = [sys.executable, "-E", "-S", "-c", code, program, root, path]
         agent = subprocess.Popen(
@@ -120,8 +184,22 @@ def start_agent(root: str, program: str, path: str) -> None:
         raise
 
 
+def ensure_agent(root: str, program: str, pins: "dict[str, str]") -> str:
+    """Install what is missing and start an agent, unless one runs. Returns the path of its socket."""
+    path = socket_path(root)
+    if answers(path):
+        return path
+    if not os.path.exists(program):
+        say(send_program=True)
+        receive_folder(program)
+    for name, version in pins.items():
+        link_library(root, program, name, version)
+    start_agent(root, program, path)
+    return path
+
+
 def refuse_if_retired(root: str, tombstone: str) -> None:
-    """A client that attached before `down` must not start an agent that no stack knows of."""
+    """Keep a client that attached before `down` from starting an agent that no stack knows of."""
     if os.path.exists(os.path.join(os.path.expanduser("~"), tombstone)):
         # `down` may have been at work just as this process made the folders.
         with contextlib.suppress(OSError):
@@ -129,42 +207,49 @@ def refuse_if_retired(root: str, tombstone: str) -> None:
                 os.unlink(root + "/start.lock")
             os.rmdir(root)
             os.rmdir(os.path.dirname(root))
-        raise Refusal("was removed by `down` or `up`.", "retired")
+        raise NotInService("was removed by `down` or `up`.", "retired")
 
 
-def give_up(*_: object) -> None:
-    raise OSError(f"its agent did not start in {START_SECONDS} s. Check its load and its disk, and see its agent.log.")
+def limit_time(seconds: int, problem: str) -> None:
+    """Raise OSError in whatever runs after this long. It replaces the earlier limit."""
+
+    def give_up(*_: object) -> None:
+        raise OSError(problem)
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(seconds)
+
+
+def limit_start() -> None:
+    """Limit the agent's start: a disk that hangs, or a client that vanishes, must not keep the lock for ever."""
+    problem = f"its agent did not start in {START_SECONDS} s. Check its load and its disk, and see its agent.log."
+    limit_time(START_SECONDS, problem)
 
 
 def main() -> None:
+    """Carry out the client's order."""
     order = json.loads(sys.stdin.buffer.readline())
     if sys.version_info < (3, 10):  # noqa: UP036
         raise OSError(f"its python3 is {sys.version.split()[0]}. Put 3.10 or newer on its PATH, or set `python`.")
     root = os.path.join(os.path.expanduser("~"), order["root"])
     # The client's limit for a login stops here.
     say(started=True)
-    if order["boots"]:
-        wait_for_setup(root, order["patient"])
+    if order["is_cloud_node"]:
+        wait_for_setup(root, order["wait_for_boot"])
         # NVIDIA's packages put nvcc on no PATH. Builds and jobs inherit this one.
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
-    # A disk that hangs, or a client that vanishes while it sends the program, must not keep the lock for ever.
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(START_SECONDS)
+    limit_start()
     refuse_if_retired(root, order["tombstone"])
     os.makedirs(root, mode=0o700, exist_ok=True)
-    program = root + "/programs/" + order["program"]
     with open(root + "/start.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         refuse_if_retired(root, order["tombstone"])
-        os.makedirs(root + "/programs", exist_ok=True)
-        path = socket_path(root)
-        if not answers(path):
-            if not os.path.exists(program):
-                install(program)
-            start_agent(root, program, path)
+        path = ensure_agent(root, root + "/programs/" + order["program"], order["pins"])
     signal.alarm(0)
-    say(socket=path, shell=os.environ.get("SHELL", "sh"))
-    if "channels" in order:
+    # Any are missing only under an agent of another release, which the client must not stop unless it has them.
+    lacks = [name for name, version in order["pins"].items() if not os.path.exists(library_folder(root, name, version))]
+    say(socket=path, shell=os.environ.get("SHELL", "sh"), lacks=lacks, python=describe_python() if lacks else None)
+    if order["channels"]:
         channels = types.ModuleType("channels")
         exec(order["channels"], vars(channels))
         channels.serve(path, order["body_size"])

@@ -5,10 +5,8 @@ Stored calls and results name this module's `load_*` and `restore_*` functions.
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
-import gc
 import importlib
 import os
 import pkgutil
@@ -19,30 +17,27 @@ import typing
 import weakref
 from collections.abc import Callable
 
-Reduction = tuple[typing.Any, ...]
-"""What `__reduce__` returns."""
-ClassState = tuple[dict[str, object], dict[str, object]]
-"""cloudpickle's: the class's attributes, and a mapping that it leaves empty."""
+from gpupool.node.compat import cpython
+from gpupool.node.compat.cloudpickle import ClassReduction, ClassState, Reduction, replace_captured
 
-_CachedFunction = type(functools.cache(abs))
-_SortKey = type(functools.cmp_to_key(max))
-_DISPATCHER_CODE = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 _GLOBAL_GENERATORS = ("random", "secrets", "numpy.random")
 
-DEFINITIONS = (type, types.FunctionType, _CachedFunction, typing.NewType)
+DEFINITIONS = (type, types.FunctionType, cpython.CACHED_FUNCTION, typing.NewType)
 """What plain pickle stores by its name."""
 
 _sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def load_cached_function(function: types.FunctionType, maxsize: int | None, typed: bool) -> object:
+    """Wrap a function in a new, empty cache."""
     return functools.lru_cache(maxsize, typed)(function)
 
 
 def restore_dispatcher(
-    dispatcher: functools._SingleDispatchCallable[object],
+    dispatcher: cpython.Dispatcher,
     state: tuple[dict[type, Callable[..., object]], dict[str, object]],
 ) -> None:
+    """Give a new `singledispatch` function its implementations and its names."""
     registry, attributes = state
     for kind, function in registry.items():
         dispatcher.register(kind, function)
@@ -67,27 +62,25 @@ def restore_class(
 
 def amend_class(cls: type, reduction: Reduction) -> Reduction:
     """Add to cloudpickle's reduction of a class what it leaves out."""
-    make, arguments, state, _, _, set_attributes = reduction
     _sent_classes.add(cls)
-    # The fourth argument is the body that the class is made with. All else is set on it afterwards.
-    body, attributes = arguments[3], state[0]
+    parts = ClassReduction.of(reduction)
     members = {}
     if issubclass(cls, enum.Enum):
         for name, member in cls.__members__.items():
-            body[name] = member.value  # aliases too
-            attributes.pop(name, None)
+            parts.body[name] = member.value  # aliases too
+            parts.attributes.pop(name, None)
             # Names such as `_value_` are enum's own.
             members[name] = {key: each for key, each in vars(member).items() if not re.fullmatch("_.*_", key)}
     else:
-        body["__qualname__"] = cls.__qualname__
+        parts.body["__qualname__"] = cls.__qualname__
         # A NamedTuple's body may not have slots, and it gets them anyway.
         if "__slots__" in vars(cls) and not issubclass(cls, tuple):
-            body["__slots__"] = vars(cls)["__slots__"]
-    return make, arguments, (set_attributes, state, members), None, None, restore_class
+            parts.body["__slots__"] = vars(cls)["__slots__"]
+    return parts.make, parts.arguments, (parts.set_state, parts.state, members), None, None, restore_class
 
 
 class _OwnEnviron:
-    """Arrives as the `os.environ` of the process that loads it."""
+    """A stand-in that arrives as the `os.environ` of the process that loads it."""
 
     def __reduce__(self) -> Reduction:
         return pkgutil.resolve_name, ("os:environ",)
@@ -98,23 +91,25 @@ def amend_function(reduction: Reduction) -> Reduction:
 
     A copy would store the sender's secrets, and lack the receiver's variables.
     """
-
-    def own(value: object) -> object:
-        if type(value) is types.CellType:
-            with contextlib.suppress(ValueError):  # the cell is empty
-                return types.CellType(_OwnEnviron()) if value.cell_contents is os.environ else value
-        return _OwnEnviron() if value is os.environ else value
-
-    _, parts = reduction[2]
-    for key in ("__globals__", "__kwdefaults__"):
-        parts[key] = parts[key] and {name: own(value) for name, value in parts[key].items()}
-    for key in ("__defaults__", "__closure__"):
-        parts[key] = parts[key] and tuple(map(own, parts[key]))
+    replace_captured(reduction, _without_environ)
     return reduction
 
 
-def reduce_anew(value: object) -> Reduction | None:
-    """How to get a value again that cloudpickle would refuse or copy. None for one that is left to cloudpickle."""
+def _without_environ(value: object) -> object:
+    if value is os.environ:
+        return _OwnEnviron()
+    if type(value) is types.CellType:
+        try:
+            contents = value.cell_contents
+        except ValueError:  # the cell is empty
+            return value
+        if contents is os.environ:
+            return types.CellType(_OwnEnviron())
+    return value
+
+
+def reduce_special(value: object) -> Reduction | None:
+    """Reduce a value that cloudpickle would refuse or copy. None for one that is left to cloudpickle."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
         return _reduce_module(value)
@@ -127,7 +122,7 @@ def _cannot_be_imported(value: object) -> bool:
 
 
 def _reduce_module(module: object) -> Reduction | None:
-    """cloudpickle does not know a module that has a class of its own, as `torch.backends.cudnn` has."""
+    """Reduce a module that has a class of its own, as `torch.backends.cudnn` has. cloudpickle does not know those."""
     name = getattr(module, "__name__", "")
     if type(module) is not types.ModuleType and sys.modules.get(name) is module:
         return importlib.import_module, (name,)
@@ -135,7 +130,7 @@ def _reduce_module(module: object) -> Reduction | None:
 
 
 def _reduce_method(method: object) -> Reduction | None:
-    """`from random import random` gives a method. With a copy of its generator, every rank would draw alike."""
+    """Reduce a global generator's method, such as `random.random`, by name. With a copy, all ranks would draw alike."""
     name = getattr(method, "__name__", "")
     for module in _GLOBAL_GENERATORS:
         if getattr(sys.modules.get(module), "__dict__", {}).get(name) is method:
@@ -143,7 +138,7 @@ def _reduce_method(method: object) -> Reduction | None:
     return None
 
 
-def _reduce_cached_function(cached: functools._lru_cache_wrapper[object]) -> Reduction | None:
+def _reduce_cached_function(cached: cpython.CachedFunction) -> Reduction | None:
     if not _cannot_be_imported(cached):
         return None
     settings = cached.cache_parameters()
@@ -152,7 +147,7 @@ def _reduce_cached_function(cached: functools._lru_cache_wrapper[object]) -> Red
 
 
 def _reduce_dispatcher(function: types.FunctionType) -> Reduction | None:
-    if function.__code__ is not _DISPATCHER_CODE or not _cannot_be_imported(function):
+    if not cpython.is_dispatcher(function) or not _cannot_be_imported(function):
         return None
     registry = dict(vars(function)["registry"])
     names = {name: getattr(function, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")}
@@ -164,29 +159,35 @@ def _reduce_partial_method(method: functools.partialmethod[object]) -> Reduction
 
 
 def _reduce_context_manager(manager: object) -> Reduction | None:
-    """One that decorates a function is never entered itself. Entering it deletes these attributes."""
-    made_of = vars(manager)
-    return (type(manager), (made_of["func"], made_of["args"], made_of["kwds"])) if "func" in made_of else None
+    """Reduce a context manager that has not been entered, as one that decorates a function never is."""
+    arguments = cpython.context_manager_arguments(manager)
+    return (type(manager), arguments) if arguments else None
+
+
+def _reduce_sort_key(key: typing.Any) -> Reduction | None:
+    if key.obj is not None:
+        return None  # it wraps an item already
+    return functools.cmp_to_key, (cpython.comparison_of(key),)
 
 
 def _reduce_new_type(new: typing.NewType) -> Reduction | None:
-    return (typing.NewType, (vars(new)["__name__"], new.__supertype__), vars(new)) if _cannot_be_imported(new) else None
+    if not _cannot_be_imported(new):
+        return None
+    return typing.NewType, (vars(new)["__name__"], new.__supertype__), vars(new)
 
 
 _REDUCERS: dict[type, Callable[..., Reduction | None]] = {
     types.MethodType: _reduce_method,
     types.BuiltinMethodType: _reduce_method,
     types.FunctionType: _reduce_dispatcher,
-    _CachedFunction: _reduce_cached_function,
+    cpython.CACHED_FUNCTION: _reduce_cached_function,
     functools.cached_property: lambda each: (type(each), (each.func,), {"attrname": each.attrname}),
     functools.partialmethod: _reduce_partial_method,
     functools.singledispatchmethod: lambda each: (type(each), (each.func,), {"dispatcher": each.dispatcher}),
     # A dispatcher's cache, which `functools.wraps` hands on to whatever wraps the dispatcher.
     weakref.WeakKeyDictionary: lambda each: (type(each), (), None, None, iter(list(each.items()))),
-    # A sort key has no attribute for its function.
-    _SortKey: lambda key: (functools.cmp_to_key, (gc.get_referents(key)[-1],)) if key.obj is None else None,
-    contextlib._GeneratorContextManager: _reduce_context_manager,
-    contextlib._AsyncGeneratorContextManager: _reduce_context_manager,
+    cpython.SORT_KEY: _reduce_sort_key,
+    **dict.fromkeys(cpython.GENERATOR_CONTEXT_MANAGERS, _reduce_context_manager),
     # These are in annotations, which travel with their function or class.
     typing.NewType: _reduce_new_type,
     typing.ParamSpec: lambda each: (type(each), (each.__name__,)),

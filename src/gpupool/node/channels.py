@@ -47,6 +47,7 @@ def shut(stream: socket.socket, how: int = socket.SHUT_RDWR) -> None:
 
 
 def connect(host: str, port: int) -> socket.socket:
+    """A TCP connection with no time limit on its reads, and no delay on its writes."""
     stream = socket.create_connection((host, port), CONNECT_SECONDS)
     stream.settimeout(None)
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -58,7 +59,8 @@ class Channel:
 
     def __init__(self, send: Callable[[int, bytes], None], body_size: int) -> None:
         self.stream: socket.socket | None = None
-        self._send, self._body_size = send, body_size
+        self._send = send
+        self._body_size = body_size
         self._arrived: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
         self._credit = WINDOW
         self._stopped = False
@@ -77,12 +79,14 @@ class Channel:
             shut(self.stream, socket.SHUT_RD)
 
     def run(self, dial: Callable[[], socket.socket]) -> None:
+        """Get this end's socket from `dial`, and carry data both ways until both directions have ended."""
         try:
-            stream = self.stream = dial()
+            stream = dial()
         except OSError:
             self._send(STOP, b"")
             self._send(END, b"")
             return
+        self.stream = stream
         with stream:
             delivering = threading.Thread(target=self._deliver, args=[stream], daemon=True)
             delivering.start()
@@ -91,7 +95,10 @@ class Channel:
 
     def _forward(self, stream: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            while self._may_send() and (data := stream.recv(self._body_size)):
+            while self._may_send():
+                data = stream.recv(self._body_size)
+                if not data:
+                    break
                 with self._changed:
                     self._credit -= len(data)
                 self._send(DATA, data)
@@ -117,7 +124,7 @@ class Channel:
 
 
 class Channels:
-    """One end of the stream. `dial` connects the channels that the other end opens."""
+    """One end of the stream, with all its channels. `dial` connects those that the other end opens."""
 
     def __init__(
         self,
@@ -130,7 +137,10 @@ class Channels:
         self.ended = False
         self.garbled = False
         """It ended because something else was printed into a frame."""
-        self._read_into, self._write, self._dial, self._body_size = read_into, write, dial, body_size
+        self._read_into = read_into
+        self._write = write
+        self._dial = dial
+        self._body_size = body_size
         # Either end opens channels, so the client's have odd numbers and the node's even ones.
         self._numbers = itertools.count(1 if is_client else 2, 2)
         self._channels: dict[int, Channel] = {}
@@ -176,6 +186,7 @@ class Channels:
             self.end()
 
     def end(self) -> None:
+        """Close the listeners, and end every channel."""
         self.ended = True
         for listener in self._listeners:
             shut(listener)
@@ -194,7 +205,8 @@ class Channels:
         channel.take(END, memoryview(b""))
 
     def _start(self, number: int, dial: Callable[[], socket.socket]) -> None:
-        channel = self._channels[number] = Channel(functools.partial(self._send, number), self._body_size)
+        channel = Channel(functools.partial(self._send, number), self._body_size)
+        self._channels[number] = channel
         if self.ended:
             self._end_channel(channel)
 
@@ -214,7 +226,10 @@ class Channels:
         while not header.startswith(_MARK) and not header.endswith(_SEAL):
             header = header[1:] + self._read(1)
         mark, number, kind, size, seal = _HEADER.unpack(header)
-        rest = self._read(size + len(_SEAL)) if (mark, seal) == (_MARK, _SEAL) and size <= LARGE_BODY else b""
+        if mark != _MARK or seal != _SEAL or size > LARGE_BODY:
+            self.garbled = True
+            return
+        rest = self._read(size + len(_SEAL))
         if not rest.endswith(_SEAL):
             self.garbled = True
             return
@@ -263,5 +278,5 @@ def serve(agent_socket: str, body_size: int) -> None:
     for pipe in (0, 1):
         with contextlib.suppress(AttributeError, OSError):
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2 * LARGE_BODY)
-    channels = Channels(lambda view: os.readv(0, [view]), write, dial, False, body_size)
+    channels = Channels(lambda view: os.readv(0, [view]), write, dial, is_client=False, body_size=body_size)
     channels.run()

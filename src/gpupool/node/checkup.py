@@ -16,7 +16,7 @@ NO_TORCH = "no torch"
 
 
 def environment() -> str:
-    """Python starts, and torch, if there is one, imports."""
+    """Check that Python starts and that torch, if there is one, imports."""
     if not importlib.util.find_spec("torch"):
         return f"Python {platform.python_version()}, {NO_TORCH}"
     import torch
@@ -26,7 +26,10 @@ def environment() -> str:
 
 
 def cuda_with_torch() -> str:
-    """cuBLAS and cuDNN are loaded only now, so a clash with the machine's own copies shows here."""
+    """Check a matrix product and a convolution on this rank's GPU.
+
+    cuBLAS and cuDNN are loaded only now, so a clash with the machine's own copies shows here.
+    """
     import torch
 
     ones = torch.ones(64, 64, device=f"cuda:{os.environ['LOCAL_RANK']}")
@@ -37,14 +40,17 @@ def cuda_with_torch() -> str:
 
 
 def cuda_with_driver() -> str:
-    """For an environment with no torch."""
+    """Check this rank's GPU through the driver alone, for an environment with no torch."""
     driver = ctypes.CDLL("libcuda.so.1")
 
     def call(name: str, *arguments: object) -> None:
         if code := getattr(driver, name)(*arguments):
             raise RuntimeError(f"{name} failed with CUDA error {code}")
 
-    device, context, memory, value = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_uint32()
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
+    memory = ctypes.c_uint64()
+    value = ctypes.c_uint32()
     call("cuInit", 0)
     call("cuDeviceGet", ctypes.byref(device), int(os.environ["LOCAL_RANK"]))
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
@@ -57,6 +63,7 @@ def cuda_with_driver() -> str:
 
 
 def all_reduce(backend: str) -> str:
+    """Check that all ranks can sum a tensor over `gloo` or `nccl`."""
     import torch
     import torch.distributed as dist
 

@@ -22,16 +22,19 @@ def _has_ended(lock: int, seconds: float) -> bool:
 
 
 def _end_lock_holder(lock: int) -> None:
-    """Only a live agent holds the lock, so the id in it is no other process's."""
-    for patience, signum in [(0, signal.SIGTERM), (20, signal.SIGKILL), (10, None)]:
-        if _has_ended(lock, patience) or not signum:
-            return
+    """End the process that holds the lock. Only a live agent does, so the id in the file is no other process's."""
+    if _has_ended(lock, 0):
+        return
+    for signum, seconds in [(signal.SIGTERM, 20), (signal.SIGKILL, 10)]:
         # It may have ended just now, or be so new that it has not written its id.
         with contextlib.suppress(ProcessLookupError, ValueError):
             os.kill(int(os.pread(lock, 32, 0)), signum)
+        if _has_ended(lock, seconds):
+            return
 
 
 def end_agent(root: str) -> None:
+    """End the agent of a node's folder, if one runs, and wait for it."""
     with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock") as lock:
         _end_lock_holder(lock.fileno())
 
@@ -49,7 +52,7 @@ def _mark(tombstone: str) -> None:
 
 
 def retire(root: str, tombstone: "str | None" = None) -> None:
-    """With a `tombstone`, no client can start an agent there again."""
+    """End a node's agent and remove its folder. With a `tombstone`, no client can start an agent there again."""
     root = os.path.join(os.path.expanduser("~"), root)
     if tombstone:
         tombstone = os.path.join(os.path.expanduser("~"), tombstone)

@@ -26,6 +26,7 @@ def read(root: Path) -> dict[str, object] | None:
 
 
 def write(root: Path, limits: dict[str, object]) -> None:
+    """Replace the node's limits, in one step that outlives a power cut."""
     draft = root / f"limits.{os.getpid()}.draft"
     with open(draft, "w") as file:
         json.dump(limits, file)
@@ -51,6 +52,7 @@ def update_watchdog(source: str, additions: dict[str, object]) -> None:
 
 
 def main() -> dict[str, object]:
+    """Carry out the order on the input, and return the answer."""
     order = json.loads(sys.stdin.buffer.readline())
     root = Path.home() / order["root"]
     # A node that has ended stays so, and one that is saving must not lose its watchdog.

@@ -43,8 +43,13 @@ RENEW_SECONDS = 300
 UNSAVED_TAG = "gpupool-unsaved"
 # An update of a schedule resets each of these that it leaves out.
 SCHEDULE_FIELDS = (
-    *("ScheduleExpression", "ScheduleExpressionTimezone", "FlexibleTimeWindow", "Target"),
-    *("State", "ActionAfterCompletion", "Description"),
+    "ScheduleExpression",
+    "ScheduleExpressionTimezone",
+    "FlexibleTimeWindow",
+    "Target",
+    "State",
+    "ActionAfterCompletion",
+    "Description",
 )
 SCHEDULE_TIME = "at(%Y-%m-%dT%H:%M:%S)"
 _FAILURES = (OSError, ValueError, KeyError, http.client.HTTPException)
@@ -76,12 +81,14 @@ class NodeLimits(TypedDict):
 
 
 def fetch(url: str, method: str = "GET", body: bytes | None = None, **headers: str) -> str:
+    """The body of a request's answer, with no proxy."""
     request = urllib.request.Request(url, body, {k.replace("_", "-"): v for k, v in headers.items()}, method=method)
     with _direct.open(request, timeout=10) as reply:
         return reply.read().decode()
 
 
 def metadata(cloud: str, path: str) -> str:
+    """An item from the cloud's metadata service."""
     if cloud == "gcp":
         host = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
         return fetch(f"http://{host}/computeMetadata/v1/{path}", Metadata_Flavor="Google")
@@ -91,16 +98,23 @@ def metadata(cloud: str, path: str) -> str:
 
 
 def google_token() -> str:
+    """The token of this node's service account on GCP."""
     return json.loads(metadata("gcp", "instance/service-accounts/default/token"))["access_token"]
 
 
+def aws_keys() -> dict[str, str]:
+    """The access keys of this node's role on AWS."""
+    role = metadata("aws", "iam/security-credentials/").strip()
+    return json.loads(metadata("aws", f"iam/security-credentials/{role}"))
+
+
 def sign_v4(
-    method: str, url: str, region: str, service: str, keys: dict[str, str], payload_hash: str, now: float, md5: str = ""
+    method: str, url: str, region: str, service: str, keys: dict[str, str], payload_hash: str, now: float
 ) -> dict[str, str]:
     """The headers that sign a request to AWS. The URL must be in canonical form: quoted, with its query sorted."""
-    parts, stamp = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
-    headers = {"content-md5": md5} if md5 else {}
-    headers |= {"host": parts.netloc, "x-amz-content-sha256": payload_hash, "x-amz-date": stamp}
+    parts = urlsplit(url)
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    headers = {"host": parts.netloc, "x-amz-content-sha256": payload_hash, "x-amz-date": stamp}
     if keys.get("Token"):
         headers["x-amz-security-token"] = keys["Token"]
     listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
@@ -116,16 +130,18 @@ def sign_v4(
 
 
 def modified(path: Path | str) -> float:
+    """When a file was last changed, or 0."""
     try:
         return os.stat(path).st_mtime
     except OSError:
         return 0.0
 
 
-def give(path: Path, text: str) -> None:
+def write_for_owner(path: Path, text: str) -> None:
     """Write a file in the node's folder, for its owner. A full disk must not keep the node alive."""
     with contextlib.suppress(OSError):
-        draft, owner = path.with_name(f"{path.name}.{os.getpid()}.draft"), path.parent.stat()
+        draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+        owner = path.parent.stat()
         draft.write_text(text)
         if os.geteuid() == 0:
             os.chown(draft, owner.st_uid, owner.st_gid)
@@ -133,7 +149,7 @@ def give(path: Path, text: str) -> None:
 
 
 def _uptime() -> float:
-    """It counts sleep too. On macOS the monotonic clock does."""
+    """Seconds since the boot, with sleep. On macOS the monotonic clock counts that."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
@@ -149,9 +165,10 @@ class Clock:
         try:
             self._offset = float(json.loads((root / "clock.json").read_text())[boot])
         except (*_FAILURES, TypeError):
-            give(root / "clock.json", json.dumps({boot: self._offset}))
+            write_for_owner(root / "clock.json", json.dumps({boot: self._offset}))
 
     def now(self) -> float:
+        """The time."""
         return _uptime() + self._offset
 
 
@@ -164,43 +181,52 @@ class LastUse:
         self._seen: dict[str, float] = {}
 
     def look_at(self, *paths: Path | str) -> float:
+        """Count a change to any of these files as use, and return the last use."""
         for path in map(str, paths):
-            if (stamp := modified(path)) and stamp != self._seen.get(path):
+            stamp = modified(path)
+            if stamp and stamp != self._seen.get(path):
                 self._seen[path] = stamp
                 self.at = max(self.at, self._clock.now() - max(time.time() - stamp, 0))
         return self.at
 
 
 def earliest(*moments: float | None) -> float | None:
+    """The first of the moments that are set."""
     return min((each for each in moments if each), default=None)
 
 
 def latest_end(started: float, run_limit: float | None, capacity_ends: float | None) -> float | None:
     """The last moment from which a node can still end in good order, before the cloud takes it."""
-    taken = earliest(run_limit and started - BOOT_SECONDS + run_limit, capacity_ends)
-    return taken and taken - ENDING_SECONDS
+    run_ends = started - BOOT_SECONDS + run_limit if run_limit else None
+    taken = earliest(run_ends, capacity_ends)
+    return taken - ENDING_SECONDS if taken else None
 
 
 def first_limits(
     now: float, lifetime: float | None, idle_seconds: float | None, latest: float | None = None
 ) -> NodeLimits:
-    deadline = earliest(lifetime and now + lifetime, latest)
+    """The limits of a node that starts `now`."""
+    deadline = earliest(now + lifetime if lifetime else None, latest)
     return NodeLimits(format=1, started=now, deadline=deadline, extension=0, latest=latest, idle_seconds=idle_seconds)
 
 
 def end_of(limits: NodeLimits) -> float | None:
     """When the node ends, whatever runs."""
-    return earliest(limits["deadline"] and limits["deadline"] + limits["extension"], limits.get("latest"))
+    extended = limits["deadline"] + limits["extension"] if limits["deadline"] else None
+    return earliest(extended, limits.get("latest"))
 
 
 class LimitsFile:
     """Reads limits.json. While that is corrupt the last good limits hold, and a copy keeps them over a restart."""
 
     def __init__(self, root: Path, first: NodeLimits) -> None:
-        self.path, self.copy = root / "limits.json", root / "limits.copy.json"
-        self._good, self._copied = first, ""
+        self.path = root / "limits.json"
+        self.copy = root / "limits.copy.json"
+        self._good = first
+        self._copied = ""
 
     def read(self) -> NodeLimits:
+        """The last good limits."""
         for path in (self.path, self.copy):
             with contextlib.suppress(*_FAILURES, TypeError):
                 text = path.read_text()
@@ -210,16 +236,19 @@ class LimitsFile:
                 if all(isinstance(each, (int, float)) for each in numbers):
                     self._good = json.loads(text)
                     if text != self._copied:
-                        give(self.copy, text)
+                        write_for_owner(self.copy, text)
                         self._copied = text
                     break
         return self._good
 
 
 def reason_to_end(limits: NodeLimits, now: float, last_use: float) -> str | None:
-    if (latest := limits.get("latest")) and now >= latest:
+    """Why the node must end now, if it must."""
+    latest = limits.get("latest")
+    if latest and now >= latest:
         return "the cloud was about to take it back"
-    if (end := end_of(limits)) and now >= end:
+    ends = end_of(limits)
+    if ends and now >= ends:
         return "its ttl or budget ran out"
     if limits["idle_seconds"] and now >= last_use + limits["idle_seconds"]:
         return "it was idle"
@@ -235,8 +264,9 @@ class Aws:
         """How far AWS's clock is ahead of the node's."""
 
     def request(self, service: str, method: str, path: str, body: bytes = b"") -> str:
-        region, role = metadata("aws", "placement/region"), metadata("aws", "iam/security-credentials/").strip()
-        keys = json.loads(metadata("aws", f"iam/security-credentials/{role}"))
+        """Make a signed request, and return its answer's body."""
+        region = metadata("aws", "placement/region")
+        keys = aws_keys()
         url = os.environ.get("AWS_ENDPOINT_URL", f"https://{service}.{region}.amazonaws.com").rstrip("/") + path
         now = self.clock.now() + self.ahead
         headers = sign_v4(method, url, region, service, keys, hashlib.sha256(body).hexdigest(), now)
@@ -255,21 +285,26 @@ class Aws:
             self.ahead = email.utils.parsedate_to_datetime(date).timestamp() - self.clock.now()
 
     def ec2(self, action: str, fields: dict[str, str]) -> None:
+        """Call an action of EC2."""
         self.request("ec2", "POST", "/", urlencode({"Action": action, "Version": "2016-11-15", **fields}).encode())
 
 
-class Backstop:
+class BackstopSchedule:
     """The schedule by which AWS terminates this node, unless the node keeps moving it on."""
 
     def __init__(self, root: Path, prefix: str, first_seconds: float, clock: Clock) -> None:
-        self.aws, self._prefix, self._clock = Aws(clock), prefix, clock
-        self._path, self._since = root / "backstop.json", clock.now()
+        self.aws = Aws(clock)
+        self._prefix = prefix
+        self._clock = clock
+        self._path = root / "backstop.json"
+        self._since = clock.now()
         self.expires = self._since - BOOT_SECONDS + first_seconds
         with contextlib.suppress(*_FAILURES, TypeError):
             self.expires = float(json.loads(self._path.read_text())["expires"])
         self.renewed = False
         self._end: float | None = None
-        self._due, self._pause = 0.0, 1.0
+        self._due = 0.0
+        self._pause = 1.0
 
     def _update(self, moment: float | None, state: str | None) -> None:
         path = f"/schedules/{self._prefix}{metadata('aws', 'instance-id')}"
@@ -284,28 +319,39 @@ class Backstop:
         self.aws.request("scheduler", "PUT", path, json.dumps(kept).encode())
 
     def move_to(self, moment: float) -> bool:
-        denied = moved = False
+        """Set when AWS terminates the node, and return whether that worked."""
+        denied = False
+        moved = False
         try:
             # A node that was stopped starts with its schedule off. One that is being stopped must leave it so.
             self._update(moment, None if self.renewed else "ENABLED")
-            self.expires, self.renewed, moved = moment, True, True
+            self.expires = moment
+            self.renewed = True
+            moved = True
         except _FAILURES as error:
             print("Could not renew the backstop:", error, flush=True)
             denied = isinstance(error, urllib.error.HTTPError) and error.code == 403
-        give(self._path, json.dumps({"expires": self.expires, "denied": denied}))
+        write_for_owner(self._path, json.dumps({"expires": self.expires, "denied": denied}))
         return moved
 
     def renew(self, end: float | None) -> None:
-        """Every few minutes, at once when the node's `end` has moved, and soon after a failure."""
+        """Move it on when due: every few minutes, at once when the node's `end` moves, and soon after a failure."""
         now = self._clock.now()
         if end != self._end:
-            self._end, self._due, self._pause = end, now, 1.0
+            self._end = end
+            self._due = now
+            self._pause = 1.0
         if now < self._due:
             return
-        if self.move_to(min(now + LEASE_SECONDS, end + ENDING_SECONDS) if end else now + LEASE_SECONDS):
-            self._due, self._pause = now + RENEW_SECONDS, 1.0
+        moment = now + LEASE_SECONDS
+        if end:
+            moment = min(moment, end + ENDING_SECONDS)
+        if self.move_to(moment):
+            self._due = now + RENEW_SECONDS
+            self._pause = 1.0
         else:
-            self._due, self._pause = now + self._pause, min(2 * self._pause, RENEW_SECONDS)
+            self._due = now + self._pause
+            self._pause = min(2 * self._pause, RENEW_SECONDS)
 
     @property
     def is_near(self) -> bool:
@@ -314,10 +360,11 @@ class Backstop:
 
     @property
     def is_lapsing(self) -> bool:
-        """A watchdog that has just started may know only an old time, so it keeps trying for a while."""
+        """Whether it is near for good. A watchdog that has just started may know only an old time."""
         return self.is_near and self._clock.now() > self._since + RENEW_SECONDS
 
     def disable(self) -> None:
+        """Turn the schedule off."""
         self._update(None, "DISABLED")
 
 
@@ -337,13 +384,14 @@ def pass_on_notice(root: Path, cloud: str, spot: bool) -> None:
     """Keep the agent's `notice` file in step with the cloud."""
     with contextlib.suppress(*_FAILURES):
         if notice := cloud_notice(cloud, spot):
-            give(root / "notice", notice)
+            write_for_owner(root / "notice", notice)
         else:
             # After maintenance GCP starts the node again, with the same disk.
             (root / "notice").unlink(missing_ok=True)
 
 
 def agent_runs(root: Path) -> bool:
+    """Whether an agent holds the node's lock."""
     try:
         with open(root / "agent.lock") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -360,23 +408,27 @@ def _unusable_since(root: Path, started: float, last_use: float) -> float | None
         return max(last_use, started + SETUP_SECONDS)
 
 
-def watch(root: Path, settings: Settings, backstop: Backstop | None = None) -> str:
-    """Returns why the node must end, once it must."""
-    clock, cloud = Clock(root), settings["cloud"]
+def watch(root: Path, settings: Settings, backstop: BackstopSchedule | None = None) -> str:
+    """Watch the node until it must end, and return why."""
+    clock = Clock(root)
+    cloud = settings["cloud"]
     run_limit = settings.get("backstop_seconds") if cloud == "gcp" else None
     latest = latest_end(clock.now(), run_limit, settings.get("capacity_ends"))
     stored = LimitsFile(root, first_limits(clock.now(), settings["lifetime"], settings["idle_seconds"], latest))
     if not stored.path.exists():
-        give(stored.path, json.dumps(stored.read()))
-    use, typing = LastUse(clock), LastUse(clock)
+        write_for_owner(stored.path, json.dumps(stored.read()))
+    use = LastUse(clock)
+    terminals = LastUse(clock)
     use.at = clock.now()  # someone who starts a stopped node needs time to reach it
     while True:
         limits = stored.read()
         pass_on_notice(root, cloud, settings["spot"])
         # Typing or output in any terminal counts as use. Through the lease, the agent tells the rest of the pool.
-        if (typed := typing.look_at(*glob.glob("/dev/pts/[0-9]*"))) > use.look_at(root / "lease", root / "setup"):
-            use.at, stamp = typed, time.time() - (clock.now() - typed)
-            give(root / "lease", "")
+        typed = terminals.look_at(*glob.glob("/dev/pts/[0-9]*"))
+        if typed > use.look_at(root / "lease", root / "setup"):
+            use.at = typed
+            stamp = time.time() - (clock.now() - typed)
+            write_for_owner(root / "lease", "")
             with contextlib.suppress(OSError):
                 os.utime(root / "lease", (stamp, stamp))
         unusable = _unusable_since(root, limits["started"], use.at)
@@ -426,7 +478,9 @@ def start_agent(root: Path) -> bool:
 
 
 def wait_until_saved(root: Path) -> None:
-    give_up_at, next_start = time.monotonic() + SAVE_SECONDS, 0.0
+    """Give the agent time to save results, and start one if none runs."""
+    give_up_at = time.monotonic() + SAVE_SECONDS
+    next_start = 0.0
     while not (root / "saved").exists() and time.monotonic() < give_up_at:
         if not agent_runs(root) and time.monotonic() >= next_start:
             if not (has_unsaved_results(root) and start_agent(root)):
@@ -435,7 +489,7 @@ def wait_until_saved(root: Path) -> None:
         time.sleep(0.5)
 
 
-def _insist(what: str, request: Callable[[], object], attempts: int = 5) -> bool:
+def _retry(what: str, request: Callable[[], object], attempts: int = 5) -> bool:
     for attempt in range(attempts):
         try:
             request()
@@ -450,7 +504,8 @@ def _ask_gcp(method: str, action: str = "", body: object = None) -> str:
     """A request about this instance."""
     api = os.environ.get("GOOGLE_COMPUTE_CUSTOM_ENDPOINT", "https://compute.googleapis.com/compute/v1/")
     zone = metadata("gcp", "instance/zone").rpartition("/")[2]
-    project, name = metadata("gcp", "project/project-id"), metadata("gcp", "instance/name")
+    project = metadata("gcp", "project/project-id")
+    name = metadata("gcp", "instance/name")
     url = f"{api}projects/{project}/zones/{zone}/instances/{name}{action}"
     data = json.dumps(body).encode() if body else None
     reply = fetch(url, method, data, Authorization=f"Bearer {google_token()}", Content_Type="application/json")
@@ -465,23 +520,23 @@ def _label_as_unsaved() -> None:
     _ask_gcp("POST", "/setLabels", {"labels": labels, "labelFingerprint": instance["labelFingerprint"]})
 
 
-def _stop_on_aws(backstop: Backstop) -> bool:
+def _stop_on_aws(backstop: BackstopSchedule) -> bool:
     def ask(action: str, key: str, more: dict[str, str]) -> None:
         backstop.aws.ec2(action, {key: metadata("aws", "instance-id"), **more})
 
-    _insist("disable the backstop", backstop.disable)
+    _retry("disable the backstop", backstop.disable)
     tag = {"Tag.1.Key": UNSAVED_TAG, "Tag.1.Value": "true"}
-    _insist("tag this instance", lambda: ask("CreateTags", "ResourceId.1", tag))
-    return _insist("stop this instance", lambda: ask("StopInstances", "InstanceId.1", {}))
+    _retry("tag this instance", lambda: ask("CreateTags", "ResourceId.1", tag))
+    return _retry("stop this instance", lambda: ask("StopInstances", "InstanceId.1", {}))
 
 
-def end(settings: Settings, keep_disk: bool, backstop: Backstop | None) -> None:
+def end(settings: Settings, keep_disk: bool, backstop: BackstopSchedule | None) -> None:
     """Delete the node, or only stop it. Powering off, the last resort, terminates on AWS and stops on GCP."""
     under_way = False
     if settings["cloud"] == "gcp" and keep_disk:
-        _insist("label this instance", _label_as_unsaved)
+        _retry("label this instance", _label_as_unsaved)
     elif settings["cloud"] == "gcp":
-        under_way = _insist("delete this instance", lambda: _ask_gcp("DELETE"), attempts=8)
+        under_way = _retry("delete this instance", lambda: _ask_gcp("DELETE"), attempts=8)
     elif keep_disk and backstop and not settings["spot"]:  # a one-time spot instance cannot stop
         under_way = _stop_on_aws(backstop)
     if under_way:
@@ -490,11 +545,13 @@ def end(settings: Settings, keep_disk: bool, backstop: Backstop | None) -> None:
 
 
 def main(settings_path: str) -> None:
+    """Watch the node, and then end it."""
     settings: Settings = json.loads(Path(settings_path).read_text())
     root = Path(settings["root"])
-    clock, backstop = Clock(root), None
+    clock = Clock(root)
+    backstop = None
     if prefix := settings.get("schedule_prefix"):
-        backstop = Backstop(root, prefix, settings["backstop_seconds"] or LEASE_SECONDS, clock)
+        backstop = BackstopSchedule(root, prefix, settings["backstop_seconds"] or LEASE_SECONDS, clock)
     try:
         # A node that was stopped on its way out, and is started again, takes up from there.
         reason = (root / "ending").read_text()
@@ -503,7 +560,7 @@ def main(settings_path: str) -> None:
     print("Ending this node:", reason, flush=True)
     with contextlib.suppress(OSError):
         (root / "saved").unlink()
-    give(root / "ending", reason)
+    write_for_owner(root / "ending", reason)
     if backstop and (backstop.is_near or not backstop.renewed):
         backstop.move_to(clock.now() + ENDING_SECONDS)
     wait_until_saved(root)

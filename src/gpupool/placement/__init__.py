@@ -1,4 +1,4 @@
-"""A definition and the catalog to machines, zones and cost. Pure."""
+"""Chooses machines and zones for a definition from the catalog, and bounds its cost. It asks no cloud."""
 
 from __future__ import annotations
 
@@ -6,77 +6,90 @@ import collections
 import math
 from dataclasses import dataclass, field
 
-from gpupool.catalog.gcp import SUCCESSOR
+from gpupool.catalog.kinds import CLOUDS, cloud_of, kind_of
 from gpupool.catalog.machine import Machine
 from gpupool.images.compatibility import check_image
-from gpupool.names import label, node_name
 from gpupool.placement.ceiling import OVERHEAD_SECONDS, ceiling_usd_per_hour
 from gpupool.placement.machines import wanted_gpus
-from gpupool.placement.sites import Site, machine_choices, regions_of, sites_in
+from gpupool.placement.offers import Offer, machine_choices, offers_in, regions_of
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
-from gpupool.spec.cluster import CLOUDS, MAX_LOCAL_NODES
+from gpupool.spec.cluster import MAX_LOCAL_NODES
 from gpupool.spec.model import BadField
-from gpupool.units import NEVER, count, show_duration
+from gpupool.util.names import label, node_name
+from gpupool.util.units import NEVER, count, show_duration
 
-__all__ = ["Group", "Placement", "PoolPlacement", "Site", "place", "rehearsal_of"]
+__all__ = ["FailoverGroup", "Placement", "PoolPlacement", "Offer", "place", "rehearsal_of"]
 
-GCP_LONGEST_RUN = 120 * 86400
+LONGEST_BACKSTOP = min(cloud.longest_run_seconds or NEVER for cloud in CLOUDS.values())
+"""A stack has one backstop, so it is one that every cloud takes."""
 BACKSTOP_WITH_NO_LIMIT = 7 * 86400
 SHORTEST_LIFETIME = 60
 
 
 @dataclass(frozen=True)
-class Group:
+class FailoverGroup:
     """Nodes that share a zone, and fail over together."""
 
     region: str | None
     """Set where the pool is spread."""
     nodes: list[str]
-    sites: list[Site]
+    offers: list[Offer]
+    """In the order that failover tries them. There are none unless the pool is on a cloud."""
 
 
 @dataclass(frozen=True)
 class PoolPlacement:
+    """One pool's nodes in groups, each with the offers that fit it, and what the plan should note."""
+
     name: str
     spec: PoolSpec
-    groups: list[Group]
+    groups: list[FailoverGroup]
     notes: list[str] = field(default_factory=list)
 
-    def label_of(self, group: Group) -> str:
-        """For tags and physical names."""
+    def label_of(self, group: FailoverGroup) -> str:
+        """What stands for a group in tags and physical names."""
         return label(f"{self.name}-{group.region}" if group.region else self.name)
 
     @property
+    def node_names(self) -> list[str]:
+        """The names of all its nodes, group by group."""
+        return [name for group in self.groups for name in group.nodes]
+
+    @property
     def gpus_per_node(self) -> int | None:
-        """Those of the first choice. None is all that each ssh host has."""
+        """How many GPUs a node of the first choice has. None is all that each host has."""
         if self.machines:
             return int(self.machines[0].gpus)
-        return self.spec.gpus_per_node if self.spec.cloud == "ssh" else wanted_gpus(self.spec)
+        return self.spec.gpus_per_node if kind_of(self.spec.cloud).has_hosts else wanted_gpus(self.spec)
 
     @property
     def machines(self) -> list[Machine]:
-        return list({site.machine.name: site.machine for g in self.groups for site in g.sites}.values())
+        """The machine types that failover may try, in order. There are none unless it is on a cloud."""
+        by_name = {offer.machine.name: offer.machine for group in self.groups for offer in group.offers}
+        return list(by_name.values())
 
     @property
     def most_usd_per_hour(self) -> float | None:
-        """At ceiling prices, wherever failover takes it."""
+        """The most that it costs an hour, at ceiling prices, wherever failover takes it. None is unknown."""
         if not all(machine.usd_per_hour for machine in self.machines):
             return None
         total = 0.0
         for group in self.groups:
-            prices = [ceiling_usd_per_hour(site.machine, site.region, self.spec.disk) or 0 for site in group.sites]
+            prices = [ceiling_usd_per_hour(offer.machine, offer.region, self.spec.disk) or 0 for offer in group.offers]
             total += max(prices, default=0) * len(group.nodes)
         return total
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A definition with the offers that fit each pool, and the limits that follow from their prices."""
+
     spec: ClusterSpec
     pools: list[PoolPlacement]
 
     @property
     def most_usd_per_hour(self) -> float:
-        """Of the pools that have a price."""
+        """The most that the pools with a price cost an hour."""
         return sum(pool.most_usd_per_hour or 0 for pool in self.pools)
 
     @property
@@ -99,28 +112,31 @@ class Placement:
         """Seconds until the cloud ends a node that cannot renew its backstop, with room to extend."""
         if self.lifetime == NEVER:
             return BACKSTOP_WITH_NO_LIMIT
-        return min(max(2 * self.lifetime, self.lifetime + 86400), GCP_LONGEST_RUN)
+        return min(max(2 * self.lifetime, self.lifetime + 86400), LONGEST_BACKSTOP)
 
 
 def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
     nodes = [node_name(name, which) for which in pool.hosts or range(pool.nodes)]
-    if pool.cloud not in CLOUDS:
-        return PoolPlacement(name, pool, [Group(None, nodes, [])], check_image(pool.image, pool.gpu, None))
+    if not kind_of(pool.cloud).on_cloud:
+        return PoolPlacement(name, pool, [FailoverGroup(None, nodes, [])], check_image(pool.image, pool.gpu, None))
     choices = machine_choices(pool)
     regions = regions_of(pool, choices)
     if pool.placement == "spread":
         groups = [
-            Group(region, nodes[index :: len(regions)], sites_in(pool, choices, [region]))
+            FailoverGroup(region, nodes[index :: len(regions)], offers_in(pool, choices, [region]))
             for index, region in enumerate(regions)
         ]
     else:
-        groups = [Group(None, nodes, sites_in(pool, choices, regions))]
+        groups = [FailoverGroup(None, nodes, offers_in(pool, choices, regions))]
     placed = PoolPlacement(name, pool, [group for group in groups if group.nodes])
     for machine in placed.machines:
         placed.notes.extend(check_image(pool.image, machine.gpu, pool))
         if machine.caveat:
             placed.notes.append(f"{machine.name} is {machine.caveat}.")
-        ending = f"GCP ends the {machine.gpu} on {machine.ends}, running nodes included. Use `gpu: {SUCCESSOR}`."
+        ending = (
+            f"{cloud_of(pool.cloud).title} ends the {machine.gpu} on {machine.ends}, running nodes included. "
+            f"Use `gpu: {machine.successor}`."
+        )
         if machine.ends and ending not in placed.notes:
             placed.notes.append(ending)
         if 0 < wanted_gpus(pool) < machine.gpus:
@@ -129,6 +145,7 @@ def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
 
 
 def place(spec: ClusterSpec) -> Placement:
+    """Find the offers for each pool of a definition. Raises SpecError if a pool has none, or the budget is too low."""
     pools = []
     for name, pool in spec.pools.items():
         try:
@@ -137,20 +154,22 @@ def place(spec: ClusterSpec) -> Placement:
             raise spec.refusal(str(problem), "pools", name, *problem.place) from None
         if spec.budget and pools[-1].most_usd_per_hour is None:
             raise spec.refusal(f"needs known prices, and pool {name} has none. Use ttl instead", "budget")
-        scheme = {"aws": "gs://", "gcp": "s3://"}.get(pool.cloud)
-        if scheme and spec.storage.startswith(scheme):
+        scheme = kind_of(pool.cloud).bucket_scheme
+        if scheme and "://" in spec.storage and not spec.storage.startswith(f"{scheme}://"):
             raise spec.refusal(f"{spec.storage} is out of reach of pool {name} on {pool.cloud}. Use auto", "storage")
-    names = collections.Counter(name for pool in pools for group in pool.groups for name in group.nodes)
-    if (twice := names.most_common(1)[0])[1] > 1:
-        raise spec.refusal(f"have two nodes called {twice[0]}. List each host once, or rename a pool", "pools")
+    names = collections.Counter(name for pool in pools for name in pool.node_names)
+    commonest, times = names.most_common(1)[0]
+    if times > 1:
+        raise spec.refusal(f"have two nodes called {commonest}. List each host once, or rename a pool", "pools")
     placement = Placement(spec, pools)
     _check_budget(placement)
     return placement
 
 
 def _check_budget(placement: Placement) -> None:
-    budget, rate = placement.spec.budget, placement.most_usd_per_hour
-    least = math.ceil(rate * (OVERHEAD_SECONDS + SHORTEST_LIFETIME) / 36) / 100
+    budget = placement.spec.budget
+    least_cents = placement.most_usd_per_hour * (OVERHEAD_SECONDS + SHORTEST_LIFETIME) / 36
+    least = math.ceil(least_cents) / 100
     if budget and budget < least:
         overhead = show_duration(OVERHEAD_SECONDS)
         problem = f"{budget:g} does not cover the {overhead} that the nodes may take to boot and to save"
@@ -174,5 +193,5 @@ def rehearsal_of(spec: ClusterSpec) -> ClusterSpec:
         if asked.nodes > MAX_LOCAL_NODES:
             problem = f"{asked.nodes} are too many to rehearse on one machine. Try it with {MAX_LOCAL_NODES}"
             raise spec.refusal(problem, "pools", pool.name, "nodes")
-        pools[pool.name] = asked if asked.cloud == "local" else _stand_in(pool)
+        pools[pool.name] = asked if kind_of(asked.cloud).is_local else _stand_in(pool)
     return ClusterSpec(pools=pools, ttl=spec.ttl, idle_timeout=spec.idle_timeout)

@@ -1,6 +1,1 @@
-"""The client: connect, ship, submit, follow."""
-
-from gpupool.runner.job import Job
-from gpupool.runner.runner import Runner
-
-__all__ = ["Job", "Runner"]
+"""The client of a stack: `nodes` reaches them, `packing` gathers code, and `jobs` submits and follows."""

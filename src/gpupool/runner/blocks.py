@@ -1,4 +1,4 @@
-"""Which stack the enclosing `with` block names, in a program with threads and asyncio tasks."""
+"""Tracks the open `with` blocks of stacks and runners, for each thread and asyncio task."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _Block:
+    """One open `with` block, and the one around it."""
+
     runner: Runner
     outer: _Block | None
 
@@ -24,6 +26,7 @@ _open: list[_Block] = []
 
 
 def _own() -> _Block | None:
+    """Return the innermost block of this thread or task that is still open."""
     block = _innermost.get()
     while block and block not in _open:
         block = block.outer
@@ -31,25 +34,34 @@ def _own() -> _Block | None:
 
 
 def enter(runner: Runner) -> None:
+    """Open a block, inside which calls that name no stack go to this runner."""
     block = _Block(runner, _own())
     _open.append(block)
     _innermost.set(block)
 
 
 def leave(runner: Runner) -> bool:
-    """Whether that was the runner's last block."""
-    its_blocks, own = [block for block in [*_open] if block.runner is runner], _own()
-    _open.remove(own if own and own.runner is runner else its_blocks[-1])
-    return not any(block.runner is runner for block in [*_open])
+    """Close a block of this runner's, and return whether it was its last."""
+    block = _own()
+    if block is None or block.runner is not runner:
+        block = _blocks_of(runner)[-1]
+    _open.remove(block)
+    return not _blocks_of(runner)
+
+
+def _blocks_of(runner: Runner) -> list[_Block]:
+    # Over a copy, since other threads enter and leave meanwhile.
+    return [block for block in _open.copy() if block.runner is runner]
 
 
 def enclosing_runner() -> Runner | None:
+    """Return the runner of the block that the caller is in, if it is in one."""
     if block := _own():
         return block.runner
     if threading.current_thread() is threading.main_thread():
         return None
     # A thread that was started inside a block does not inherit it, so it takes the one that is open.
-    blocks = [*_open]
+    blocks = _open.copy()
     innermost = [block.runner for block in blocks if not any(other.outer is block for other in blocks)]
     stacks = {runner.inventory.id: runner for runner in innermost}
     if len(stacks) > 1:

@@ -2,47 +2,62 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 from gpupool.errors import CouldNotLook, NodeError, SpecError, argument, suggest
-from gpupool.inventory import Inventory, Node
-from gpupool.node.folders import no_such_job
 from gpupool.node.job.script import Call
-from gpupool.options import Options
-from gpupool.runner import blocks, limits
-from gpupool.runner.choosing import choose_groups
-from gpupool.runner.directory import Directory, Search, Sighting
-from gpupool.runner.door import Door
-from gpupool.runner.faults import Ended
-from gpupool.runner.group import CloudView, Group, on_all, on_each
-from gpupool.runner.job import Job
-from gpupool.runner.packing import Packed, pack
-from gpupool.runner.reach import Code
-from gpupool.runner.sources import Nowhere, OnNode
-from gpupool.runner.submission import Submission
-from gpupool.terminal import step
-from gpupool.units import count, parse_duration
+from gpupool.protocol.failures import no_such_job
+from gpupool.protocol.inventory import Inventory, Node
+from gpupool.protocol.records import JobRecord
+from gpupool.protocol.request import JobKind
+from gpupool.protocol.rpc import GetLimits
+from gpupool.runner import blocks
+from gpupool.runner.jobs.choosing import choose_groups
+from gpupool.runner.jobs.finder import FoundJob, JobFinder, JobSearch
+from gpupool.runner.jobs.job import Job
+from gpupool.runner.jobs.request import Work
+from gpupool.runner.jobs.sources import Nowhere, OnNode
+from gpupool.runner.jobs.submission import Submission
+from gpupool.runner.nodes import limits
+from gpupool.runner.nodes.client import AgentClient
+from gpupool.runner.nodes.errors import Ended
+from gpupool.runner.nodes.group import CloudView, NodeGroup, on_all, on_each
+from gpupool.runner.options import JobOptions, Options, explains_options
+from gpupool.runner.packing.call import pack
+from gpupool.util.terminal import say, step
+from gpupool.util.units import count, parse_duration
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpupool.spec.arguments import DurationLike
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
-    """Submits jobs to a stack, and finds them again."""
+    """Submits jobs to a stack that is up, and finds them again. `gp.attach` and `Stack.up` give one.
+
+    Inside `with runner:`, decorated functions run on its stack.
+    """
 
     def __init__(
-        self, inventory: Inventory, cloud: CloudView | None = None, in_place: bool = False, patient: bool = True
+        self, inventory: Inventory, cloud: CloudView | None = None, in_place: bool = False, wait_for_boot: bool = True
     ) -> None:
-        """`in_place` runs jobs in the caller's own folder. `patient` waits for nodes that are booting."""
-        self.inventory, self.in_place = inventory, in_place
-        self.groups = [
-            Group(pool, [Door(inventory, pool, node, patient) for node in pool.nodes if node.zone == zone], cloud)
-            for pool in inventory.pools
-            for zone in dict.fromkeys(node.zone for node in pool.nodes)
-        ]
-        self.directory = Directory(inventory, self.groups, cloud)
+        """`in_place` runs jobs in the caller's own folder. `wait_for_boot` waits for nodes that are booting."""
+        self.inventory = inventory
+        self.in_place = in_place
+        self.groups: list[NodeGroup] = []
+        for pool in inventory.pools:
+            for zone in dict.fromkeys(node.zone for node in pool.nodes):
+                agents = [AgentClient(inventory, pool, node, wait_for_boot) for node in pool.nodes if node.zone == zone]
+                self.groups.append(NodeGroup(pool, agents, cloud))
+        self.finder = JobFinder(inventory, self.groups, cloud)
 
     def __enter__(self) -> Runner:
         blocks.enter(self)
@@ -57,69 +72,74 @@ class Runner:
 
     def close(self) -> None:
         """Drop the connections and tunnels. Jobs go on."""
-        for door in self.directory.doors.values():
-            door.close()
+        for agent in self.finder.agents.values():
+            agent.close()
 
     def stop_waiting_for_boots(self) -> None:
-        """From now on, a node that does not answer is reported at once, even if it has only just started."""
-        for door in self.directory.doors.values():
-            door.patient = False
+        """Report at once a node that does not answer, even if it has only just started."""
+        for agent in self.finder.agents.values():
+            agent.wait_for_boot = False
 
     @property
     def nodes(self) -> list[Node]:
+        """The stack's nodes, each with its `name`, `host`, `zone` and price."""
         return self.inventory.nodes
 
-    def door(self, node: str | int | None = None) -> Door:
-        """By name or index. Default: the first pool's head."""
-        doors = self.directory.doors
+    def agent(self, node: str | int | None = None) -> AgentClient:
+        """Connect to a node, by its name or index. Default: the first pool's head."""
+        agents = self.finder.agents
         self._require_nodes()
         if node is None:
             return self.groups[0].head()
-        name = self.nodes[int(node)].name if str(node).isdigit() and int(node) < len(doors) else str(node)
-        if not (group := self.directory.group_of(name)):
-            raise SpecError(f"This stack has no node {node!r}. {suggest(name, doors)}")
-        return group.reach(doors[name])
+        name = self.nodes[int(node)].name if str(node).isdigit() and int(node) < len(agents) else str(node)
+        if not (group := self.finder.group_of(name)):
+            raise SpecError(f"This stack has no node {node!r}. {suggest(name, agents)}")
+        return group.reach(agents[name])
 
     def _require_nodes(self) -> None:
         if not self.groups:
             raise Ended(f"Of the stack {self.inventory.name}, only results are left. `gpupool up` starts new nodes.")
 
     def wait_ready(self) -> None:
-        """Until every node has shown its GPUs, is known to its head, and holds the stack's limits."""
+        """Wait until every node has shown its GPUs, is known to its head, and holds the stack's limits."""
 
-        def ready(door: Door) -> None:
-            groups[door].reach(door, booting=True).greet(afresh=True)
-            if unfit := door.facts.get("unfit"):
-                raise NodeError(f"Node {door.node.name} {unfit}.")
+        def ready(agent: AgentClient) -> None:
+            facts = groups[agent].reach(agent, booting=True).greet(revive=True)
+            if unfit := facts.unfit:
+                raise NodeError(f"Node {agent.node.name} {unfit}.")
 
-        groups = {door: group for group in self.groups for door in group.doors}
+        groups = {agent: group for group in self.groups for agent in group.agents}
         with step("Waiting for the nodes"):
             on_all(groups, ready)
             limits.arm([*groups], self.inventory.limits)
             for group in self.groups:
-                group.depose()
-                group.enlist_all()
+                group.forget_head()
+                group.register_all()
+                if not group.head().facts.is_current:
+                    say(f"Pool {group.pool.name} is running jobs under another release. It takes new ones afterwards.")
+                    continue
                 for member in group.members:
-                    if member["trouble"]:
+                    if member.unavailable:
                         remedy = "Let the nodes reach each other on all TCP ports, or set `private_hosts`."
-                        raise NodeError(f"Node {member['name']} {member['trouble']}. {remedy}")
+                        raise NodeError(f"Node {member.name} {member.unavailable}. {remedy}")
 
     def keep_alive(self) -> bool:
         """Count this moment as use. False if a pool has ended."""
         try:
             for group in self.groups:
-                group.ask("limits", in_use=True)
-                group.head().greet(afresh=False)
-        except NodeError:
+                group.ask(GetLimits(in_use=True))
+                group.head().greet()
+        except NodeError as error:
+            log.info("The stack %s cannot be kept alive: %s", self.inventory.name, error)
             return False
-        return not any(group.head().facts["leaving"] for group in self.groups)
+        return not any(group.head().facts.leaving for group in self.groups)
 
-    def extend(self, duration: Any) -> float:
+    def extend(self, duration: DurationLike) -> float:
         """Move the deadline later, on the nodes that have not ended. Returns it, in seconds since the epoch."""
         with argument(f"{duration!r}"):
             seconds = parse_duration(duration)
-        answers = on_each(self.directory.doors.values(), self._leaving)
-        staying = [door for door, leaving in answers.items() if not leaving]
+        answers = on_each(self.finder.agents.values(), self._leaving)
+        staying = [agent for agent, leaving in answers.items() if not leaving]
         unseen = [str(each) for each in answers.values() if isinstance(each, NodeError) and not isinstance(each, Ended)]
         if not staying and unseen:
             raise CouldNotLook("\n".join(unseen))
@@ -131,89 +151,100 @@ class Runner:
             raise CouldNotLook("\n".join([moved, *unseen]))
         return end
 
-    def _leaving(self, door: Door) -> bool:
+    def _leaving(self, agent: AgentClient) -> bool:
         """Count this moment as use of a node, and say whether it is on its way out."""
-        self.door(door.node.name).ask("limits", in_use=True)
-        door.greet(afresh=False)
-        return bool(door.facts["leaving"])
+        self.agent(agent.node.name).ask(GetLimits(in_use=True))
+        return bool(agent.greet().leaving)
 
     def jobs(self) -> list[Job[Any]]:
-        """All the stack's jobs, oldest first. Raises CouldNotLook if there may be others."""
-        search = self.directory.search()
+        """Return all the stack's jobs, oldest first. Raises CouldNotLook if there may be others."""
+        search = self.finder.search()
         search.require_complete()
         return self.jobs_of(search)
 
     def job(self, job_id: str) -> Job[Any]:
-        search = self.directory.search(job_id)
+        """Find a job by its id."""
+        search = self.finder.search(job_id)
         if job_id in search.found and not (search.unreadable and isinstance(search.found[job_id].source, Nowhere)):
-            return Job(self.directory, search.found[job_id])
+            return Job(self.finder, search.found[job_id])
         search.require_complete()
         raise next(iter(search.ended), SpecError(str(no_such_job(job_id))))
 
-    def jobs_of(self, search: Search) -> list[Job[Any]]:
+    def jobs_of(self, search: JobSearch) -> list[Job[Any]]:
         """The jobs that a search found, oldest first."""
-        sightings = sorted(search.found.values(), key=lambda each: each.record["submitted"])
-        return [Job(self.directory, each) for each in sightings]
+        found_jobs = sorted(search.found.values(), key=lambda each: each.record.submitted)
+        return [Job(self.finder, each) for each in found_jobs]
 
+    @explains_options
     def launch(
-        self, script: str | os.PathLike[str], args: Sequence[str] = (), ray: bool = False, **options: Any
+        self, script: str | os.PathLike[str], args: Sequence[str] = (), ray: bool = False, **options: Unpack[JobOptions]
     ) -> Job[None]:
-        """Submit a script, as torchrun would run it, or with `ray` as a Ray driver."""
-        return self.submit_command([os.fspath(script), *map(str, args)], ray, Options().but(**options), True)
+        """Submit a script, as torchrun would run it, or with `ray` as a Ray driver. Returns at once."""
+        return self.submit_command([os.fspath(script), *map(str, args)], ray, Options().but(**options), detached=True)
 
     def forward(self, port: int, local_port: int | None = None, node: str | int | None = None) -> int:
-        """Open a tunnel to a port on a node's loopback. Returns the port on this machine."""
-        return self.door(node).forward(port, local_port)
+        """Open a tunnel to a port on a node's loopback, by default the head's. Returns the port on this machine."""
+        return self.agent(node).forward(port, local_port)
 
     def submit_command(self, command: list[str], ray: bool, options: Options, detached: bool) -> Job[None]:
-        name = os.path.basename(command[command[0] == "-m"])
-        return self._send(self._prepare("ray" if ray else "distributed", name, options, command), None, detached)
+        """Submit a command line. A `detached` job must not depend on this process."""
+        work = Work.of_command(command, ray)
+        submission = Submission(self._groups_for(work.kind, options)[0], work, options, self.in_place)
+        return self._send_one(submission, None, detached)
 
     def submit(
-        self, kind: str, call: Call, options: Options, detached: bool, secret_env: dict[str, str] | None = None
+        self, kind: JobKind, call: Call, options: Options, detached: bool, secret_env: dict[str, str] | None = None
     ) -> Job[Any]:
-        packed = pack(call)
-        return self._send(self._prepare(kind, _name_of(call[0]), options, packed.code), packed, detached, secret_env)
+        """Submit a function's call. The decorators do this, and give the job's result its type."""
+        pickled = pack(call)
+        work = Work(kind, _name_of(call[0]), code=pickled.code)
+        submission = Submission(self._groups_for(kind, options)[0], work, options, self.in_place)
+        return self._send_one(submission, pickled.file, detached, secret_env)
 
     def map(
-        self, kind: str, function: Callable[..., Any], calls: Iterable[Call], options: Options, return_exceptions: bool
+        self,
+        kind: JobKind,
+        function: Callable[..., object],
+        calls: Iterable[Call],
+        options: Options,
+        return_exceptions: bool,
     ) -> list[Any]:
-        from gpupool.runner.mapping import MOST_IN_FLIGHT, run_all
+        """Run a job for each of a function's calls, in every zone of the pool. The decorators do this."""
+        from gpupool.runner.jobs.mapping import MOST_IN_FLIGHT, run_all
 
-        def send(prepared: Submission, call: Call) -> Job[Any]:
-            return self._send(prepared, pack(call), detached=False)
+        def send(submission: Submission, call: Call) -> Job[object]:
+            return self._job_of(submission.send(pack(call).file, detached=False))
 
-        lanes = []
         sample = pack((function, (), {}))
         sample.file.close()
-        for group in self._usable(kind, options):
-            prepared = Submission(group, kind, _name_of(function), options, sample.code, self.in_place)
+        work = Work(kind, _name_of(function), code=sample.code)
+        lanes_by_zone = []
+        for group in self._groups_for(kind, options):
+            submission = Submission(group, work, options, self.in_place)
+            shape = submission.prepared.request.shape
+            slots = sum(counts.of(shape.slot) for counts in group.available_slots().values())
             # Twice what fits, so that the head always has the next job at hand.
-            width = 2 * sum(group.sizes(prepared.request["slot"]).values()) // prepared.request["count"]
-            lanes.append([functools.partial(send, prepared)] * width)
-        mixed = [lane for turn in itertools.zip_longest(*lanes) for lane in turn if lane]
-        return run_all(mixed[:MOST_IN_FLIGHT], list(calls), _name_of(function), return_exceptions)
+            lanes_by_zone.append([functools.partial(send, submission)] * (2 * slots // shape.count))
+        lanes = [lane for turn in itertools.zip_longest(*lanes_by_zone) for lane in turn if lane]
+        # Not a line for each job, which would slow the map down. The head's events have those.
+        log.info("Mapping %s in %d zones.", work.name, len(lanes_by_zone))
+        return run_all(lanes[:MOST_IN_FLIGHT], list(calls), work.name, return_exceptions)
 
-    def _usable(self, kind: str, options: Options) -> list[Group]:
+    def _groups_for(self, kind: JobKind, options: Options) -> list[NodeGroup]:
         self._require_nodes()
-        groups = choose_groups(self.groups, kind, options, any_pool=self.in_place or options.makes_a_stack)
-        if len(groups) == 1:
-            return groups
-        load = {}
-        for group in groups:
-            with contextlib.suppress(NodeError):
-                load[group] = len(group.ask("overview")["active"]) / len(group.doors)
-        return sorted(load, key=load.__getitem__) or groups[:1]
+        return choose_groups(self.groups, kind, options, any_pool=self.in_place or options.makes_a_stack)
 
-    def _prepare(self, kind: str, name: str, options: Options, work: list[str] | Code) -> Submission:
-        return Submission(self._usable(kind, options)[0], kind, name, options, work, self.in_place)
-
-    def _send(
-        self, prepared: Submission, call: Packed | None, detached: bool, secret_env: dict[str, str] | None = None
+    def _send_one(
+        self, submission: Submission, call: IO[bytes] | None, detached: bool, secret_env: dict[str, str] | None = None
     ) -> Job[Any]:
-        record = prepared.send(call, detached, secret_env)
-        return Job(self.directory, Sighting(record, OnNode(self.directory.doors[record["head"]])))
+        with step("Sending the job"):
+            record = submission.send(call, detached, secret_env)
+        log.info("Job %s went to pool %s.", record.id, submission.group.pool.name)
+        return self._job_of(record)
+
+    def _job_of(self, record: JobRecord) -> Job[Any]:
+        return Job(self.finder, FoundJob(record, OnNode(self.finder.agents[record.head])))
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def _name_of(function: Callable[..., object]) -> str:
     return getattr(function, "__name__", type(function).__name__)

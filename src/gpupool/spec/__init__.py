@@ -1,4 +1,4 @@
-"""What users declare, and reading it."""
+"""The models of what users declare (clusters, pools and images), and the code that reads them from files."""
 
 from gpupool.spec.cluster import ClusterSpec, PoolSpec
 from gpupool.spec.conda import CondaSpec

@@ -1,39 +1,35 @@
-"""Clusters and their pools."""
+"""The definitions of a cluster and of its pools."""
 
 from __future__ import annotations
 
 import ipaddress
 import re
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from gpupool.catalog.gpus import canonical_gpu
+from gpupool.catalog.kinds import KINDS, LOCAL, KindName, kinds_taking
 from gpupool.spec.image import ImageSpec, find_image
 from gpupool.spec.model import BadField, Duration, Lower, Model, OneOrMany, Size, Text, beside_definition, matching
-from gpupool.units import NEVER
+from gpupool.util.units import NEVER
 
-MAX_NODES = 2000
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpupool.spec.arguments import ClusterArguments, PoolArguments
+
+MAX_NODES = 1000
+"""The most nodes that one stack may have, over all its pools. The benchmark `nodes` has one head drive so many."""
 MAX_LOCAL_NODES = 64
-CLOUDS = ("aws", "gcp")
 DEFAULT_IDLE_SECONDS = 1800
 ADDRESS = r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?\])(?::(\d{1,5}))?"
 
-_ONLY_ON = {
-    ("ssh",): ["hosts", "private_hosts", "identity_file"],
-    ("local", "ssh"): ["python", "devices"],
-    ("ssh", *CLOUDS): ["jump"],
-    ("aws",): ["instance_profile"],
-    ("gcp",): ["project", "service_account"],
-    CLOUDS: [
-        *("machine_type", "fallback_machine_types", "machine_image", "memory", "cpus", "disk", "regions"),
-        *("zones", "placement", "capacity", "reservation", "reserve_for", "subnet", "private", "ssh_from"),
-        *("buckets", "tags"),
-    ],
-}
+_KEYS_OF_SOME_KINDS = list(dict.fromkeys(key for kind in KINDS.values() for key in kind.keys))
 
 
 def split_address(address: str) -> tuple[str | None, str, int | None]:
+    """Split an SSH address into its user, host and port. A malformed one raises ValueError."""
     login, at, host = address.rpartition("@")
     if host.count(":") > 1 and not host.startswith("["):
         address = f"{login}{at}[{host}]"  # an IPv6 address, as ssh itself takes it
@@ -56,13 +52,23 @@ def _address_range(text: str) -> str:
 
 
 def _no_repeats(values: list[str]) -> list[str]:
-    if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
-        raise ValueError(f"has {repeated[0]} twice. Keep one")
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise ValueError(f"has {value} twice. Keep one")
+        seen.add(value)
     return values
 
 
-def _capacity(value: Any) -> Any:
-    return re.sub(r"^on[ _]?demand$", "on-demand", value.strip().lower()) if isinstance(value, str) else value
+def _check_node_count(nodes: int, key: str) -> None:
+    if nodes > MAX_NODES:
+        raise BadField(f"{nodes:,} nodes are too many: a stack holds {MAX_NODES:,}. Use several stacks", key)
+
+
+def _capacity(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"^on[ _]?demand$", "on-demand", value.strip().lower())
 
 
 def _devices(value: object) -> object:
@@ -76,15 +82,23 @@ Device = Annotated[str, matching(r"\d{1,3}|(GPU|MIG)-[\w/-]+", "a GPU's index, i
 Word = Annotated[str, matching(r"[a-z0-9][a-z0-9.-]*", "a name that clouds use", lower=True)]
 Words = Annotated[list[Word], OneOrMany, Distinct]
 CloudId = Annotated[str, matching(r"[\w/][\w.:/@+=,-]*", "a name or id that clouds use")]
-_BUCKET = r"(s3|gs)://[a-z0-9][a-z0-9._-]+(/[\w./-]*)?"
+_SCHEMES = "|".join(kind.bucket_scheme for kind in KINDS.values() if kind.bucket_scheme)
+_BUCKET = rf"({_SCHEMES})://[a-z0-9][a-z0-9._-]+(/[\w./-]*)?"
 Bucket = Annotated[str, matching(_BUCKET, "a bucket. Write it like s3://name or gs://name/folder")]
 Capacity = Annotated[Literal["on-demand", "spot", "reserved"], BeforeValidator(_capacity)]
 Tags = dict[Annotated[str, matching(r"(?!gpupool-|aws:)[\w .:/=+@-]{1,63}", "a tag's name")], Text]
 
 
 class PoolSpec(Model):
-    cloud: Annotated[Literal["local", "ssh", "aws", "gcp"], Lower] = Field("local", description="Where it runs.")
-    nodes: int = Field(1, ge=1, le=MAX_NODES, description="How many like nodes. An ssh pool has one a host.")
+    """The definition of a pool: a number of like nodes, on a cloud, on SSH hosts or on this machine."""
+
+    cloud: Annotated[KindName, Lower] = Field(LOCAL, description="Where it runs.")
+    nodes: int = Field(
+        1,
+        ge=1,
+        json_schema_extra={"maximum": MAX_NODES},
+        description="How many like nodes. An ssh pool has one a host.",
+    )
     gpu: str | None = Field(None, description="The GPU type. `h100:8` also sets gpus_per_node.")
     gpus_per_node: int | None = Field(
         None, ge=0, le=64, description="Default: 1 with a GPU type; else none, or all that an ssh host has."
@@ -129,7 +143,7 @@ class PoolSpec(Model):
     buckets: Annotated[list[Bucket], OneOrMany, Distinct] = Field([], description="What jobs may read and write.")
     tags: Tags = Field({}, description="Tags or labels for the pool's resources.")
     hosts: Annotated[list[Address], OneOrMany, Distinct] = Field(
-        [], max_length=MAX_NODES, description="The machines of an ssh pool, as user@host:port."
+        [], json_schema_extra={"maxItems": MAX_NODES}, description="The machines of an ssh pool, as user@host:port."
     )
     private_hosts: list[Annotated[str, matching(r"[\w:][\w.:-]*", "a host's name or address")]] = Field(
         [], description="Where the hosts reach each other, in the same order. Default: where you reach them."
@@ -137,20 +151,24 @@ class PoolSpec(Model):
     identity_file: Text | None = Field(None, description="A private key. Default: your own SSH settings.")
     python: Text | None = Field(None, description="An interpreter on the nodes, used as it is.")
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Unpack[PoolArguments]) -> None: ...
+
     @model_validator(mode="before")
     @classmethod
-    def _expand(cls, data: Any) -> Any:
+    def _split_gpu_count(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        data = dict(data)
-        if isinstance(gpu := data.get("gpu"), str) and ":" in gpu:
-            data["gpu"], _, number = (part.strip() for part in gpu.partition(":"))
-            if not re.fullmatch("[0-9]{1,2}", number):
-                raise BadField(f"{gpu!r} should be a type and a count, as in h100:8", "gpu")
-            if str(data.get("gpus_per_node") or number) != number:
-                raise BadField(f"{gpu!r} disagrees with gpus_per_node. Keep one of them", "gpu")
-            data["gpus_per_node"] = number
-        return data
+        gpu = data.get("gpu")
+        if not isinstance(gpu, str) or ":" not in gpu:
+            return data
+        gpu_type, _, number = (part.strip() for part in gpu.partition(":"))
+        if not re.fullmatch("[0-9]{1,2}", number):
+            raise BadField(f"{gpu!r} should be a type and a count, as in h100:8", "gpu")
+        if str(data.get("gpus_per_node") or number) != number:
+            raise BadField(f"{gpu!r} disagrees with gpus_per_node. Keep one of them", "gpu")
+        return {**data, "gpu": gpu_type, "gpus_per_node": number}
 
     @field_validator("gpu")
     @classmethod
@@ -163,22 +181,23 @@ class PoolSpec(Model):
         return path if path.startswith("~") else str(beside_definition(path).absolute())
 
     @model_validator(mode="after")
-    def _fits_its_cloud(self) -> PoolSpec:
-        for clouds, names in _ONLY_ON.items():
-            for name in names:
-                if self.cloud not in clouds and getattr(self, name) != PoolSpec.model_fields[name].default:
-                    raise BadField(f"needs `cloud: {' or '.join(clouds)}`, and this is {self.cloud}", name)
+    def _fits_its_kind(self) -> PoolSpec:
+        kind = KINDS[self.cloud]
+        for key in _KEYS_OF_SOME_KINDS:
+            if key not in kind.keys and getattr(self, key) != PoolSpec.model_fields[key].default:
+                raise BadField(f"needs `cloud: {' or '.join(kinds_taking(key))}`, and this is {self.cloud}", key)
         if self.gpu and self.gpus_per_node == 0:
             raise BadField(f"is 0, but gpu is {self.gpu}. Give a count, or leave out gpu", "gpus_per_node")
         if self.python and self.image and self.image.names_environment:
             raise BadField("is used as it is, so the image can name no packages. Keep one of them", "python")
-        if self.cloud == "local" and self.nodes > MAX_LOCAL_NODES:
+        if kind.is_local and self.nodes > MAX_LOCAL_NODES:
             raise BadField(f"{self.nodes} is too many for one machine. Use at most {MAX_LOCAL_NODES}", "nodes")
-        if self.cloud == "ssh":
+        if kind.has_hosts:
             self._check_hosts()
+        _check_node_count(self.nodes, "hosts" if kind.has_hosts else "nodes")
         if self.devices:
             self._check_devices()
-        if self.cloud in CLOUDS:
+        if kind.on_cloud:
             self._check_capacity()
             self._check_location()
         return self
@@ -193,10 +212,11 @@ class PoolSpec(Model):
         self.nodes = len(self.hosts)
 
     def _check_devices(self) -> None:
-        sharing = self.nodes if self.cloud == "local" else 1
+        sharing = self.nodes if KINDS[self.cloud].is_local else 1
         if self.gpus_per_node is None:
             self.gpus_per_node = max(len(self.devices) // sharing, 1)
-        if (needed := self.gpus_per_node * sharing) > len(self.devices):
+        needed = self.gpus_per_node * sharing
+        if needed > len(self.devices):
             raise BadField(
                 f"lists {len(self.devices)}, and the pool needs {needed}. List more, or ask for less", "devices"
             )
@@ -223,16 +243,21 @@ class PoolSpec(Model):
             raise BadField("needs an existing `subnet` with NAT, and `jump` unless you are on its VPN", "private")
         if self.buckets and (self.instance_profile or self.service_account):
             raise BadField("cannot be granted to an identity of your own. Grant them there", "buckets")
-        scheme = "s3://" if self.cloud == "aws" else "gs://"
+        scheme = f"{KINDS[self.cloud].bucket_scheme}://"
         if foreign := [bucket for bucket in self.buckets if not bucket.startswith(scheme)]:
             raise BadField(f"{foreign[0]} is on another cloud. This pool takes {scheme} buckets", "buckets")
 
 
-def _as_pool(pool: Any) -> Any:
-    return pool.to_pool() if hasattr(pool, "to_pool") else {} if pool is None else pool
+def _as_pool(pool: object) -> object:
+    """Accept a `Compute`, and a pool that has a name and no keys."""
+    if hasattr(pool, "to_pool"):
+        return pool.to_pool()
+    return {} if pool is None else pool
 
 
 class ClusterSpec(Model):
+    """The definition of a stack: its pools, its limits on time and money, and where its results are kept."""
+
     version: int = Field(1, ge=1, le=1, description="The format of this definition.")
     pools: dict[
         Annotated[Text, Field(min_length=1, max_length=100)], Annotated[PoolSpec, BeforeValidator(_as_pool)]
@@ -252,10 +277,13 @@ class ClusterSpec(Model):
     )
     tags: Tags = Field({}, description="Tags or labels for every cloud resource.")
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Unpack[ClusterArguments]) -> None: ...
+
     @model_validator(mode="after")
     def _within_limits(self) -> ClusterSpec:
-        if (total := sum(pool.nodes for pool in self.pools.values())) > MAX_NODES:
-            raise BadField(f"have {total} nodes, and a stack holds {MAX_NODES}. Use several stacks", "pools")
+        _check_node_count(sum(pool.nodes for pool in self.pools.values()), "pools")
         for name, pool in self.pools.items():
             if pool.reservation == "create" and (pool.reserve_for or self.ttl) == NEVER and not self.budget:
                 problem = "bills until it ends, used or not. Set `reserve_for`, `ttl` or `budget`"
@@ -263,4 +291,7 @@ class ClusterSpec(Model):
         return self
 
     def idle_seconds(self, pool: PoolSpec) -> float:
-        return self.idle_timeout or (DEFAULT_IDLE_SECONDS if pool.cloud in CLOUDS else NEVER)
+        """Return how long a pool's nodes may be idle before they end. Infinity stands for never."""
+        if self.idle_timeout:
+            return self.idle_timeout
+        return DEFAULT_IDLE_SECONDS if KINDS[pool.cloud].on_cloud else NEVER

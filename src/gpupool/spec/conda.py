@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, Field
 
 from gpupool.errors import SpecError, hide_credentials
 from gpupool.spec.model import BadField, Model, OneOrMany, Text, beside_definition, describe
 from gpupool.spec.requirements import Requirements, is_file_name, refuse_credential
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpupool.spec.arguments import CondaArguments
 
 DEFAULT_CHANNELS = ["https://repo.anaconda.com/pkgs/main", "https://repo.anaconda.com/pkgs/r"]
 
@@ -27,22 +32,27 @@ Line = Annotated[Text, AfterValidator(_one_line)]
 
 
 def package_name(entry: str) -> str:
-    """That of `numpy>=2`, `numpy 2.*` or `conda-forge::numpy`."""
+    """Return the package's name in an entry such as `numpy>=2`, `numpy 2.*` or `conda-forge::numpy`."""
     return re.split(r"[^\w.-]", entry.rpartition("::")[2])[0].lower()
 
 
 class CondaSpec(Model):
-    """Packages for the conda solver, and those that uv installs after it."""
+    """A conda environment: packages for the conda solver, and those that uv installs after it."""
 
     channels: Annotated[list[Line], OneOrMany] = Field(["conda-forge"], description="In order of priority.")
     dependencies: list[Line] = Field(description="Conda packages.")
     pip: list[Line] = Field([], description="Installed with pip afterwards.")
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Unpack[CondaArguments]) -> None: ...
+
     def entries_for(self, *names: str) -> list[str]:
+        """Return the dependencies that ask for any of these packages."""
         return [entry for entry in self.dependencies if package_name(entry) in names]
 
     def for_solver(self) -> tuple[list[str], list[str]]:
-        """The channels and the dependencies, with the names that only conda itself knows replaced."""
+        """Return the channels and the dependencies, with the names that only conda itself knows replaced."""
         dependencies = [re.sub("^defaults::", f"{DEFAULT_CHANNELS[0]}::", entry) for entry in self.dependencies]
         # conda also searches the channel of `pytorch::pytorch` when it is not listed.
         prefixes = [entry.partition("::")[0] for entry in dependencies if "::" in entry]
@@ -57,10 +67,10 @@ class CondaSpec(Model):
         return list(dict.fromkeys(channels)), dependencies
 
 
-def read_conda(value: Any, requirements: Requirements) -> tuple[Any, Any]:
-    """A CondaSpec's fields and the environment's variables, from a list of packages, a mapping or a file's path.
+def read_conda(value: object, requirements: Requirements) -> tuple[object, dict[str, object]]:
+    """Turn a list of packages, a mapping or a file's path into a CondaSpec's fields and the environment's variables.
 
-    Its pip part goes through `requirements`.
+    Any other value stays, for pydantic to refuse. The pip part goes through `requirements`.
     """
     if isinstance(value, CondaSpec):
         value = value.to_data()
@@ -82,7 +92,7 @@ def read_conda(value: Any, requirements: Requirements) -> tuple[Any, Any]:
         raise SpecError(f"{document.where(problem.place)}: {describe(problem.place, str(problem))}") from None
 
 
-def _read_mapping(value: Any, folder: Path, requirements: Requirements) -> tuple[Any, Any]:
+def _read_mapping(value: object, folder: Path, requirements: Requirements) -> tuple[object, dict[str, object]]:
     if isinstance(value, list):
         value = {"dependencies": value}
     if not isinstance(value, dict) or not isinstance(value.get("dependencies"), list):
@@ -100,11 +110,7 @@ def _read_mapping(value: Any, folder: Path, requirements: Requirements) -> tuple
             _add_pip(entry["pip"], folder, requirements, "dependencies", index, "pip")
             continue
         try:
-            if not isinstance(entry, str):
-                raise ValueError("is not a conda package. Write it like numpy or numpy>=2,<3")
-            if is_file_name(entry):
-                raise ValueError("is a file's name, not a package's. Give it alone, as `conda: FILE` or `pip: FILE`")
-            dependencies.append(_one_line(entry))
+            dependencies.append(_dependency(entry))
         except ValueError as problem:
             raise BadField(f"{hide_credentials(repr(entry))} {problem}", "dependencies", index) from None
     variables = value.get("variables") or {}
@@ -114,7 +120,15 @@ def _read_mapping(value: Any, folder: Path, requirements: Requirements) -> tuple
     return {**fields, "dependencies": dependencies, "pip": requirements.take_lines()}, variables
 
 
-def _add_pip(entries: Any, folder: Path, requirements: Requirements, *place: str | int) -> None:
+def _dependency(entry: object) -> str:
+    if not isinstance(entry, str):
+        raise ValueError("is not a conda package. Write it like numpy or numpy>=2,<3")
+    if is_file_name(entry):
+        raise ValueError("is a file's name, not a package's. Give it alone, as `conda: FILE` or `pip: FILE`")
+    return _one_line(entry)
+
+
+def _add_pip(entries: object, folder: Path, requirements: Requirements, *place: str | int) -> None:
     if not isinstance(entries, list | None):
         raise BadField("should be a list of requirements", *place)
     requirements.add_entries(entries or [], folder, *place)

@@ -1,22 +1,30 @@
-"""What is installed on a node, and the environment that jobs run in."""
+"""The definition of an image: what is installed on a node, and the environment that jobs run in."""
 
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from gpupool.catalog import cuda
 from gpupool.errors import suggest
-from gpupool.home import home
 from gpupool.spec.conda import CondaSpec, Line, read_conda
 from gpupool.spec.model import BadField, Model, OneOrMany, Text, VariableName, beside_definition, matching
 from gpupool.spec.requirements import ARCHIVE, PROJECT_FILE, Requirements
+from gpupool.util.home import home
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from gpupool.spec.arguments import CudaArguments, ImageArguments, PathLike
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 SOFTWARE_NAME = r"[A-Za-z0-9][\w.-]{0,99}"
 _SELECTIVE = "List only what you need, as in `cuda: {version: '12.8', libraries: [cublas, cudnn, nccl]}`"
 
@@ -44,6 +52,8 @@ Libraries = Annotated[list[Annotated[str, AfterValidator(_library)]], OneOrMany]
 
 
 class CudaSpec(Model):
+    """The parts of the system's CUDA that an image installs."""
+
     version: str = Field(description="The CUDA release, such as 12.8.")
     libraries: Libraries = Field([], description=f"What stays installed: {', '.join(cuda.LIBRARIES)}.")
     build: Libraries = Field([], description="What is there only while packages are built, such as nvcc.")
@@ -51,6 +61,10 @@ class CudaSpec(Model):
     repository: Annotated[Line, matching(r"https?://[\w.:/~-]+", "a URL")] | None = Field(
         None, description="A mirror of NVIDIA's apt repository."
     )
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Unpack[CudaArguments]) -> None: ...
 
     @field_validator("version")
     @classmethod
@@ -61,7 +75,8 @@ class CudaSpec(Model):
         return version
 
 
-def _read_pip(value: Any, requirements: Requirements) -> Any:
+def _read_pip(value: object, requirements: Requirements) -> object:
+    """Turn a `pip` field into lines. What is neither a path nor a list stays, for pydantic to refuse."""
     if isinstance(value, str | os.PathLike):
         path = beside_definition(value)
         # Any file counts, whatever it is called, but for an archive: that is a package itself.
@@ -79,6 +94,8 @@ def _read_pip(value: Any, requirements: Requirements) -> Any:
 
 
 class ImageSpec(Model):
+    """The definition of an image: a node's system packages, and the Python environment that jobs run in."""
+
     version: int = Field(1, ge=1, le=1, description="The format of this definition.")
     ubuntu: Literal["22.04", "24.04"] | None = Field(
         None, description="Default: 24.04, or 22.04 where the CUDA asked for needs it."
@@ -108,13 +125,18 @@ class ImageSpec(Model):
     env: dict[VariableName, Text] = Field({}, description="Variables for every job. Not for secrets.")
     command: list[Text] | Text | None = Field(None, description="The CMD of the rendered Dockerfile.")
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Unpack[ImageArguments]) -> None: ...
+
     @model_validator(mode="before")
     @classmethod
-    def _read_files(cls, data: Any) -> Any:
+    def _read_files(cls, data: object) -> object:
         """Put what files say in place of their names, so that the image is whole wherever it is sent or stored."""
         if not isinstance(data, dict):
             return data
-        data, requirements = dict(data), Requirements()
+        data = dict(data)
+        requirements = Requirements()
         data["pip"] = _read_pip(data.get("pip"), requirements)
         data["conda"], variables = read_conda(data.get("conda"), requirements)
         if variables and isinstance(data.get("env") or {}, dict):
@@ -140,24 +162,28 @@ class ImageSpec(Model):
 
     @property
     def release(self) -> str:
+        """The Ubuntu release to use."""
         older = self.cuda and (cuda.number(self.cuda.version) < cuda.FIRST_ON_2404 or self.cuda.cudnn == 8)
         return self.ubuntu or ("22.04" if older else "24.04")
 
     @property
     def names_environment(self) -> bool:
+        """Whether it lists packages or a container. If not, nodes mirror the caller's environment."""
         return self.pip is not None or bool(self.conda or self.container)
 
     @property
     def requirements(self) -> list[str]:
+        """The lines of `pip`, followed by those of the conda environment's pip part."""
         return [*(self.pip or []), *(self.conda.pip if self.conda else [])]
 
 
 def software_path(name: str) -> Path:
+    """Return the file of the environment that is saved under this name."""
     return home("software") / f"{name}.yaml"
 
 
 def _load_file(path: Path) -> ImageSpec:
-    """An image's own file, an environment.yml, or any file that `pip` takes."""
+    """Read an image's own file, an environment.yml, or any file that `pip` takes."""
     if re.fullmatch(r"(?i).*\.(txt|in|pip|toml|lock|py|cfg)|requirements[^.]*|Pipfile", path.name):
         return ImageSpec(pip=path.absolute())
     from gpupool.spec.document import Document
@@ -170,16 +196,17 @@ def _load_file(path: Path) -> ImageSpec:
 
 
 def _load_saved(path: Path) -> ImageSpec:
-    """It is saved as JSON, and with a lock file in it is larger than a definition may be."""
+    """Read a saved environment. It is JSON, and with a lock file in it may be larger than a definition."""
     try:
         return ImageSpec.model_validate(json.loads(path.read_bytes()))
-    except ValueError:
+    except ValueError as error:
         # Someone has edited it. This reads any YAML, and names the line of a mistake.
+        log.debug("Reading %s as YAML after a %s", path, type(error).__name__)
         return ImageSpec.load(path)
 
 
-def find_image(image: Any) -> Any:
-    """Turn a path, or a saved environment's name, into its ImageSpec."""
+def find_image(image: PathLike | T) -> ImageSpec | T:
+    """Turn a path, or a saved environment's name, into its ImageSpec. Any other value is returned as it is."""
     if not isinstance(image, str | os.PathLike):
         return image
     name = os.fspath(image)

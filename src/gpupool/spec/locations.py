@@ -7,23 +7,24 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from gpupool.node.installing import SENT_URL
+from gpupool.node.host.environments.installing import SENT_URL
 
 # A folder of wheels or an archive that is larger than this, and named by an absolute path, is taken to be the node's.
 SMALL_BYTES = 32 << 20
 
 
 def is_small(files: list[Path]) -> bool:
+    """Whether these files together are small enough to send unasked."""
     return sum(file.stat().st_size for file in files if file.is_file()) <= SMALL_BYTES
 
 
 def sent_url(path: Path) -> str:
-    """The URL of a file or folder of the caller's, once it has been sent to the node."""
+    """Return the URL of a file or folder of the caller's, once it has been sent to the node."""
     return SENT_URL + quote(os.path.abspath(path))
 
 
 def remote_requirement(url: str, name: str) -> str:
-    """A requirement that is a URL. uv wants the name in front, where pip also takes it from `#egg=`."""
+    """Rewrite a requirement that is a URL for uv, which wants the name in front and not in `#egg=`."""
     if re.match(r"(hg|svn|bzr)\+", url):
         raise ValueError("is in a repository that uv cannot fetch. Use git, or a wheel")
     address, _, fragment = url.partition("#")
@@ -36,11 +37,13 @@ def remote_requirement(url: str, name: str) -> str:
 
 
 def local_url(text: str, starts: list[Path], is_package: bool) -> str:
-    """A relative path is the caller's. An absolute one is the node's, unless the caller has it and it is small.
+    """Turn a path in a requirement into the URL at which a node finds it.
 
-    A relative one is looked for from each of `starts` in turn.
+    A relative path is the caller's, and is looked for from each of `starts` in turn. An absolute one is the node's,
+    unless the caller has it and it is small.
     """
-    written = re.sub(r"^file:(//(localhost)?)?", "", re.sub(r"(file:/*)?\$\{PROJECT_ROOT\}", ".", text))
+    written = re.sub(r"(file:/*)?\$\{PROJECT_ROOT\}", ".", text)
+    written = re.sub(r"^file:(//(localhost)?)?", "", written)
     path = Path(os.path.expanduser(unquote(written) if text.startswith("file:") else written))
     if path.is_absolute():
         files = [path] if is_package or not os.path.isdir(path) else list(path.iterdir())

@@ -1,8 +1,9 @@
-"""What all definitions share: strict keys, field types, and one clear error."""
+"""The base of all definitions: strict keys, shared field types, and one clear error for a mistake."""
 
 from __future__ import annotations
 
 import contextvars
+import inspect
 import os
 import re
 import reprlib
@@ -20,13 +21,13 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
-from pydantic._internal._model_construction import ModelMetaclass
 
-from gpupool.errors import SpecError, hide_credentials, suggest
-from gpupool.units import NEVER, parse_duration, parse_size
+from gpupool.errors import SpecError, as_sentence, hide_credentials, suggest
+from gpupool.spec.compat import ModelMetaclass, as_predicate
+from gpupool.util.units import NEVER, parse_duration, parse_size
 
 if TYPE_CHECKING:
-    from gpupool.spec.document import Place
+    from gpupool.spec.document import Document, KeyPath
 
 M = TypeVar("M", bound="Model")
 _folder = contextvars.ContextVar("folder", default=Path())
@@ -35,7 +36,7 @@ _shown.maxstring = 80
 
 
 class BadField(ValueError):
-    """A check across fields, which names the one to mend."""
+    """A mistake in a definition. `place` is the path of keys to the field that has to change."""
 
     def __init__(self, problem: str, *place: str | int) -> None:
         super().__init__(problem)
@@ -43,6 +44,7 @@ class BadField(ValueError):
 
 
 def beside_definition(path: str | os.PathLike[str]) -> Path:
+    """Resolve a path against the folder of the file being read, or else against the working folder."""
     return _folder.get() / os.path.expanduser(path)
 
 
@@ -53,6 +55,8 @@ def _plain_text(text: str) -> str:
 
 
 def matching(pattern: str, expected: str, lower: bool = False) -> AfterValidator:
+    """Make a validator for text of one pattern. Its error says that the text "is not `expected`"."""
+
     def check(text: str) -> str:
         text = text.strip().lower() if lower else text.strip()
         if not re.fullmatch(pattern, text, re.ASCII):
@@ -63,7 +67,9 @@ def matching(pattern: str, expected: str, lower: bool = False) -> AfterValidator
 
 
 def _write_duration(seconds: float) -> str:
-    return "never" if seconds == NEVER else f"{seconds:f}".rstrip("0").rstrip(".") + "s"
+    if seconds == NEVER:
+        return "never"
+    return f"{seconds:f}".rstrip("0").rstrip(".") + "s"
 
 
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -84,13 +90,14 @@ Size = Annotated[
 ]
 
 
-def describe(place: Place, problem: str) -> str:
+def describe(place: KeyPath, problem: str) -> str:
+    """Word a problem as one sentence, such as "pools.a.nodes: 0 should be ...", with credentials hidden."""
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
-    problem = hide_credentials(problem) + ("" if problem.endswith((".", "?")) else ".")
+    problem = as_sentence(hide_credentials(problem))
     return f"{path}: {problem}" if path else problem
 
 
-def _first_problem(failure: ValidationError) -> tuple[Place, str]:
+def _first_problem(failure: ValidationError) -> tuple[KeyPath, str]:
     error = failure.errors()[0]
     place = tuple(part for part in error["loc"] if part != "[key]")
     cause = error.get("ctx", {}).get("error")
@@ -102,26 +109,40 @@ def _first_problem(failure: ValidationError) -> tuple[Place, str]:
         return place, "is missing. Add it"
     if error["type"] in ("model_type", "dict_type"):
         return place, f"{value} should be a mapping, with a `key: value` on each line"
-    problem = str(cause) if cause else re.sub(r"^(Input|List|String|Dictionary) ", "", error["msg"])
-    return place, f"{value} {problem.replace(' after validation', '').split(', unable to')[0]}"
+    return place, f"{value} {cause or as_predicate(error['msg'])}"
 
 
 class _RaisesSpecError(ModelMetaclass):
-    # Not in __init__, which pydantic would also call for nested models, losing the place of the error.
-    def __call__(cls, *args: Any, **fields: Any) -> Any:
-        try:
-            return super().__call__(*args, **fields)
-        except ValidationError as failure:
-            raise SpecError(f"{cls.__name__}: {describe(*_first_problem(failure))}") from None
+    """The models' metaclass, which turns a constructor's ValidationError into a SpecError.
+
+    `__init__` cannot do that, since pydantic would also call it for nested models and lose the place of the error.
+    """
+
+    # Type checkers would take this for the signature of every model.
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *args, **fields):
+            try:
+                return super().__call__(*args, **fields)
+            except ValidationError as failure:
+                raise SpecError(f"{cls.__name__}: {describe(*_first_problem(failure))}") from None
 
 
 class Model(BaseModel, metaclass=_RaisesSpecError):
+    """A part of a definition. It refuses unknown keys, ignores those that start with `x-`, and takes None for unset."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
-    _document: Any = PrivateAttr(None)
+    _document: Document | None = PrivateAttr(None)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: object) -> None:
+        """End the docstring with the fields' descriptions, for `help()`."""
+        fields = [f"    {name}: {field.description}" for name, field in cls.model_fields.items()]
+        cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Keyword Args:", *fields])
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _known_keys(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
         data = {key: value for key, value in data.items() if not str(key).startswith("x-")}
@@ -151,9 +172,10 @@ class Model(BaseModel, metaclass=_RaisesSpecError):
         return model
 
     def refusal(self, problem: str, *place: str | int) -> SpecError:
-        """An error found after reading, with the file and line where there is one."""
+        """Make the error for a mistake that was found after reading, with its file and line if it came from one."""
         where = f"{self._document.where(place)}: " if self._document else ""
         return SpecError(where + describe(place, problem))
 
     def to_data(self) -> dict[str, Any]:
+        """Return the fields that differ from their defaults, as JSON data that the constructor takes back."""
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -1,4 +1,4 @@
-"""Lines and options as pip's requirement files write them."""
+"""The syntax of pip's requirement files: continued lines, comments and options."""
 
 from __future__ import annotations
 
@@ -26,18 +26,22 @@ _WITH_VALUE = {
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line with those that continue it and without its comment, and the number at which it starts."""
-    start, pieces = 1, []
+    """Yield each line's number and text, with its continuations joined and its comment removed."""
+    start = 1
+    pieces: list[str] = []
     for number, line in enumerate([*text.splitlines(), ""], 1):
         line = re.sub(r"(^|\s)#.*", "", line).rstrip()
         pieces.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
             if joined := "".join(pieces).strip():
                 yield start, joined
-            start, pieces = number + 1, []
+            start = number + 1
+            pieces = []
 
 
 class _OptionParser(argparse.ArgumentParser):
+    """An argument parser that raises ValueError in place of ending the process."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"is not a line that pip takes: {message}. Mend it")
 
@@ -54,7 +58,7 @@ def _parser() -> _OptionParser:
 
 @functools.lru_cache(4096)
 def parse_options(text: str) -> list[tuple[str, str]]:
-    """Each option under its long name, with its value."""
+    """Return the options in a line, each as its long name and its value."""
     try:
         words = shlex.split(text)
     except ValueError:

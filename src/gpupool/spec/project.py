@@ -1,4 +1,4 @@
-"""What the plan must know of a pyproject.toml, a uv.lock or a pylock.toml. uv installs from the file itself."""
+"""Reads what a plan must know from a pyproject.toml, a uv.lock or a pylock.toml. uv installs from the file itself."""
 
 from __future__ import annotations
 
@@ -10,35 +10,37 @@ from pathlib import Path
 from typing import Any
 
 from gpupool.errors import SpecError
-from gpupool.node.installing import main_file
+from gpupool.node.host.environments.installing import main_file
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 
 @functools.lru_cache(8)
-def parse_toml(text: str, path: str) -> Table:
+def parse_toml(text: str, path: str) -> TomlTable:
+    """Parse TOML. `path` names the file in the error."""
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise SpecError(f"{path}: is not valid TOML: {error}. Mend it.") from None
 
 
-class Project:
-    """An image's `files`: the text of one such file by its path, and beside a uv.lock its pyproject.toml."""
+class PythonProject:
+    """A project file or a lock file, from an image's `files`. Beside a uv.lock those hold its pyproject.toml too."""
 
     def __init__(self, files: dict[str, str]) -> None:
         self.path = Path(main_file(files))
         tables = {path: parse_toml(text, path) for path, text in files.items()}
         self._table = tables[str(self.path)]
         self.is_lock = self.path.name != "pyproject.toml"
-        self._locked: list[Table] = self._table.get("package") or self._table.get("packages") or []
+        self._locked: list[TomlTable] = self._table.get("package") or self._table.get("packages") or []
 
     def check(self) -> None:
+        """Raise SpecError unless the file is what its name says."""
         if self.is_lock:
             if not {"version", "lock-version"} & self._table.keys():
                 raise SpecError(f"{self.path}: is not a lock file. Make it again with `uv lock` or `uv export`.")
@@ -47,7 +49,9 @@ class Project:
 
     @property
     def requires_python(self) -> str:
-        return (self._table if self.is_lock else self._table.get("project", {})).get("requires-python", "")
+        """The Python versions that it allows, as a specifier. It is empty if any will do."""
+        table = self._table if self.is_lock else self._table.get("project", {})
+        return table.get("requires-python", "")
 
     @property
     def requirements(self) -> list[str]:
@@ -59,14 +63,15 @@ class Project:
         return [f"{package['name']}=={package['version']}" for package in single]
 
     def chooses_source_of(self, package: str) -> bool:
+        """Whether it says where a package comes from, so that gpupool must not choose an index for it."""
         return self.is_lock or package in self._settings.get("sources", {})
 
     @property
-    def _settings(self) -> Table:
+    def _settings(self) -> TomlTable:
         return self._table.get("tool", {}).get("uv", {})
 
     def local_paths(self) -> dict[str, bool]:
-        """The caller's files and folders that it installs from, and whether each is editable."""
+        """Return the caller's files and folders that it installs from, and whether each is editable."""
         found = self._locked_paths() if self.is_lock else self._declared_paths()
         return {
             os.path.normpath(self.path.parent / path): editable

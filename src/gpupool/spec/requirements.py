@@ -16,6 +16,7 @@ from gpupool.errors import SpecError, hide_credentials
 from gpupool.spec.locations import local_url, remote_requirement
 from gpupool.spec.model import BadField
 from gpupool.spec.pip_syntax import logical_lines, parse_options
+from gpupool.spec.reading import read_at_most
 
 MAX_BYTES = 8 << 20
 MAX_FILES = 200
@@ -35,6 +36,7 @@ _USE_INSTEAD = {
 
 
 def refuse_credential(text: str) -> None:
+    """Raise ValueError if a URL in the text holds a login."""
     # Over SSH a user's name alone is none: the key stays on the machine.
     if re.search(_CREDENTIAL, re.sub(r"ssh://[\w.-]+@", "ssh://", text)):
         raise ValueError(
@@ -43,7 +45,7 @@ def refuse_credential(text: str) -> None:
 
 
 def is_file_name(text: str) -> bool:
-    """Whether it is written like a file's name, which may be a package's too."""
+    """Whether the text is written like a file's name, which may be a package's too."""
     return bool(re.fullmatch(_FILE_NAME, text)) and "://" not in text and text.lower() != "ruamel.yaml"
 
 
@@ -53,12 +55,9 @@ def _shown(line: str) -> str:
 
 def _read(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        raw = read_at_most(path, MAX_BYTES)
     except OSError as error:
         raise ValueError(f"names the file {path}, which cannot be read: {error.strerror}. Check the path") from None
-    if len(raw) > MAX_BYTES:
-        raise SpecError(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB. Is it the right file?")
     # pip takes UTF-16 too, which is what PowerShell makes of `pip freeze >`.
     return raw.decode(json.detect_encoding(raw), "replace")
 
@@ -83,12 +82,13 @@ class Requirements:
         self._files_read = 0
 
     def take_lines(self) -> list[str]:
-        """Those that were added since the last call."""
-        lines, self.lines = self.lines, []
+        """Return the lines that were added since the last call."""
+        lines = self.lines
+        self.lines = []
         return lines
 
     def add_entries(self, entries: Iterable[object], folder: Path, *place: str | int) -> None:
-        """A definition's list, at `place`. Each entry is a line as in a requirements.txt, or a file's name."""
+        """Add the list at `place` in a definition. Each entry is a line as in a requirements.txt, or a file's name."""
         for index, entry in enumerate(entries):
             try:
                 self._add_entry(os.fspath(entry) if isinstance(entry, os.PathLike) else str(entry), folder)
@@ -106,8 +106,10 @@ class Requirements:
             self._add_line(re.sub(r"\s#.*", "", entry), folder, self.lines)
 
     def add_file(self, path: Path, into: list[str] | None = None) -> None:
+        """Add a requirements file, a pyproject.toml or a lock file. Its lines go to `into`, by default `lines`."""
         if re.fullmatch(PROJECT_FILE, path.name):
-            return self._add_project(Path(os.path.abspath(path)))
+            self._add_project(Path(os.path.abspath(path)))
+            return
         for pattern, remedy in _USE_INSTEAD.items():
             if re.fullmatch(pattern, path.name, re.IGNORECASE):
                 raise ValueError(f"names a file that holds no requirements that uv reads. {remedy}")
@@ -126,11 +128,14 @@ class Requirements:
         self._reading.pop()
 
     def _add_project(self, path: Path) -> None:
-        from gpupool.spec.project import Project
+        from gpupool.spec.project import PythonProject
 
         if self.files:
             raise ValueError("is a second pyproject.toml or lock file. Keep one, and list the rest as `-e FOLDER`")
-        for file in [path, path.with_name("pyproject.toml")] if path.name == "uv.lock" else [path]:
+        files = [path]
+        if path.name == "uv.lock":
+            files.append(path.with_name("pyproject.toml"))
+        for file in files:
             lines = _read(file).splitlines()
             for number, line in enumerate(lines, 1):
                 try:
@@ -139,19 +144,23 @@ class Requirements:
                     remedy = "Name the index, and export UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD"
                     raise SpecError(f"{file}:{number}: holds a credential, which would be stored. {remedy}.") from None
             self.files[str(file)] = "\n".join(lines) + "\n"
-        Project(self.files).check()
+        PythonProject(self.files).check()
 
     def _add_line(self, line: str, folder: Path, into: list[str]) -> None:
         refuse_credential(line)
-        # The options of `-e` end where its marker starts.
-        line, marker = re.findall(r"(.*?)(\s*;\s.*)?$", line)[0] if re.match("-e|--editable", line) else (line, "")
+        marker = ""
+        if re.match("-e|--editable", line):
+            # The options of `-e` end where its marker starts.
+            line, marker = re.findall(r"(.*?)(\s*;\s.*)?$", line)[0]
         first_option = re.search(r"(^|\s)-", line)
         cut = first_option.start() if first_option else len(line)
-        requirement, options = line[:cut].strip(), parse_options(line[cut:])
+        requirement = line[:cut].strip()
+        options = parse_options(line[cut:])
         if requirement:
             if misplaced := [name for name, _ in options if name != "--hash"]:
                 raise ValueError(f"has {misplaced[0]} after a requirement, where it has no effect. Give it a line")
-            into.append(" ".join([self._requirement(requirement, folder), *(f"--hash={each}" for _, each in options)]))
+            hashes = [f"--hash={value}" for _, value in options]
+            into.append(" ".join([self._requirement(requirement, folder), *hashes]))
             return
         for name, value in options:
             if name == "--editable":
@@ -164,7 +173,8 @@ class Requirements:
             raise ValueError("is a hash of no requirement. End the line before it with a backslash")
         if name in ("--requirement", "--constraint") and not re.match("https?://", value):
             path = folder / os.path.expanduser(_expanded(value))
-            return self.add_file(path, self.constraints if name == "--constraint" else None)
+            self.add_file(path, self.constraints if name == "--constraint" else None)
+            return
         if name == "--index-strategy" and value not in ("first-index", "unsafe-first-match", "unsafe-best-match"):
             raise ValueError("is not a strategy of uv's. Write first-index, unsafe-first-match or unsafe-best-match")
         if name == "--index-url":
@@ -175,7 +185,7 @@ class Requirements:
         self.lines.extend(f"{name} {each.strip()}".strip() for each in values)
 
     def _editable(self, text: str, folder: Path) -> str:
-        """A repository is installed as any package is: nobody edits a node's clone of it."""
+        """Return the line for `-e TEXT`. A repository becomes a plain requirement: nobody edits a node's clone."""
         requirement = self._requirement(text, folder)
         if re.match(r"(\S+ @ )?file:", requirement):
             return "-e " + re.sub(r"^[\w.-]+ @ ", "", requirement)
@@ -187,8 +197,10 @@ class Requirements:
         from packaging.requirements import InvalidRequirement, Requirement
 
         name, target, marker = re.findall(r"([\w.-]+(?:\[.*?\])?\s*@\s*)?(.*?)(\s*;\s.*|\s+;.*)?$", text)[0]
-        name = name and name.rstrip("@ ") + " @ "
-        marker = marker and " ; " + marker.strip(" ;")
+        if name:
+            name = name.rstrip("@ ") + " @ "
+        if marker:
+            marker = " ; " + marker.strip(" ;")
         if is_file_name(target):
             raise ValueError("is a file's name, not a package's. Put -r before it to include it")
         if re.match(r"(?!file:)[\w+]+://", target):
@@ -199,7 +211,8 @@ class Requirements:
             path, extras = re.findall(r"(.*?)(\[[\w\s,.-]*\])?(?:#egg=.*)?$", target)[0]
             return name + local_url(path, self._starts(folder), is_package=True) + extras.replace(" ", "") + marker
         # uv fills in variables only in URLs, where they keep credentials out of the image.
-        text = text if name else _expanded(text)
+        if not name:
+            text = _expanded(text)
         refuse_credential(text)
         try:
             Requirement(text)
@@ -208,6 +221,9 @@ class Requirements:
         return text
 
     def _starts(self, folder: Path) -> list[Path]:
-        """pip starts where it is run: in the outermost file's folder or, for requirements/dev.txt, in its parent."""
+        """Return the folders that a relative path may start from.
+
+        pip starts where it is run: in the outermost file's folder or, for requirements/dev.txt, in its parent.
+        """
         top = self._reading[0].parent if self._reading else folder.resolve()
         return [top, top.parent, Path.cwd()]

@@ -1,1 +1,1 @@
-"""Driving the engine: install, plan, up, failover, recover, destroy."""
+"""A stack's life: plan, up, failover, recovery and teardown."""

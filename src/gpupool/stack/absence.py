@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpupool.clouds.registry import Entry, entries, registered
-from gpupool.clouds.retirement import node_folders
+from gpupool.clouds.provider import provider_for
+from gpupool.clouds.registry import RegisteredStack, entries, registered
 from gpupool.errors import ProvisionError
-from gpupool.names import label_value
 from gpupool.placement import Placement
+from gpupool.stack.engine.project import REHEARSAL, Reference, definition_beside, folder_served_by
 from gpupool.stack.known import describe_known
-from gpupool.stack.project import REHEARSAL, Reference, definition_beside, folder_served_by
-from gpupool.stack.remains import take_census
-from gpupool.units import show_usd
+from gpupool.stack.tagged import scan_clouds
+from gpupool.util.names import label_value
+from gpupool.util.units import show_usd
 
 
-def _may_be_meant(entry: Entry, names: set[str], reference: Reference, project: Path) -> bool:
+def _may_be_meant(entry: RegisteredStack, names: set[str], reference: Reference, project: Path) -> bool:
     """Whether it has the name, or is of this project and has lost its definition, as when that was renamed."""
     is_orphan = entry.folder == project and not definition_beside(entry.stack.removesuffix(REHEARSAL), reference.start)
     return entry.stack in names or is_orphan
@@ -25,21 +25,22 @@ def _in_clouds(name: str, placement: Placement) -> list[str]:
     """The stacks of this name, and those of this user's that no state here holds."""
     regions: dict[tuple[str, str | None], set[str]] = {}
     for pool in placement.pools:
-        for site in [site for group in pool.groups for site in group.sites]:
-            regions.setdefault((pool.spec.cloud, pool.spec.project), set()).add(site.region)
+        for offer in [offer for group in pool.groups for offer in group.offers]:
+            regions.setdefault((pool.spec.cloud, pool.spec.project), set()).add(offer.region)
     lines = []
     for (cloud, project), names in regions.items():
-        census = take_census([cloud], project, sorted(names))
-        for each in census.stacks:
+        scan = scan_clouds([cloud], project, sorted(names))
+        for each in scan.stacks:
             if not each.entry and (each.is_ours or each.name == label_value(name)):
                 lines.append(f"{each.name} ({each.id}) is on {cloud}, at {show_usd(each.usd_per_hour)} an hour")
         if not lines:
-            census.require_complete()
+            scan.require_complete()
     return lines
 
 
 def _on_hosts(placement: Placement) -> list[str]:
-    found = [each for pool in placement.pools if pool.spec.cloud == "ssh" for each in node_folders(pool)]
+    """The folders that the definition's hosts have for its nodes, of stacks that are not registered here."""
+    found = [each for pool in placement.pools for each in provider_for(pool.spec.cloud).node_folders(pool)]
     remedy = "copy what you need from its jobs/, and remove it, which ends its jobs"
     return [f"{host} has the node ~/{root}: {remedy}" for host, root in found if not registered(Path(root).parent.name)]
 
@@ -58,4 +59,5 @@ def confirm_absent(reference: Reference, names: set[str], project: Path, placeme
 
 
 def no_such_stack(name: str) -> str:
+    """The error for a name that has neither a state nor a definition."""
     return f"There is no stack {name} here, and no definition of that name. {describe_known()}"

@@ -6,67 +6,71 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpupool.catalog.kinds import CLOUDS
 from gpupool.clouds.registry import entries, registered
 from gpupool.errors import CouldNotLook, GpuPoolError, SpecError
-from gpupool.home import home
-from gpupool.spec.cluster import CLOUDS
-from gpupool.stack.engine import Engine
-from gpupool.stack.project import Project, folder_served_by, stand_in_project
-from gpupool.stack.remains import Remains, take_census
-from gpupool.stack.state import State
+from gpupool.stack.engine.driver import Engine
+from gpupool.stack.engine.project import PulumiProject, folder_served_by, stand_in_project
+from gpupool.stack.engine.state import State
+from gpupool.stack.tagged import TaggedStack, scan_clouds
+from gpupool.util.home import home
 
 
 @dataclass
-class Held:
-    """A stack whose state still has its resources."""
+class ManagedStack:
+    """A stack that Pulumi still manages: its state has its resources."""
 
     engine: Engine
     state: State
 
 
 def is_id(text: object) -> bool:
+    """Whether it has the form of a stack's id."""
     return isinstance(text, str) and bool(re.fullmatch("[0-9a-f]{12}", text))
 
 
-def _held_by(engine: Engine, stack_id: str) -> Held | None:
+def _held_by(engine: Engine, stack_id: str) -> ManagedStack | None:
     try:
         state = engine.state(secrets=True)
     except GpuPoolError as error:
         raise CouldNotLook(f"The state of {engine.stack} in {engine.project.folder} cannot be read. {error}") from None
-    return Held(engine, state) if state and state.id == stack_id else None
+    return ManagedStack(engine, state) if state and state.id == stack_id else None
 
 
-def find_state(stack_id: str) -> Held | None:
+def find_state(stack_id: str) -> ManagedStack | None:
     """The state that holds a stack. Raises CouldNotLook if it may be in a backend that only its lost project names."""
     entry = registered(stack_id)
     has_project = entry and (entry.folder / "Pulumi.yaml").is_file()
-    if entry and has_project and (held := _held_by(Engine(Project(entry.folder), entry.stack), stack_id)):
-        return held
+    if entry and has_project:
+        held = _held_by(Engine(PulumiProject(entry.folder), entry.stack), stack_id)
+        if held:
+            return held
     # In gpupool's own backend a stack can be read without its project, and without the registry.
     paths = [*home("state").glob(f".pulumi/stacks/*/{entry.stack if entry else '*'}.json")]
     for path in paths:
-        holds_it = stack_id.encode() in path.read_bytes()
-        if holds_it and (held := _held_by(Engine(stand_in_project(path.parent.name), path.stem), stack_id)):
-            return held
+        if stack_id.encode() in path.read_bytes():
+            held = _held_by(Engine(stand_in_project(path.parent.name), path.stem), stack_id)
+            if held:
+                return held
     if entry and not has_project and not paths:
         raise CouldNotLook(f"The project of {entry.stack} is no longer in {entry.folder}. Run this where it is now.")
     return None
 
 
-def find_remains(stack_id: str) -> Remains:
+def find_tagged(stack_id: str) -> TaggedStack:
     """What the clouds hold of a stack. Unless the registry says where it was, it is searched for everywhere."""
     entry = registered(stack_id)
     if entry and entry.places is not None:
-        return Remains.of(entry)
-    census = take_census()
-    if found := next((each for each in census.stacks if each.id == stack_id), None):
+        return TaggedStack.of(entry)
+    scan = scan_clouds()
+    if found := next((each for each in scan.stacks if each.id == stack_id), None):
         return found
-    if entry and len(census.unused) == len(CLOUDS):
-        return Remains(stack_id, [])
-    census.require_complete()
+    if entry and len(scan.unused) == len(CLOUDS):
+        return TaggedStack(stack_id, [])
+    scan.require_complete()
     if not entry:
         raise SpecError(f"There is no stack with the id {stack_id}. {describe_known()}")
-    return Remains(stack_id, [])
+    return TaggedStack(stack_id, [])
 
 
 def describe_known() -> str:

@@ -7,23 +7,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from gpupool.clouds.registry import Entry, entries
+from gpupool.clouds.registry import RegisteredStack, entries
 from gpupool.errors import CouldNotLook, GpuPoolError
-from gpupool.runner import Runner
-from gpupool.runner.sources import bucket_errors
+from gpupool.runner.jobs.sources import bucket_errors
+from gpupool.runner.runner import Runner
 from gpupool.stack.accounts import Accounts
-from gpupool.stack.known import find_remains, find_state
-from gpupool.stack.project import folder_served_by
-from gpupool.stack.remains import Remains, take_census
-from gpupool.stack.status import stack_status
+from gpupool.stack.engine.project import folder_served_by
+from gpupool.stack.journal import scopes_in
+from gpupool.stack.known import find_state, find_tagged
+from gpupool.stack.status import NodeState, stack_status
+from gpupool.stack.tagged import TaggedStack, scan_clouds
 
-# Standard storage on either cloud, in its cheaper regions.
+# Standard storage on the clouds, in its cheaper regions.
 BUCKET_USD_PER_GB_MONTH = 0.023
 
 
 @dataclass
-class Overview:
-    """One stack. A field that could not be found out is None, and `problems` says why."""
+class StackOverview:
+    """One row of `gpupool stacks`. A field that could not be found out is None, and `problems` says why."""
 
     id: str
     stack: str
@@ -42,52 +43,57 @@ class Overview:
     problems: list[str] = field(default_factory=list)
 
 
-def _fill(overview: Overview, runner: Runner, accounts: Accounts) -> None:
+def _fill(overview: StackOverview, runner: Runner, accounts: Accounts) -> None:
     with contextlib.closing(runner):
         status = stack_status(runner, accounts)
-        overview.nodes = sum(node["state"] != "ended" for node in status["nodes"])
-        overview.usd_per_hour, overview.spent_usd = status["usd_per_hour"], status["spent_usd"]
-        overview.problems += status["problems"]
-        if status["seconds_left"] is not None:
-            overview.deadline = time.time() + status["seconds_left"]
-        if not status["problems"]:
-            overview.unfetched = status["unfetched"]
-        if not overview.nodes and runner.directory.buckets:
+        overview.nodes = sum(node.state is not NodeState.ENDED for node in status.nodes)
+        overview.usd_per_hour = status.usd_per_hour
+        overview.spent_usd = status.spent_usd
+        overview.problems += status.problems
+        if status.seconds_left is not None:
+            overview.deadline = time.time() + status.seconds_left
+        if not status.problems:
+            overview.unfetched = status.unfetched
+        if not overview.nodes and runner.finder.buckets:
             with bucket_errors():
-                overview.bucket_bytes = sum(size for each in runner.directory.buckets for _, size in each.sizes(""))
+                overview.bucket_bytes = sum(size for each in runner.finder.buckets for _, size in each.sizes(""))
             overview.bucket_usd_per_month = overview.bucket_bytes / 2**30 * BUCKET_USD_PER_GB_MONTH
 
 
-def _fill_from_cloud(overview: Overview, remains: Remains) -> None:
+def _fill_from_cloud(overview: StackOverview, tagged: TaggedStack) -> None:
     if not overview.problems:
         overview.state = "no state"
     try:
-        _fill(overview, remains.runner(), remains.accounts)
+        _fill(overview, tagged.runner(), tagged.accounts)
     finally:
-        overview.nodes, overview.usd_per_hour = len(remains.running), remains.usd_per_hour
+        overview.nodes = len(tagged.running)
+        overview.usd_per_hour = tagged.usd_per_hour
 
 
-def _of_entry(entry: Entry) -> Overview | None:
-    """None if nothing is left of it."""
-    overview = Overview(entry.id, entry.stack, str(folder_served_by(entry.folder)))
+def _of_entry(entry: RegisteredStack) -> StackOverview | None:
+    """The overview of a registered stack. None if nothing is left of it."""
+    overview = StackOverview(entry.id, entry.stack, str(folder_served_by(entry.folder)))
     held = None
     try:
         held = find_state(entry.id)
     except CouldNotLook as error:
         overview.problems.append(str(error))
     try:
-        if held and (inventory := held.state.inventory):
+        inventory = held.state.inventory if held else None
+        if inventory:
             accounts = Accounts.of(inventory)
-            _fill(overview, Runner(inventory, accounts, patient=False), accounts)
-            overview.state = "unknown" if overview.problems else "up" if overview.nodes else "ended"
+            _fill(overview, Runner(inventory, accounts, wait_for_boot=False), accounts)
+            if not overview.problems:
+                overview.state = "up" if overview.nodes else "ended"
         elif held or entry.places != []:
-            remains = (
-                Remains(entry.id, Accounts(entry.id, held.state.places).find()) if held else find_remains(entry.id)
-            )
-            _fill_from_cloud(overview, remains)
+            if held:
+                tagged = TaggedStack(entry.id, Accounts(entry.id, scopes_in(held.state)).find())
+            else:
+                tagged = find_tagged(entry.id)
+            _fill_from_cloud(overview, tagged)
             if held:
                 overview.state = "up" if overview.nodes else "ended"
-            elif not (remains.found or overview.unfetched or overview.problems):
+            elif not (tagged.found or overview.unfetched or overview.problems):
                 return None
         elif not overview.problems:
             return None
@@ -96,23 +102,22 @@ def _of_entry(entry: Entry) -> Overview | None:
     return overview
 
 
-def _of_remains(remains: Remains) -> Overview:
-    overview = Overview(remains.id, remains.name, None)
+def _of_tagged(tagged: TaggedStack) -> StackOverview:
+    overview = StackOverview(tagged.id, tagged.name, None)
     try:
-        _fill_from_cloud(overview, remains)
+        _fill_from_cloud(overview, tagged)
     except GpuPoolError as error:
         overview.problems.append(str(error))
     return overview
 
 
-def list_stacks(ask_clouds: bool, project: str | None = None) -> tuple[list[Overview], list[str]]:
+def list_stacks(ask_clouds: bool, project: str | None = None) -> tuple[list[StackOverview], list[str]]:
     """The stacks, and why there may be more. With `ask_clouds`, also those of this user's that only a cloud knows."""
     with ThreadPoolExecutor(4) as threads:
         overviews = [*filter(None, threads.map(_of_entry, entries()))]
         if not ask_clouds:
             return overviews, []
-        census, listed = take_census(project=project), {each.id for each in overviews}
-        overviews += threads.map(
-            _of_remains, [each for each in census.stacks if each.is_ours and each.id not in listed]
-        )
-    return overviews, census.problems
+        scan = scan_clouds(project=project)
+        listed = {each.id for each in overviews}
+        overviews += threads.map(_of_tagged, [each for each in scan.stacks if each.is_ours and each.id not in listed])
+    return overviews, scan.problems

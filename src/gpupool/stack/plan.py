@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from gpupool.catalog.kinds import cloud_of
 from gpupool.catalog.machine import Machine
 from gpupool.catalog.prices import current_price
-from gpupool.clouds.contract import Landing, group_name, site_key
-from gpupool.placement import Group, Placement, PoolPlacement, Site
+from gpupool.clouds.location import Location, offer_key
+from gpupool.clouds.names import group_name
+from gpupool.placement import FailoverGroup, Offer, Placement, PoolPlacement
 from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.placement.machines import named_machine
 from gpupool.spec import PoolSpec
 from gpupool.stack import plan_text
-from gpupool.units import finite
+from gpupool.stack.plan_data import ChangeData, GroupData, PlanData, PoolData
+from gpupool.util.units import finite
 
 if TYPE_CHECKING:
-    from gpupool.stack.outcome import Step
+    from gpupool.stack.engine.outcome import ResourceStep
 
 
 def _network_note(pool: PoolSpec, machine: Machine, nodes: int, clustered: bool) -> str | None:
     """Where a job on several nodes gets less than the machine is known for."""
     if nodes == 1:
         return None
-    if machine.cloud == "gcp" and machine.name.startswith(("a3-", "a4")):
-        return "between nodes NCCL uses TCP on one network card: GPUDirect (TCPX, TCPXO, RDMA) is not set up"
+    for prefixes, note in cloud_of(machine.cloud).network_notes.items():
+        if machine.name.startswith(prefixes):
+            return note
     if machine.efa_interfaces and not clustered:
         return "between nodes NCCL uses TCP, as the pool began with one node: for EFA, bring it down and up again"
     if machine.efa_interfaces and pool.image and pool.image.container:
@@ -32,67 +36,85 @@ def _network_note(pool: PoolSpec, machine: Machine, nodes: int, clustered: bool)
     return None
 
 
+def _total(amounts: list[float | None]) -> float | None:
+    """The sum, or None if any amount is unknown."""
+    return None if None in amounts else sum(filter(None, amounts))
+
+
 @dataclass(repr=False)
 class Plan:
-    """What `Stack.plan` returns. It prints as text, and `to_data` has the same facts."""
+    """A stack's machines, their cost and what `up` would change. It prints as text, and `to_data` has the facts."""
 
     name: str
     placement: Placement
-    steps: list[Step] | None = None
+    steps: list[ResourceStep] | None = None
     """Pulumi's diff. None in an offline plan."""
-    landings: dict[str, Landing] = field(default_factory=dict)
+    locations: dict[str, Location] = field(default_factory=dict)
+    """Where each group is or would go, by group name. Empty in an offline plan."""
 
     @property
-    def changes(self) -> list[Step]:
+    def changes(self) -> list[ResourceStep]:
+        """The steps that would create, update, replace or delete a resource."""
         return [step for step in self.steps or [] if step.op in ("create", "update", "replace", "delete")]
 
     def nodes_to(self, *ops: str) -> list[str]:
+        """The nodes that would meet one of these operations, such as `create`."""
         return [step.node for step in self.changes if step.op in ops and step.is_node]
 
     @property
     def doomed_nodes(self) -> list[str]:
+        """The nodes that would be replaced or deleted, and so lose their disks."""
         return self.nodes_to("replace", "delete")
 
-    def _site(self, pool: PoolPlacement, group: Group) -> Site:
-        if not (landing := self.landings.get(group_name(pool.name, group.region))):
-            return group.sites[0]
-        keyed = [site.machine for site in group.sites if site_key(pool.spec, site) == landing.key]
-        machine = keyed[0] if keyed else named_machine(pool.spec, landing.machine_type)
-        return Site(machine, landing.capacity, landing.region, landing.zone)
+    def _offer(self, pool: PoolPlacement, group: FailoverGroup) -> Offer:
+        location = self.locations.get(group_name(pool.name, group.region))
+        if not location:
+            return group.offers[0]
+        keyed = [offer.machine for offer in group.offers if offer_key(pool.spec, offer) == location.key]
+        machine = keyed[0] if keyed else named_machine(pool.spec, location.machine_type)
+        return Offer(machine, location.capacity, location.region, location.zone)
 
-    def _is_clustered(self, pool: PoolPlacement, group: Group) -> bool:
+    def _is_clustered(self, pool: PoolPlacement, group: FailoverGroup) -> bool:
         """Whether a group gets EFA where its machines have it. That is settled by its size when it is first made."""
-        landing = self.landings.get(group_name(pool.name, group.region))
-        return len(group.nodes) > 1 if landing is None or landing.clustered is None else landing.clustered
+        location = self.locations.get(group_name(pool.name, group.region))
+        return len(group.nodes) > 1 if location is None or location.clustered is None else location.clustered
 
-    def _group(self, pool: PoolPlacement, group: Group) -> dict[str, Any]:
-        site, clustered = self._site(pool, group), self._is_clustered(pool, group)
-        listed, spot = current_price(site.machine, site.region), current_price(site.machine, site.region, spot=True)
-        price = spot if site.capacity == "spot" and spot.usd else listed
+    def _group(self, pool: PoolPlacement, group: FailoverGroup) -> GroupData:
+        offer = self._offer(pool, group)
+        clustered = self._is_clustered(pool, group)
+        spot = current_price(offer.machine, offer.region, spot=True)
+        price = spot if offer.capacity == "spot" and spot.usd else current_price(offer.machine, offer.region)
+        fallbacks = [f"{each.machine.name} {each.capacity} in {each.region}" for each in group.offers]
+        zones = [each.zone for each in group.offers if each.zone and each.region == offer.region]
         return {
             "nodes": len(group.nodes),
-            "machine_type": site.machine.name,
-            **{key: value for key, value in site.machine.describe().items() if key not in ("regions", "note")},
-            "interconnect": site.machine.interconnect_with(efa=clustered),
-            "network_note": _network_note(pool.spec, site.machine, len(group.nodes), clustered),
-            **{"capacity": site.capacity, "region": site.region, "zone": site.zone},
+            "machine_type": offer.machine.name,
+            **offer.machine.hardware(efa=clustered),
+            "network_note": _network_note(pool.spec, offer.machine, len(group.nodes), clustered),
+            "capacity": offer.capacity,
+            "region": offer.region,
+            "zone": offer.zone,
             "usd_per_hour": price.usd and price.usd * len(group.nodes),
             "estimate": price.estimate,
-            "spot_unknown": site.capacity == "spot" and not spot.usd,
-            "fallbacks": [
-                *dict.fromkeys(f"{each.machine.name} {each.capacity} in {each.region}" for each in group.sites)
-            ],
-            "zones": [*dict.fromkeys(each.zone for each in group.sites if each.zone and each.region == site.region)],
+            "spot_unknown": offer.capacity == "spot" and not spot.usd,
+            "fallbacks": list(dict.fromkeys(fallbacks)),
+            "zones": list(dict.fromkeys(zones)),
         }
 
-    def _pool(self, pool: PoolPlacement) -> dict[str, Any]:
-        groups = [self._group(pool, group) for group in pool.groups if group.sites]
-        prices = [group["usd_per_hour"] for group in groups]
-        hourly = None if None in prices else sum(prices)
-        dearest = None if hourly is None or pool.most_usd_per_hour is None else max(hourly, pool.most_usd_per_hour)
+    def _most_usd(self, pool: PoolPlacement, hourly: float | None) -> float | None:
+        """The most that a pool can cost. None if its price is unknown, or nothing limits it."""
+        if hourly is None or pool.most_usd_per_hour is None:
+            return None
+        dearest = max(hourly, pool.most_usd_per_hour)
+        if dearest == 0:
+            return 0
         # A reservation that the stack makes bills to its own end, with or without nodes.
-        reserved = self.placement.reserved_seconds(pool.spec)
-        hours = finite(max(self.placement.lifetime + OVERHEAD_SECONDS, reserved) / 3600)
+        seconds = max(self.placement.lifetime + OVERHEAD_SECONDS, self.placement.reserved_seconds(pool.spec))
+        return finite(dearest * (seconds / 3600))
+
+    def _pool(self, pool: PoolPlacement) -> PoolData:
+        groups = [self._group(pool, group) for group in pool.groups if group.offers]
+        hourly = _total([group["usd_per_hour"] for group in groups])
         return {
             "name": pool.name,
             "cloud": pool.spec.cloud,
@@ -100,30 +122,33 @@ class Plan:
             "gpus_per_node": pool.gpus_per_node,
             "groups": groups,
             "usd_per_hour": hourly,
-            "most_usd": 0 if dearest == 0 else dearest and hours and dearest * hours,
-            "reserved_seconds": reserved or None,
+            "most_usd": self._most_usd(pool, hourly),
+            "reserved_seconds": self.placement.reserved_seconds(pool.spec) or None,
             "notes": pool.notes,
         }
 
-    def to_data(self) -> dict[str, Any]:
+    def to_data(self) -> PlanData:
+        """The plan as plain data, as `gpupool plan --json` prints it."""
         pools = [self._pool(pool) for pool in self.placement.pools]
-        totals = {key: [pool[key] for pool in pools] for key in ("usd_per_hour", "most_usd")}
+        changes = [ChangeData(op=step.op, type=step.type, name=step.name) for step in self.changes]
         return {
             "stack": self.name,
             "pools": pools,
-            **{key: None if None in amounts else sum(amounts) for key, amounts in totals.items()},
+            "usd_per_hour": _total([pool["usd_per_hour"] for pool in pools]),
+            "most_usd": _total([pool["most_usd"] for pool in pools]),
             "lifetime_seconds": finite(self.placement.lifetime),
-            "changes": None if self.steps is None else [vars(step) for step in self.changes],
+            "changes": None if self.steps is None else changes,
         }
 
     @property
     def usd_per_hour(self) -> float | None:
+        """What the whole stack costs an hour. None is unknown."""
         return self.to_data()["usd_per_hour"]
 
     def __str__(self) -> str:
-        return plan_text.as_text(self)
+        return plan_text.as_text(self.placement, self.to_data(), None if self.steps is None else self.changes)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return plan_text.as_html(self)
+        return plan_text.as_html(str(self))

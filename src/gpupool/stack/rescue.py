@@ -10,17 +10,20 @@ import enum
 import time
 from dataclasses import dataclass, field
 
-from gpupool.clouds.contract import BILLING, UNSAVED_TAG, Found
+from gpupool.clouds.scan import BILLING, CloudResource
+from gpupool.clouds.tags import UNSAVED_TAG
 from gpupool.errors import CouldNotLook, GpuPoolError, NodeError, ProvisionError
-from gpupool.inventory import Inventory
-from gpupool.node.job.plan import LAUNCH_PROTOCOL
-from gpupool.runner import Job, Runner
-from gpupool.runner.door import Door
-from gpupool.runner.group import on_each
-from gpupool.runner.sources import Nowhere, OnNode
+from gpupool.protocol.inventory import Inventory
+from gpupool.protocol.records import JobState
+from gpupool.protocol.rpc import EndNode, SaveNow, SetClosed, YesOrNo
+from gpupool.runner.jobs.job import Job
+from gpupool.runner.jobs.sources import Nowhere, OnNode
+from gpupool.runner.nodes.client import AgentClient
+from gpupool.runner.nodes.group import on_each
+from gpupool.runner.runner import Runner
 from gpupool.stack.accounts import Accounts, remove, stop
-from gpupool.stack.remains import Remains
-from gpupool.terminal import say
+from gpupool.stack.tagged import TaggedStack
+from gpupool.util.terminal import say
 
 
 class Consent(enum.IntEnum):
@@ -36,7 +39,10 @@ class Consent(enum.IntEnum):
 
 
 def consent_of(force: bool, discard: bool) -> Consent:
-    return Consent.RESULTS if discard else Consent.MACHINES if force else Consent.NOTHING
+    """What the flags `--force` and `--discard` agree to."""
+    if discard:
+        return Consent.RESULTS
+    return Consent.MACHINES if force else Consent.NOTHING
 
 
 class Busy(ProvisionError):
@@ -65,26 +71,29 @@ class Rescue:
     """One pass over a stack's nodes, or only over those that are `going`. It closes them to new jobs."""
 
     def __init__(self, inventory: Inventory, accounts: Accounts, going: list[str] | None = None) -> None:
-        self._inventory, self._accounts, self._only = inventory, accounts, going
-        self._runner = Runner(inventory, accounts, patient=False)
-        doors = self._runner.directory.doors
-        self._going = [door for name, door in doors.items() if going is None or name in going]
-        self._closed: list[Door] = []
+        self._inventory = inventory
+        self._accounts = accounts
+        self._only = going
+        self._runner = Runner(inventory, accounts, wait_for_boot=False)
+        agents = self._runner.finder.agents
+        self._going = [agent for name, agent in agents.items() if going is None or name in going]
+        self._closed: list[AgentClient] = []
 
     def run(self, end_jobs: bool) -> Obstacles:
         """Bring home all that can be. Raises Busy if jobs are at work and may not be ended."""
-        obstacles, directory = Obstacles(self._out_of_reach()), self._runner.directory
-        live = [door for door in self._going if not directory.is_gone(door.node.name)]
+        obstacles = Obstacles(self._out_of_reach())
+        finder = self._runner.finder
+        live = [agent for agent in self._going if not finder.is_gone(agent.node.name)]
         if self._only is not None and not live:
             return obstacles
         # A job on a node that goes may have its head on one that stays.
-        peers = [door for group in directory.groups if {*live} & {*group.doors} for door in group.doors]
-        search = directory.search_nodes(peers, first=self._close, with_buckets=self._only is None)
-        obstacles.unseen += [str(search.silent[door.node.name]) for door in live if door.node.name in search.silent]
+        peers = [agent for group in finder.groups if set(live) & set(group.agents) for agent in group.agents]
+        search = finder.search_nodes(peers, first=self._close, with_buckets=self._only is None)
+        obstacles.unseen += [str(search.silent[agent.node.name]) for agent in live if agent.node.name in search.silent]
         obstacles.unseen += search.unreadable
         jobs = [job for job in self._runner.jobs_of(search) if self._is_affected(job)]
-        unended = [job for job in jobs if job.is_active or job.record["state"] == "unknown"]
-        if not end_jobs and (at_work := [job.id for job in unended if not job.record["service"]]):
+        unended = [job for job in jobs if job.is_active or job.record.state is JobState.UNKNOWN]
+        if not end_jobs and (at_work := [job.id for job in unended if not job.record.service]):
             problem = f"The stack {self._inventory.name} has jobs at work on nodes that would go: {', '.join(at_work)}."
             raise Busy(f"{problem} Wait for them, or end them with --force.\n{obstacles}".strip())
         if obstacles and not end_jobs:
@@ -99,24 +108,25 @@ class Rescue:
                 obstacles.unsaved += self._save(job)
         return obstacles
 
-    def _close(self, door: Door) -> None:
+    def _close(self, agent: AgentClient) -> None:
         # An agent of an earlier release cannot be closed, and takes no job from this one.
-        if door in self._going and door.facts.get("launch_protocol") == LAUNCH_PROTOCOL:
-            self._closed.append(door)
-            door.ask("set_closed", closed=True)
+        if agent in self._going and agent.facts.is_current:
+            self._closed.append(agent)
+            agent.ask(SetClosed(True))
 
     def reopen(self) -> None:
         """Let the nodes take jobs again, since they stay after all."""
-        for door, answer in on_each(self._closed, lambda door: door.ask("set_closed", closed=False)).items():
+        for agent, answer in on_each(self._closed, lambda agent: agent.ask(SetClosed(False))).items():
             if isinstance(answer, NodeError):
-                say(f"Node {door.node.name} takes no new job until the next `gpupool up`.")
+                say(f"Node {agent.node.name} takes no new job until the next `gpupool up`.")
 
     def close(self) -> None:
+        """Drop the connections."""
         self._runner.close()
 
-    def _instances(self) -> list[Found]:
+    def _instances(self) -> list[CloudResource]:
         instances = [each for each in self._accounts.find_what_can_be_seen() if each.kind == "instance"]
-        going = {door.node.instance_id for door in self._going}
+        going = {agent.node.instance_id for agent in self._going}
         return [each for each in instances if self._only is None or each.id in going]
 
     def _out_of_reach(self) -> list[str]:
@@ -137,19 +147,19 @@ class Rescue:
         return unseen
 
     def _is_affected(self, job: Job[object]) -> bool:
-        nodes = {job.record["head"], *job.record["nodes"], *job.record.get("kept_on", [])}
-        return self._only is None or bool(nodes & {*self._only})
+        nodes = {job.record.head, *job.record.nodes, *job.record.kept_on}
+        return self._only is None or bool(nodes & set(self._only))
 
     def _needs_saving(self, job: Job[object]) -> bool:
         record = job.record
-        if not record["unfetched"] or job.is_active or record["state"] == "unknown":
+        if not record.unfetched or job.is_active or record.state is JobState.UNKNOWN:
             return False
-        return self._only is None or bool({record["head"], *record.get("kept_on", [])} & {*self._only})
+        return self._only is None or bool({record.head, *record.kept_on} & set(self._only))
 
     def _save(self, job: Job[object]) -> list[str]:
         """Bring one job home. Returns what stood in the way."""
         # Decided now, since a head that falls silent during the copy would look the same.
-        is_beyond_reach = isinstance(job.whereabouts.source, Nowhere)
+        is_beyond_reach = isinstance(job.tracker.source, Nowhere)
         try:
             folder, fetched = job.rescue()
         except GpuPoolError as error:
@@ -166,9 +176,9 @@ class Rescue:
 
         Returns a sentence for each such node.
         """
-        doors = [door for door in self._going if door.pool.on_cloud and door.is_open]
-        answers = on_each(doors, lambda door: door.ask("save"))
-        saved = {door.node.instance_id for door, said in answers.items() if isinstance(said, dict) and said["saved"]}
+        agents = [agent for agent in self._going if agent.pool.on_cloud and agent.is_open]
+        answers = on_each(agents, lambda agent: agent.ask(SaveNow()))
+        saved = {agent.node.instance_id for agent, said in answers.items() if said == YesOrNo(True)}
         billing = [each for each in self._accounts.find_what_can_be_seen() if each.kind in BILLING]
         kept = [each for each in billing if keep_disks and each.kind == "instance" and each.id not in saved]
         remove([each for each in billing if each not in kept])
@@ -180,15 +190,17 @@ class Rescue:
 
     def end_hosts(self) -> list[str]:
         """End the agents on machines that stay on. Their folders stay. Returns what went wrong."""
-        answers = on_each([door for door in self._closed if not door.pool.on_cloud], lambda door: door.ask("end"))
+        answers = on_each(
+            [agent for agent in self._closed if not agent.pool.on_cloud], lambda agent: agent.ask(EndNode())
+        )
         return [str(answer) for answer in answers.values() if isinstance(answer, NodeError)]
 
 
 def _end(job: Job[object]) -> None:
     """Cancel a job. Unlike `Job.cancel`, this does not wait long for a head that falls silent."""
-    if job.is_active and isinstance(job.whereabouts.source, OnNode):
-        job.whereabouts.use(lambda source: source.cancel(job.id))
-        while job.status() in ("queued", "running"):
+    if job.is_active and isinstance(job.tracker.source, OnNode):
+        job.tracker.use(lambda source: source.cancel(job.id))
+        while JobState(job.status()).is_active:
             time.sleep(0.05)
 
 
@@ -209,14 +221,15 @@ def bring_home(inventory: Inventory, accounts: Accounts, consent: Consent, name:
     with contextlib.ExitStack() as passes:
         rescue = passes.enter_context(contextlib.closing(Rescue(inventory, accounts)))
         if consent is Consent.NOTHING:
-            return _all_or_nothing(rescue, inventory.name, end_jobs=False, despite_unseen=False)
+            _all_or_nothing(rescue, inventory.name, end_jobs=False, despite_unseen=False)
+            return
         if not (obstacles := rescue.run(end_jobs=True)):
             return
         say(f"{obstacles}\nEnding the machines all the same.")
         stopped = rescue.end_cloud_nodes(keep_disks=consent is Consent.JOBS)
         if consent is Consent.MACHINES and accounts.has_clouds:
             # The cloud nodes that could not be asked are gone now, and what they saved is in the bucket.
-            rescue = passes.enter_context(contextlib.closing(Rescue(inventory, accounts.afresh())))
+            rescue = passes.enter_context(contextlib.closing(Rescue(inventory, accounts.uncached())))
             if not (obstacles := rescue.run(end_jobs=True)):
                 return
         obstacles.unseen += rescue.end_hosts()
@@ -236,22 +249,22 @@ def bring_home(inventory: Inventory, accounts: Accounts, consent: Consent, name:
 
 def has_been_reopened(inventory: Inventory) -> bool:
     """Whether a node takes jobs again, though a `down` had closed it and begun to destroy the stack."""
-    with contextlib.closing(Runner(inventory, Accounts.of(inventory), patient=False)) as runner:
-        answers = on_each(runner.directory.doors.values(), lambda door: runner.door(door.node.name).facts.get("closed"))
+    with contextlib.closing(Runner(inventory, Accounts.of(inventory), wait_for_boot=False)) as runner:
+        answers = on_each(runner.finder.agents.values(), lambda agent: runner.agent(agent.node.name).facts.closed)
     return any(closed is False for closed in answers.values())
 
 
-def remove_strays(stack_id: str, strays: list[Found]) -> None:
+def remove_strays(stack_id: str, strays: list[CloudResource]) -> None:
     """Remove what a stack's state does not know of. An interrupted destroy drops a bucket that may hold results."""
-    buckets = Remains(stack_id, [each for each in strays if each.kind == "bucket"])
+    buckets = TaggedStack(stack_id, [each for each in strays if each.kind == "bucket"])
     if buckets.found and (holds := buckets.results_at_stake()):
         raise ProvisionError(f"The stack's bucket is no longer in its state, and {holds}. Run `gpupool down` first.")
     remove(strays)
 
 
 def bring_buckets_home(stack_id: str, accounts: Accounts, consent: Consent) -> None:
-    """For a stack whose state has no inventory. Its nodes never came up, or are destroyed, but it may have a bucket."""
-    buckets = Remains(stack_id, [each for each in accounts.find_what_can_be_seen() if each.kind == "bucket"])
+    """Like `bring_home`, for a stack whose nodes never came up or are destroyed, and which may have a bucket."""
+    buckets = TaggedStack(stack_id, [each for each in accounts.find_what_can_be_seen() if each.kind == "bucket"])
     if buckets.found and consent is not Consent.RESULTS and buckets.results_at_stake():
         bring_home(buckets.inventory, accounts, consent, stack_id)
 

@@ -1,66 +1,77 @@
-"""The order in which a group of nodes tries its sites."""
+"""The order in which a group of nodes tries its offers."""
 
 from __future__ import annotations
 
-from gpupool.clouds.contract import Landing, Refusal, Unfit, account_for, group_name, site_key
-from gpupool.placement import Group, PoolPlacement, Site
-from gpupool.terminal import say
+from gpupool.clouds.errors import LaunchFailure, UnusableOffer
+from gpupool.clouds.location import Location, Scope, offer_key
+from gpupool.clouds.names import group_name
+from gpupool.clouds.provider import account_for
+from gpupool.placement import FailoverGroup, Offer, PoolPlacement
+from gpupool.util.terminal import say
 
 
-class Search:
-    """One group's way through its sites: which have refused it, and which comes next."""
+class OfferSearch:
+    """One group's way through its offers: which have refused it, and which comes next."""
 
-    def __init__(self, pool: PoolPlacement, group: Group) -> None:
-        self.pool, self.group = pool, group
+    def __init__(self, pool: PoolPlacement, group: FailoverGroup) -> None:
+        self.pool = pool
+        self.group = group
         self.name = group_name(pool.name, group.region)
         self.label = pool.label_of(group)
         self.account = account_for(pool.spec.cloud, pool.spec.project)
         self.attempts: list[str] = []
+        """A line for each refusal so far."""
         self.crowded = False
-        """A refusal may have been for room that the stack's own ending nodes still held."""
+        """A failure may have been for room that the stack's own ending nodes still held."""
         self.has_waited = False
-        """It has been through all its sites once. Waiting for ending nodes a second time could go on for ever."""
-        self._refused: list[tuple[Landing, Refusal]] = []
+        """It has been through all its offers once. Waiting for ending nodes a second time could go on for ever."""
+        self._refused: list[tuple[Location, LaunchFailure]] = []
 
     @property
-    def places(self) -> list[list[str | None]]:
+    def scopes(self) -> list[Scope]:
         """Wherever the search may leave something."""
         spec = self.pool.spec
-        return [[spec.cloud, spec.project if spec.cloud == "gcp" else site.region] for site in self.group.sites]
+        return [Scope.of(spec.cloud, spec.project, offer.region) for offer in self.group.offers]
 
-    def site_of(self, landing: Landing) -> Site:
-        keyed = [site for site in self.group.sites if site_key(self.pool.spec, site) == landing.key]
-        return (keyed or self.group.sites)[0]
+    def offer_of(self, location: Location) -> Offer:
+        """The offer that a location came from, or the first if the definition no longer has it."""
+        keyed = [offer for offer in self.group.offers if offer_key(self.pool.spec, offer) == location.key]
+        return (keyed or self.group.offers)[0]
 
-    def refuse(self, landing: Landing, refusal: Refusal) -> None:
-        self._refused.append((landing, refusal))
-        self.attempts.append(f"{landing}: {refusal.reason}")
+    def refuse(self, location: Location, failure: LaunchFailure) -> None:
+        """Record that a location refused the group, and tell the user."""
+        self._refused.append((location, failure))
+        self.attempts.append(f"{location}: {failure.reason}")
         say(f"Pool {self.pool.name}: {self.attempts[-1]}")
 
     def start_over(self) -> None:
-        self._refused, self.crowded = [], False
+        """Forget the refusals, so that every offer is tried again."""
+        self._refused = []
+        self.crowded = False
 
-    def _over_quota(self, site: Site) -> bool:
-        """Spot has quotas of its own, and so does each family of machines."""
-        wanted = site.region, site.capacity, site.machine.name
-        for landing, refusal in self._refused:
-            if refusal.kind != "quota":
+    def _over_quota(self, offer: Offer) -> bool:
+        """Whether a quota that refused it covers this offer. Spot has its own, and so does each family of machines."""
+        wanted = offer.region, offer.capacity, offer.machine.name
+        for location, failure in self._refused:
+            if failure.kind != "quota":
                 continue
-            if refusal.everywhere or (refusal.whole_region and landing.region == site.region):
+            if failure.everywhere or (failure.whole_region and location.region == offer.region):
                 return True
-            if (landing.region, landing.capacity, landing.machine_type) == wanted:
+            if (location.region, location.capacity, location.machine_type) == wanted:
                 return True
         return False
 
-    def next_landing(self) -> Landing | None:
-        tried = [str(landing) for landing, _ in self._refused]
-        for site in self.group.sites:
-            if self._over_quota(site):
+    def next_location(self) -> Location | None:
+        """The first location that has not refused the group, and that no used-up quota covers."""
+        tried = [str(location) for location, _ in self._refused]
+        for offer in self.group.offers:
+            if self._over_quota(offer):
                 continue
             try:
-                found = self.account.locate(self.pool.spec, site, len(self.group.nodes))
-            except Unfit as problem:
-                found, self.attempts = [], [*dict.fromkeys([*self.attempts, f"{site}: {problem}"])]
-            if fresh := [landing for landing in found if str(landing) not in tried]:
+                found = self.account.locate(self.pool.spec, offer, len(self.group.nodes))
+            except UnusableOffer as problem:
+                self.attempts = list(dict.fromkeys([*self.attempts, f"{offer}: {problem}"]))
+                continue
+            if fresh := [location for location in found if str(location) not in tried]:
                 return fresh[0]
         return None

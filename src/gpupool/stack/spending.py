@@ -6,20 +6,20 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gpupool.clouds.contract import Found
 from gpupool.clouds.registry import Receipt, registered, remember
-from gpupool.inventory import Inventory
-from gpupool.runner.sources import bucket_errors
+from gpupool.clouds.scan import CloudResource
+from gpupool.protocol.inventory import Inventory
+from gpupool.runner.jobs.sources import bucket_errors
 
 if TYPE_CHECKING:
-    from gpupool.node.bucket import Bucket
+    from gpupool.node.storage.bucket import Bucket
 
 Receipts = dict[str, Receipt]
 """By NODE.START, where the start is in whole seconds since the epoch."""
 
 
-def seen_receipts(inventory: Inventory, found: list[Found]) -> Receipts:
-    """For what the clouds show now, and what this machine saw earlier. It remembers them."""
+def seen_receipts(inventory: Inventory, found: list[CloudResource]) -> Receipts:
+    """The receipts for what the clouds show now, and what this machine saw earlier. It remembers them."""
     entry = registered(inventory.id)
     receipts = dict(entry.receipts) if entry else {}
     for pool in inventory.pools:
@@ -33,12 +33,12 @@ def seen_receipts(inventory: Inventory, found: list[Found]) -> Receipts:
     return receipts
 
 
-def _is_reservation(found: Found, name: str | None) -> bool:
+def _is_reservation(found: CloudResource, name: str | None) -> bool:
     return found.kind == "reservation" and found.id.rpartition("/")[2] == name
 
 
 def stored_receipts(buckets: Iterable[Bucket]) -> Receipts:
-    """Those that the nodes leave in the bucket, every minute and as they end."""
+    """The receipts that the nodes leave in the bucket, every minute and as they end."""
     with bucket_errors():
         stored = {
             name: bucket.read_json(f"receipts/{name}") for bucket in buckets for name in bucket.names("receipts/")
@@ -47,13 +47,14 @@ def stored_receipts(buckets: Iterable[Bucket]) -> Receipts:
 
 
 def spent_by_node(*sources: Receipts) -> dict[str, float | None]:
-    """In USD, or None where the price is unknown. Time that several receipts cover counts once."""
+    """What each node has cost in USD, or None if unknown. Time that several receipts cover counts once."""
     spans = [(*name.rpartition("."), receipt) for source in sources for name, receipt in source.items()]
     spent: dict[str, float | None] = {}
     counted_until: dict[str, float] = {}
     for node, _, start, receipt in sorted(spans, key=lambda span: float(span[2])):
         begin = max(float(start), counted_until.get(node, 0))
-        end = counted_until[node] = max(float(start) + receipt.seconds, begin)
+        end = max(float(start) + receipt.seconds, begin)
+        counted_until[node] = end
         so_far = spent.get(node, 0.0)
         if so_far is None or receipt.usd_per_hour is None:
             spent[node] = None

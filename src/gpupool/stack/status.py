@@ -3,86 +3,168 @@
 from __future__ import annotations
 
 import time
-from typing import Any, cast
+from dataclasses import dataclass
 
-from gpupool.clouds.contract import Found, PartlySeen
+from gpupool.clouds.scan import CloudResource, IncompleteScan
 from gpupool.errors import CouldNotLook, NodeError, ProvisionError
-from gpupool.node.folders import ACTIVE, Record
-from gpupool.node.watchdog import NodeLimits, end_of
-from gpupool.runner import Runner
-from gpupool.runner.door import Door
-from gpupool.runner.faults import Ended
-from gpupool.runner.group import on_each
+from gpupool.protocol.codec import StrEnum
+from gpupool.protocol.failures import FailureKind
+from gpupool.protocol.records import JobRecord
+from gpupool.protocol.rpc import GetLimits
+from gpupool.runner.nodes.client import AgentClient
+from gpupool.runner.nodes.errors import Ended
+from gpupool.runner.nodes.group import on_each
+from gpupool.runner.runner import Runner
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.spending import seen_receipts, spent_by_node, stored_receipts
 
 
-def _ask(runner: Runner, door: Door) -> dict[str, Any]:
-    limits = runner.door(door.node.name).ask("limits")
-    door.greet(afresh=False)
-    end = end_of(cast(NodeLimits, limits))
-    leaving = door.facts["leaving"]
-    return {
-        "state": leaving["kind"] if leaving else "up",
-        "up_seconds": time.time() - limits["started"],
-        "seconds_left": end and max(end - time.time(), 0),
-        "idle_seconds": max(min(limits["idle_for"], time.time() - limits["started"]), 0),
-    }
+class NodeState(StrEnum):
+    """Where a node stands."""
+
+    UP = "up"
+    PREEMPTED = "preempted"
+    ENDED = "ended"
+    UNREACHABLE = "unreachable"
 
 
-def _node(door: Door, answer: dict[str, Any] | NodeError, jobs: list[Record]) -> dict[str, Any]:
-    if isinstance(answer, NodeError):
-        answer = {"state": "ended" if isinstance(answer, Ended) else "unreachable", "problem": str(answer)}
-    samples = [each for job in jobs if (each := job["usage"].get("now", {}).get(door.node.name))]
-    gpus = [gpu for sample in samples for gpu in sample["gpus"]]
-    return {
-        **door.node.model_dump(include={"name", "host", "zone", "capacity", "usd_per_hour"}),
-        **{"pool": door.pool.name, "machine_type": door.pool.machine_type, **answer},
-        "cpu": samples[-1]["cpu"] if samples else None,
-        "gpu_use": sum(gpu["use"] for gpu in gpus) / len(gpus) if gpus else None,
-        "gpu_memory": sum(gpu["memory"] for gpu in gpus) if gpus else None,
-    }
+@dataclass(kw_only=True)
+class NodeStatus:
+    """One row of `gpupool status`. What is not known is None."""
+
+    name: str
+    pool: str
+    machine_type: str | None
+    host: str | None
+    zone: str | None
+    capacity: str | None
+    usd_per_hour: float | None
+    spent_usd: float | None
+    state: NodeState
+    problem: str | None = None
+    up_seconds: float | None = None
+    idle_seconds: float | None = None
+    seconds_left: float | None
+    cpu: float | None
+    gpu_use: float | None
+    gpu_memory: int | None
+
+
+@dataclass(frozen=True)
+class StrayCost:
+    """Something that bills, and is no running node."""
+
+    what: str
+    usd_per_hour: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackStatus:
+    """All that `gpupool status` shows. A total that depends on one of the `problems` is None."""
+
+    stack: str
+    nodes: list[NodeStatus]
+    jobs: list[JobRecord]
+    """Those that are queued or running."""
+    unfetched: list[str]
+    usd_per_hour: float | None
+    spent_usd: float | None
+    seconds_left: float | None
+    billing_without_a_node: list[StrayCost]
+    problems: list[str]
+    """What could not be looked at."""
+
+
+def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
+    """Ask a stack's nodes and clouds how it is."""
+    runner.stop_waiting_for_boots()
+    answers = on_each(runner.finder.agents.values(), lambda agent: _ask(runner, agent))
+    search = runner.finder.search_nodes(agent for agent, answer in answers.items() if isinstance(answer, NodeStatus))
+    records = sorted((each.record for each in search.found.values()), key=lambda record: record.submitted)
+    jobs = [record for record in records if record.state.is_active]
+    nodes = [_silent(agent, answer) if isinstance(answer, NodeError) else answer for agent, answer in answers.items()]
+    problems = [node.problem for node in nodes if node.problem and node.state is NodeState.UNREACHABLE]
+    problems += search.problems
+
+    found: list[CloudResource] = []
+    stored = {}
+    saw_all_costs = True
+    try:
+        found = accounts.find()
+        stored = stored_receipts(runner.finder.buckets)
+    except (CouldNotLook, ProvisionError) as error:
+        if isinstance(error, IncompleteScan):
+            found = error.found
+        saw_all_costs = False
+        problems.append(str(error))
+    spent = spent_by_node(seen_receipts(runner.inventory, found), stored)
+    for node in nodes:
+        _add_usage(node, jobs)
+        node.spent_usd = spent.setdefault(node.name, 0 if node.usd_per_hour == 0 else None)
+
+    times_left = [node.seconds_left for node in nodes if node.state is NodeState.UP and node.seconds_left is not None]
+    return StackStatus(
+        stack=runner.inventory.name,
+        nodes=nodes,
+        jobs=jobs,
+        unfetched=sorted(record.id for record in records if record.unfetched and not record.state.is_active),
+        usd_per_hour=_total([each.usd_per_hour for each in found]) if saw_all_costs else None,
+        spent_usd=_total(list(spent.values())) if saw_all_costs else None,
+        seconds_left=min(times_left, default=None),
+        billing_without_a_node=[StrayCost(str(each), each.usd_per_hour) for each in found if _is_stray(each)],
+        problems=list(dict.fromkeys(problems)),
+    )
+
+
+def _described(agent: AgentClient, state: NodeState) -> NodeStatus:
+    node = agent.node
+    return NodeStatus(
+        name=node.name,
+        pool=agent.pool.name,
+        machine_type=agent.pool.machine_type,
+        host=node.host,
+        zone=node.zone,
+        capacity=node.capacity,
+        usd_per_hour=node.usd_per_hour,
+        spent_usd=None,
+        state=state,
+        seconds_left=None,
+        cpu=None,
+        gpu_use=None,
+        gpu_memory=None,
+    )
+
+
+def _ask(runner: Runner, agent: AgentClient) -> NodeStatus:
+    limits = runner.agent(agent.node.name).ask(GetLimits())
+    status = _described(agent, NodeState.UP)
+    if leaving := agent.greet().leaving:
+        status.state = NodeState.ENDED if leaving.kind is FailureKind.ENDED else NodeState.PREEMPTED
+    status.up_seconds = time.time() - limits.started
+    status.idle_seconds = max(min(limits.idle_for, status.up_seconds), 0)
+    if limits.end:
+        status.seconds_left = max(limits.end - time.time(), 0)
+    return status
+
+
+def _silent(agent: AgentClient, error: NodeError) -> NodeStatus:
+    status = _described(agent, NodeState.ENDED if isinstance(error, Ended) else NodeState.UNREACHABLE)
+    status.problem = str(error)
+    return status
+
+
+def _add_usage(node: NodeStatus, jobs: list[JobRecord]) -> None:
+    samples = [job.usage.now[node.name] for job in jobs if node.name in job.usage.now]
+    if samples:
+        node.cpu = samples[-1].cpu
+    if gpus := [gpu for sample in samples for gpu in sample.gpus]:
+        node.gpu_use = sum(gpu.use for gpu in gpus) / len(gpus)
+        node.gpu_memory = sum(gpu.memory for gpu in gpus)
+
+
+def _is_stray(resource: CloudResource) -> bool:
+    return not resource.started if resource.kind == "instance" else resource.usd_per_hour != 0
 
 
 def _total(amounts: list[float | None]) -> float | None:
     return None if None in amounts else sum(filter(None, amounts))
-
-
-def stack_status(runner: Runner, accounts: Accounts) -> dict[str, Any]:
-    """`problems` names what could not be looked at. A total that depends on it is None."""
-    runner.stop_waiting_for_boots()
-    answers = on_each(runner.directory.doors.values(), lambda door: _ask(runner, door))
-    search = runner.directory.search_nodes(door for door, answer in answers.items() if isinstance(answer, dict))
-    records = [each.record for each in search.found.values()]
-    jobs = sorted((each for each in records if each["state"] in ACTIVE), key=lambda each: each["submitted"])
-    nodes = [_node(door, answer, jobs) for door, answer in answers.items()]
-    problems = [*(node["problem"] for node in nodes if node["state"] == "unreachable"), *search.problems]
-    found: list[Found] = []
-    stored, is_whole = {}, True
-    try:
-        found = accounts.find()
-        stored = stored_receipts(runner.directory.buckets)
-    except (CouldNotLook, ProvisionError) as error:
-        found, is_whole = error.found if isinstance(error, PartlySeen) else found, False
-        problems.append(str(error))
-    spent = spent_by_node(seen_receipts(runner.inventory, found), stored)
-    for node in nodes:
-        node["spent_usd"] = spent.get(node["name"], 0 if node["usd_per_hour"] == 0 else None)
-    times_left = [node["seconds_left"] for node in nodes if node["state"] == "up" and node["seconds_left"] is not None]
-    return {
-        "stack": runner.inventory.name,
-        "nodes": nodes,
-        "jobs": jobs,
-        "unfetched": sorted(each["id"] for each in records if each["unfetched"] and each["state"] not in ACTIVE),
-        "usd_per_hour": _total([each.usd_per_hour for each in found]) if is_whole else None,
-        "spent_usd": _total([*spent.values(), *(None for node in nodes if node["spent_usd"] is None)])
-        if is_whole
-        else None,
-        "seconds_left": min(times_left, default=None),
-        "billing_without_a_node": [
-            {"what": str(each), "usd_per_hour": each.usd_per_hour}
-            for each in found
-            if (each.kind == "instance" and not each.started) or (each.kind != "instance" and each.usd_per_hour != 0)
-        ],
-        "problems": [*dict.fromkeys(problems)],
-    }

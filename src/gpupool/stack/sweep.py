@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import logging
+
 from gpupool.clouds.registry import unregister
 from gpupool.errors import CouldNotLook
-from gpupool.home import home
 from gpupool.stack.accounts import remove
+from gpupool.stack.engine.project import TEMPORARY, folder_served_by
 from gpupool.stack.known import find_state
-from gpupool.stack.project import TEMPORARY, folder_served_by
-from gpupool.stack.remains import Remains
-from gpupool.terminal import say
+from gpupool.stack.tagged import TaggedStack
+from gpupool.util.home import home
+from gpupool.util.terminal import say
+
+log = logging.getLogger(__name__)
 
 
-def why_spared(stack: Remains, named: bool) -> str | None:
-    """None if it is left over. Naming its id takes a stack as one's own, as after a move to another machine."""
+def why_spared(stack: TaggedStack, named: bool) -> str | None:
+    """Why a stack must stay, or None if it is left over.
+
+    `named` says that the user gave its id, which takes it as their own, as after a move to another machine.
+    """
     if not (stack.is_ours or named):
         return "someone else's, or made on another machine"
     try:
@@ -21,6 +28,7 @@ def why_spared(stack: Remains, named: bool) -> str | None:
     except CouldNotLook as error:
         if not named:
             return f"perhaps live. {error}"
+        log.info("Judging %s without its state: %s", stack.id, error)
         held = None
     if held and (stack.running or not held.engine.stack.startswith(TEMPORARY)):
         folder = folder_served_by(held.engine.project.folder)
@@ -32,7 +40,7 @@ def why_spared(stack: Remains, named: bool) -> str | None:
     return None
 
 
-def _work_or_results(stack: Remains) -> str | None:
+def _work_or_results(stack: TaggedStack) -> str | None:
     """What the stack itself shows to be at stake, whatever this machine knows of it."""
     if any(each.kind == "instance" and not each.started for each in stack.found):
         return "it has a stopped node, whose disk may hold results"
@@ -41,7 +49,7 @@ def _work_or_results(stack: Remains) -> str | None:
     return stack.results_at_stake()
 
 
-def remove_left_over(stacks: list[Remains], named: bool, whole: bool) -> None:
+def remove_left_over(stacks: list[TaggedStack], named: bool, whole: bool) -> None:
     """Remove those that are still left over, since the user may have taken long to agree.
 
     `whole` says that all regions were searched, so that nothing else can be left of them.

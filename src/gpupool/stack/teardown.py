@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
+import logging
 import time
 
-from gpupool.clouds.contract import BILLING, Found, PartlySeen
 from gpupool.clouds.registry import unregister
 from gpupool.clouds.retirement import STAYS_ON
+from gpupool.clouds.scan import BILLING, CloudResource, IncompleteScan
 from gpupool.errors import CouldNotLook, ProvisionError
 from gpupool.stack import attachment, known, recovery
 from gpupool.stack.accounts import Accounts, remove
-from gpupool.stack.project import TEMPORARY
-from gpupool.stack.remains import Remains
+from gpupool.stack.engine.project import TEMPORARY
+from gpupool.stack.engine.state import State
+from gpupool.stack.journal import UpdateJournal
 from gpupool.stack.rescue import Consent, bring_buckets_home, bring_home, has_been_reopened
-from gpupool.stack.state import State
-from gpupool.terminal import say, step
+from gpupool.stack.tagged import TaggedStack
+from gpupool.util.terminal import say, step
+
+log = logging.getLogger(__name__)
 
 # A cloud can go on listing what it has just deleted for this long.
 SETTLE_SECONDS = 20
 
 
-def down(note: recovery.Note, state: State | None, consent: Consent, name: str) -> None:
+def down(journal: UpdateJournal, state: State | None, consent: Consent, name: str) -> None:
     """Bring a stack's results home, and then destroy it. `name` is what the user calls it in a command."""
-    engine = note.engine
+    engine = journal.engine
     attachment.forget(engine)
     # A `down` that was cut short had closed the nodes, and brought everything home, before it began to destroy.
-    if inventory := state and state.inventory:
-        if not note.was_destroying(inventory.id) or has_been_reopened(inventory):
+    inventory = state.inventory if state else None
+    if inventory:
+        if not journal.was_destroying(inventory.id) or has_been_reopened(inventory):
             bring_home(inventory, Accounts.of(inventory), consent, name)
-    elif (accounts := note.accounts(state)) and not note.was_destroying(accounts.id):
-        bring_buckets_home(accounts.id, accounts, consent)
+    else:
+        accounts = journal.accounts(state)
+        if accounts and not journal.was_destroying(accounts.id):
+            bring_buckets_home(accounts.id, accounts, consent)
     engine.lets_hosts_go = consent is Consent.RESULTS
-    hosts_left = destroy(note, state)
+    hosts_left = destroy(journal, state)
     if state and engine.stack.startswith(TEMPORARY):
-        engine.call("stack", "rm", "--yes")
+        engine.remove()
     if hosts_left:
         raise CouldNotLook(
             f"The stack {engine.stack} is removed, but the hosts named above could not be reached, and may still run "
@@ -41,44 +48,46 @@ def down(note: recovery.Note, state: State | None, consent: Consent, name: str) 
         )
 
 
-def down_remains(remains: Remains, consent: Consent) -> None:
-    """Like `down`, for what the clouds hold of a stack that has no state."""
-    accounts = remains.accounts
+def down_tagged(tagged: TaggedStack, consent: Consent) -> None:
+    """Do what `down` does, for what the clouds hold of a stack that has no state."""
+    accounts = tagged.accounts
     if accounts.has_clouds:
-        bring_home(remains.inventory, accounts, consent, remains.id)
-        _raise_unless_gone(remains.name, remains.id, _clear(accounts))
-    unregister(remains.id)
+        bring_home(tagged.inventory, accounts, consent, tagged.id)
+        _raise_unless_gone(tagged.name, tagged.id, _clear(accounts))
+    unregister(tagged.id)
 
 
 def down_by_id(stack_id: str, consent: Consent) -> None:
     """Take a stack down from any folder, through its state if that can be found."""
     try:
         held = known.find_state(stack_id)
-    except CouldNotLook:
+    except CouldNotLook as error:
         if consent < Consent.MACHINES:
             raise
         if consent < Consent.RESULTS:
-            end_machines(known.find_remains(stack_id))
+            end_machines(known.find_tagged(stack_id))
             raise
+        log.info("Removing %s by its tags alone: %s", stack_id, error)
         held = None
     if not held:
-        return down_remains(known.find_remains(stack_id), consent)
-    with recovery.exclusive(held.engine) as note:
-        down(note, held.engine.state(secrets=True), consent, stack_id)
+        down_tagged(known.find_tagged(stack_id), consent)
+        return
+    with recovery.exclusive(held.engine) as journal:
+        down(journal, held.engine.state(secrets=True), consent, stack_id)
 
 
-def end_machines(remains: Remains) -> None:
+def end_machines(tagged: TaggedStack) -> None:
     """End what bills by its tags, and leave the rest."""
-    if billing := [each for each in remains.found if each.kind in BILLING]:
+    if billing := [each for each in tagged.found if each.kind in BILLING]:
         remove(billing)
         say(f"Ended by their tags: {', '.join(map(str, billing))}.")
 
 
-def _look(accounts: Accounts) -> tuple[list[Found], list[str]]:
+def _look(accounts: Accounts) -> tuple[list[CloudResource], list[str]]:
     """What the clouds hold of a stack, and why that may not be all."""
     try:
         return accounts.find(), []
-    except PartlySeen as partly:
+    except IncompleteScan as partly:
         return partly.found, [str(partly)]
     except ProvisionError as error:
         return [], [str(error)]
@@ -89,19 +98,20 @@ def _clear(accounts: Accounts) -> list[str]:
     found, problems = _look(accounts)
     if not found:
         return problems
+    failures = []
     try:
         remove(found)
-        deadline = time.monotonic() + SETTLE_SECONDS
-        failures = []
     except ProvisionError as error:
-        deadline, failures = 0, [str(error)]
+        failures.append(str(error))
+    deadline = time.monotonic() + (0 if failures else SETTLE_SECONDS)
     while True:
         left, problems = _look(accounts)
         if not left or time.monotonic() >= deadline:
             break
         time.sleep(1)
-    still_there = ["Still there, and perhaps billing:" + "".join(f"\n  {each}" for each in left)] if left else []
-    return [*failures, *problems, *still_there]
+    if left:
+        problems.append("Still there, and perhaps billing:" + "".join(f"\n  {each}" for each in left))
+    return [*failures, *problems]
 
 
 def _raise_unless_gone(stack: str, name: str, problems: list[str]) -> None:
@@ -111,17 +121,19 @@ def _raise_unless_gone(stack: str, name: str, problems: list[str]) -> None:
         )
 
 
-def destroy(note: recovery.Note, state: State | None) -> bool:
+def destroy(journal: UpdateJournal, state: State | None) -> bool:
     """Delete a stack, whatever it holds. Returns whether hosts that could not be reached were let go."""
-    engine, accounts = note.engine, note.accounts(state)
-    note.write(destroying=True)
+    engine = journal.engine
+    accounts = journal.accounts(state)
+    log.info("Destroying %s", engine.stack)
+    journal.record_destroying()
     hosts_left = False
 
     def run_engine(state: State) -> list[str]:
         nonlocal hosts_left
         try:
             with step(f"Destroying {engine.stack}"):
-                outcome = recovery.update(note, state, "destroy")
+                outcome = recovery.update(journal, state, engine.destroy)
         except recovery.CannotRefresh as error:
             return [str(error)]
         hosts_left = hosts_left or any(STAYS_ON in remark for remark in outcome.remarks)
@@ -142,7 +154,7 @@ def destroy(note: recovery.Note, state: State | None) -> bool:
         if engine_problems and not cloud_problems:
             engine_problems = run_engine(State({}))
     _raise_unless_gone(engine.stack, engine.stack, [*engine_problems, *cloud_problems])
-    if stack_id := note.fields.get("id"):
-        unregister(stack_id)
-    note.clear()
+    if journal.entry.id:
+        unregister(journal.entry.id)
+    journal.clear()
     return hosts_left

@@ -11,25 +11,29 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from gpupool import catalog, forks
 from gpupool.catalog.gpus import is_kind
+from gpupool.catalog.kinds import CLOUDS, kind_of
 from gpupool.compute import choose_cloud
 from gpupool.errors import SpecError
-from gpupool.options import Options
 from gpupool.placement import place
-from gpupool.runner import Runner, recipes
+from gpupool.protocol.request import JobKind
+from gpupool.runner.options import Options
+from gpupool.runner.packing import recipes
+from gpupool.runner.runner import Runner
 from gpupool.spec import ClusterSpec, PoolSpec
-from gpupool.spec.cluster import CLOUDS
-from gpupool.stack.project import TEMPORARY
+from gpupool.spec.arguments import PoolArguments
+from gpupool.stack.engine.project import TEMPORARY
 from gpupool.stack.stack import Stack
-from gpupool.terminal import say
-from gpupool.units import show_duration
+from gpupool.util import forks
+from gpupool.util.terminal import say
+from gpupool.util.units import show_duration
 
 _stacks: dict[str, tuple[Stack, Runner]] = {}
 _lock = forks.Lock()
 
 
 def temporary_name() -> str:
+    """A new name for a temporary stack."""
     return f"{TEMPORARY}{secrets.token_hex(4)}"
 
 
@@ -45,27 +49,31 @@ def start(stack: Stack) -> Runner:
 
 def _nodes_on_a_cloud(gpu_type: str | None, gpus: int) -> int:
     """How few machines of the catalog would hold the GPUs, so that a rehearsal has their shape."""
-    machines = [machine for cloud in CLOUDS for machine in catalog.machines(cloud)]
+    machines = [machine for cloud in CLOUDS.values() for machine in cloud.machines()]
     sizes = [machine.gpus for machine in machines if gpu_type and is_kind(machine.gpu, gpu_type)]
     return math.ceil(gpus / max(sizes, default=gpus))
 
 
-def _pool_for(kind: str, options: Options) -> PoolSpec:
+def _pool_for(kind: JobKind, options: Options) -> PoolSpec:
     image = recipes.image_of(options)
     if options.compute:
         return PoolSpec(**{**options.compute.to_pool().to_data(), "image": image})
     cloud = choose_cloud(options.cloud, options.vm_type)
     gpus = options.gpus if options.gpus is not None or options.vm_type else 1
-    shape = {"cloud": cloud, "gpu": options.gpu_type, "image": image}
-    if cloud == "local":
-        nodes = options.nodes or (1 if kind == "function" else _nodes_on_a_cloud(options.gpu_type, gpus or 1))
-        return PoolSpec(**shape, nodes=nodes, gpus_per_node=math.ceil((1 if gpus is None else gpus) / nodes))
+    shape: PoolArguments = {"cloud": cloud, "gpu": options.gpu_type, "image": image}
+    if kind_of(cloud).is_local:
+        nodes = options.nodes or (1 if kind is JobKind.FUNCTION else _nodes_on_a_cloud(options.gpu_type, gpus or 1))
+        shape |= {"nodes": nodes, "gpus_per_node": math.ceil((1 if gpus is None else gpus) / nodes)}
+        return PoolSpec(**shape)
     shape |= {"machine_type": options.vm_type, "regions": options.region}
     # As few nodes as hold the GPUs.
-    counts = [1] if kind == "function" else [options.nodes] if options.nodes else range(1, (gpus or 1) + 1)
+    counts = [options.nodes] if options.nodes else list(range(1, (gpus or 1) + 1))
+    if kind is JobKind.FUNCTION:
+        counts = [1]
     failures = []
     for nodes in counts:
-        pool = PoolSpec(**shape, nodes=nodes, gpus_per_node=gpus and min(math.ceil(gpus / nodes), 64))
+        shape |= {"nodes": nodes, "gpus_per_node": gpus and min(math.ceil(gpus / nodes), 64)}
+        pool = PoolSpec(**shape)
         try:
             place(ClusterSpec(pools={"main": pool}))
             return pool
@@ -74,8 +82,8 @@ def _pool_for(kind: str, options: Options) -> PoolSpec:
     raise failures[-1]
 
 
-def temporary_runner(kind: str, options: Options, is_function: bool) -> Runner:
-    """Calls that ask for the same machines share them."""
+def temporary_runner(kind: JobKind, options: Options, is_function: bool) -> Runner:
+    """A runner on a temporary stack that fits a call. Calls that ask for the same machines share them."""
     pool = _pool_for(kind, options)
     if is_function:
         recipes.check_python(pool.image)
@@ -93,17 +101,24 @@ def temporary_runner(kind: str, options: Options, is_function: bool) -> Runner:
 
 
 def remove_at_exit(stack: Stack, force: bool) -> Callable[[], None]:
-    """By another process, since an interpreter that is shutting down can start no threads."""
-    pid, folder = os.getpid(), stack.reference.start
+    """Have a stack removed when this process ends, and return the `atexit` hook.
+
+    Another process does it, since an interpreter that is shutting down can start no threads.
+    """
+    pid = os.getpid()
+    folder = stack.reference.start
 
     @atexit.register
     def remove() -> None:
-        command = [sys.executable, "-m", "gpupool", "down", stack.name, "--yes", *["--force"] * force]
+        if os.getpid() != pid:
+            return  # a forked child
+        command = [sys.executable, "-m", "gpupool", "down", stack.name, "--yes"]
+        if force:
+            command.append("--force")
         # The name is exact. With GPUPOOL_CLOUD=local it would be taken for that of the stack's rehearsal.
         env = {name: value for name, value in os.environ.items() if name != "GPUPOOL_CLOUD"}
-        if os.getpid() == pid and subprocess.call(
-            command, cwd=folder if folder.is_dir() else "/", env=env, stdout=subprocess.DEVNULL
-        ):
+        cwd = folder if folder.is_dir() else "/"
+        if subprocess.call(command, cwd=cwd, env=env, stdout=subprocess.DEVNULL):
             say(f"The stack {stack.name} stays until its nodes are idle. See `gpupool jobs {stack.name}`.")
 
     return remove

@@ -5,23 +5,26 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import pulumi
 import pulumi_aws as aws
 
-from gpupool.clouds.aws.account import Account
-from gpupool.clouds.aws.backstop import Backstop
-from gpupool.clouds.aws.network import Region
-from gpupool.clouds.context import Context, Placed
-from gpupool.units import NEVER
+from gpupool.clouds.aws.account import AwsAccount
+from gpupool.clouds.aws.backstop import BackstopSchedules
+from gpupool.clouds.aws.network import AwsRegion
+from gpupool.clouds.context import ClusterContext, LocatedGroup
+from gpupool.util.units import NEVER
 
 FETCHED_TAG = "gpupool-fetched"
 
 
-def declare_bucket(context: Context, region: Region) -> dict[str, Any]:
-    """`pulumi destroy` leaves it, and only what was fetched expires. New buckets are private and encrypted."""
-    name, expiry = f"gpupool-{context.id}", context.placement.spec.storage_expiry
+def declare_bucket(context: ClusterContext, region: AwsRegion) -> dict[str, str]:
+    """Declare the stack's bucket, and return its inventory fields. New buckets are private and encrypted.
+
+    `pulumi destroy` leaves it, and only what was fetched expires.
+    """
+    name = f"gpupool-{context.id}"
+    expiry = context.placement.spec.storage_expiry
     # S3 allows no tag filter on a rule that aborts uploads.
     rules: list[dict[str, object]] = [{"id": "abort", "enabled": True, "abort_incomplete_multipart_upload_days": 1}]
     if expiry != NEVER:
@@ -38,12 +41,13 @@ def declare_bucket(context: Context, region: Region) -> dict[str, Any]:
     return {"url": f"s3://{name}/", "region": region.name}
 
 
-def named_bucket(context: Context, account: Account) -> dict[str, Any]:
+def named_bucket(context: ClusterContext, account: AwsAccount) -> dict[str, str]:
+    """The inventory fields of the stack's folder in a bucket of the user's own."""
     url = context.placement.spec.storage
     return {"url": f"{url.rstrip('/')}/{context.id}/", "region": account.bucket_region(url.split("/")[2])}
 
 
-def _statements(url: str) -> list[dict[str, Any]]:
+def _statements(url: str) -> list[dict[str, object]]:
     bucket, _, folder = url.removeprefix("s3://").strip("/").partition("/")
     objects = f"{folder}/*" if folder else "*"
     actions = ["s3:GetObject", "s3:PutObject", "s3:PutObjectTagging", "s3:DeleteObject", "s3:AbortMultipartUpload"]
@@ -55,7 +59,7 @@ def _statements(url: str) -> list[dict[str, Any]]:
 
 
 @dataclass
-class Profile:
+class NodeProfile:
     """What a group's instances run under."""
 
     name: pulumi.Input[str]
@@ -63,16 +67,24 @@ class Profile:
 
 
 def instance_profile(
-    context: Context, placed: Placed, region: Region, storage: dict[str, Any] | None, backstop: Backstop
-) -> Profile:
-    if placed.spec.instance_profile:
-        return Profile(placed.spec.instance_profile, [])
-    urls = [*([storage["url"]] if storage else []), *placed.spec.buckets]
-    name, tags = f"gpupool-{context.id}-{placed.label}", context.tags(placed)
+    context: ClusterContext,
+    located: LocatedGroup,
+    region: AwsRegion,
+    storage: dict[str, str] | None,
+    backstop: BackstopSchedules,
+) -> NodeProfile:
+    """Declare a group's role and its policies, unless the pool names a profile."""
+    if located.spec.instance_profile:
+        return NodeProfile(located.spec.instance_profile, [])
+    urls = list(located.spec.buckets)
+    if storage:
+        urls.insert(0, storage["url"])
+    name = f"gpupool-{context.id}-{located.label}"
+    tags = context.tags(located)
     trust = {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}
     options = region.options()
     role = aws.iam.Role(
-        context.name_of("role", placed),
+        context.name_of("role", located),
         name=name,
         path="/gpupool/",
         assume_role_policy=json.dumps({"Version": "2012-10-17", "Statement": [trust]}),
@@ -83,7 +95,7 @@ def instance_profile(
     lease = backstop.node_policy()
     policies = [
         aws.iam.RolePolicy(
-            context.name_of("lease-policy", placed), name="lease", role=role.name, policy=lease, opts=options
+            context.name_of("lease-policy", located), name="lease", role=role.name, policy=lease, opts=options
         )
     ]
     if urls:
@@ -92,16 +104,16 @@ def instance_profile(
         )
         policies.append(
             aws.iam.RolePolicy(
-                context.name_of("policy", placed), name="buckets", role=role.name, policy=buckets, opts=options
+                context.name_of("policy", located), name="buckets", role=role.name, policy=buckets, opts=options
             )
         )
     # Recovery tells things apart by id, and these two have their names as ids.
     profile = aws.iam.InstanceProfile(
-        context.name_of("profile", placed),
+        context.name_of("profile", located),
         name=f"{name}.profile",
         path="/gpupool/",
         role=role.name,
         tags=tags,
         opts=options,
     )
-    return Profile(profile.name, policies)
+    return NodeProfile(profile.name, policies)

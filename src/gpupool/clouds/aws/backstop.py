@@ -8,11 +8,11 @@ import time
 import pulumi
 import pulumi_aws as aws
 
-from gpupool.clouds.aws.instances import Instance
-from gpupool.clouds.aws.network import Region
+from gpupool.clouds.aws.instances import Ec2Instance
+from gpupool.clouds.aws.network import AwsRegion
 from gpupool.clouds.aws.schedules import backstop_role_name, schedule_name, schedule_prefix
-from gpupool.clouds.context import Context, Placed
-from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG
+from gpupool.clouds.context import ClusterContext, LocatedGroup
+from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.node.watchdog import LEASE_SECONDS, SCHEDULE_TIME
 from gpupool.placement.ceiling import OVERHEAD_SECONDS
 
@@ -26,10 +26,10 @@ def _allow(*statements: dict[str, object]) -> str:
     return json.dumps({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in statements]})
 
 
-class Backstop:
+class BackstopSchedules:
     """Declares the role that a stack's schedules run under, and a schedule for each node."""
 
-    def __init__(self, context: Context, home: Region, instances: list[Instance]) -> None:
+    def __init__(self, context: ClusterContext, home: AwsRegion, instances: list[Ec2Instance]) -> None:
         self.context = context
         self._from_earlier_release = {each.id for each in instances if LEASE_TAG not in each.tags}
         self._of_this_stack = {"StringEquals": {f"aws:ResourceTag/{ID_TAG}": context.id}}
@@ -55,7 +55,7 @@ class Backstop:
         )
 
     def node_policy(self) -> pulumi.Output[str]:
-        """Lets a node renew its lease, and stop itself when its disk has results that are not saved."""
+        """The policy that lets a node renew its lease, and stop itself when its disk has unsaved results."""
         schedules = f"arn:aws:scheduler:*:*:schedule/default/{schedule_prefix(self.context.id)}*"
         one_tag = {**self._of_this_stack, "ForAllValues:StringEquals": {"aws:TagKeys": [UNSAVED_TAG]}}
         return self.role.arn.apply(
@@ -67,18 +67,22 @@ class Backstop:
             )
         )
 
-    def first_seconds(self, placed: Placed) -> float:
+    def first_seconds(self, located: LocatedGroup) -> float:
         """How long a new node's first lease lasts. Under a profile of the user's own it may be the only one."""
         placement = self.context.placement
-        if placed.spec.instance_profile:
+        if located.spec.instance_profile:
             return placement.backstop
         return min(LEASE_SECONDS, placement.lifetime + OVERHEAD_SECONDS)
 
-    def schedule(self, name: str, placed: Placed, region: Region, instance_id: pulumi.Output[str]) -> pulumi.Resource:
+    def schedule(
+        self, name: str, located: LocatedGroup, region: AwsRegion, instance_id: pulumi.Output[str]
+    ) -> pulumi.Resource:
+        """Declare the schedule that terminates one instance when its lease runs out."""
+
         def first_expiry(instance: str) -> str:
             # Its watchdog knows nothing of leases, and the update that installs a new one may not reach it.
             earlier = instance in self._from_earlier_release
-            seconds = self.context.placement.backstop if earlier else self.first_seconds(placed)
+            seconds = self.context.placement.backstop if earlier else self.first_seconds(located)
             return time.strftime(SCHEDULE_TIME, time.gmtime(time.time() + seconds))
 
         return aws.scheduler.Schedule(

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from gpupool.clouds.aws.session import Described, Session, tags_of
-from gpupool.clouds.contract import ID_TAG, Found, list_price
+from gpupool.clouds.aws.session import AwsSession, Described, tags_of
+from gpupool.clouds.scan import CloudResource, list_price
+from gpupool.clouds.tags import ID_TAG
 
-State = Literal["running", "stopped", "ending"]
-_STATES: dict[str, State] = {
+InstanceState = Literal["running", "stopped", "ending"]
+_STATES: dict[str, InstanceState] = {
     "pending": "running",
     "running": "running",
     "stopping": "stopped",
@@ -19,11 +20,11 @@ _STATES: dict[str, State] = {
 
 
 @dataclass(frozen=True)
-class Instance:
-    """One that is not gone yet."""
+class Ec2Instance:
+    """An instance that is not terminated yet."""
 
     id: str
-    state: State
+    state: InstanceState
     machine_type: str
     region: str
     zone: str
@@ -32,12 +33,12 @@ class Instance:
     placement_group: str | None
     reservation: str | None
 
-    def found(self) -> Found:
-        """Only a running instance has a start and a price."""
+    def found(self) -> CloudResource:
+        """The instance as a scan lists it. Only a running one has a start and a price."""
         running = self.state == "running"
         price = list_price("aws", self.machine_type) if running else 0.0
         started = self.launched if running else None
-        return Found("aws", "instance", self.id, self.region, self.tags, price, started, zone=self.zone)
+        return CloudResource("aws", "instance", self.id, self.region, self.tags, price, started, zone=self.zone)
 
 
 def tagged(stack_id: str | None) -> list[Described]:
@@ -45,9 +46,10 @@ def tagged(stack_id: str | None) -> list[Described]:
     return [{"Name": f"tag:{ID_TAG}", "Values": [stack_id]} if stack_id else {"Name": "tag-key", "Values": [ID_TAG]}]
 
 
-def instances_of(session: Session, region: str, stack_id: str | None) -> list[Instance]:
+def instances_of(session: AwsSession, region: str, stack_id: str | None) -> list[Ec2Instance]:
+    """The instances that one stack, or any, has in a region."""
     return [
-        Instance(
+        Ec2Instance(
             id=each["InstanceId"],
             state=_STATES[each["State"]["Name"]],
             machine_type=each["InstanceType"],

@@ -10,7 +10,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from gpupool.clouds.context import Context, Placed
+from gpupool.clouds.context import ClusterContext, LocatedGroup
 
 # The provider retries a zone that is out of stock for most of an hour. This lets failover move on.
 # It also cuts short the retries of a throttled request, so launches are paced and failover runs the update again.
@@ -20,33 +20,39 @@ LAUNCH_BURST = 3
 LAUNCHES_PER_SECOND = 1.5
 
 
-class Region:
-    def __init__(self, context: Context, name: str) -> None:
-        self.context, self.name = context, name
+class AwsRegion:
+    """What a stack has once in a region: its Pulumi provider, its network, and the pace of its launches."""
+
+    def __init__(self, context: ClusterContext, name: str) -> None:
+        self.context = context
+        self.name = name
         self.provider = aws.Provider(
             context.name_of(f"aws.{name}"),
             region=name,
             max_retries=MAX_RETRIES,
-            opts=pulumi.ResourceOptions(parent=context.parent, depends_on=context.memories),
+            opts=pulumi.ResourceOptions(parent=context.parent, depends_on=context.prerequisites),
         )
-        self._subnets: dict[str, Any] = {}
-        self._launches, self._counted_at = float(LAUNCH_BURST), time.monotonic()
+        self._subnets: dict[str, aws.ec2.Subnet] = {}
+        self._launches = float(LAUNCH_BURST)
+        self._counted_at = time.monotonic()
 
     def options(self, **more: Any) -> pulumi.ResourceOptions:
+        """The options of a resource in this region."""
         return pulumi.ResourceOptions(parent=self.context.parent, provider=self.provider, **more)
 
     async def take_turn(self) -> None:
         """Wait until EC2 will take one more launch. This mirrors its token bucket."""
         now = time.monotonic()
         refilled = self._launches + (now - self._counted_at) * LAUNCHES_PER_SECOND
-        self._launches, self._counted_at = min(refilled, LAUNCH_BURST) - 1, now
+        self._launches = min(refilled, LAUNCH_BURST) - 1
+        self._counted_at = now
         await asyncio.sleep(max(-self._launches, 0) / LAUNCHES_PER_SECOND)
 
     def _name(self, role: str) -> str:
         return self.context.name_of(f"aws.{self.name}.{role}")
 
     @functools.cached_property
-    def _network(self) -> tuple[Any, Any]:
+    def _network(self) -> tuple[aws.ec2.Vpc, aws.ec2.DefaultRouteTable]:
         tags = self.context.tags()
         vpc = aws.ec2.Vpc(
             self._name("vpc"), cidr_block="10.77.0.0/16", enable_dns_hostnames=True, tags=tags, opts=self.options()
@@ -63,6 +69,7 @@ class Region:
         return vpc, routes
 
     def subnet(self, zone: str) -> pulumi.Output[str]:
+        """The id of the stack's subnet in a zone. The first call declares it."""
         if zone not in self._subnets:
             vpc, routes = self._network
             self._subnets[zone] = aws.ec2.Subnet(
@@ -75,30 +82,33 @@ class Region:
             )
         return self._subnets[zone].id
 
-    def firewall(self, name: str, placed: Placed) -> pulumi.Output[str]:
+    def firewall(self, name: str, located: LocatedGroup) -> pulumi.Output[str]:
         """A pool's security group. EFA needs the rules that name the group itself, both ways."""
         anything = {"protocol": "-1", "from_port": 0, "to_port": 0}
         group = aws.ec2.SecurityGroup(
             name,
-            name=f"gpupool-{self.context.id}-{placed.label}",
+            name=f"gpupool-{self.context.id}-{located.label}",
             description="SSH from outside, and everything inside the pool",
-            vpc_id=placed.landing.details.get("vpc") or self._network[0].id,
+            vpc_id=located.location.details.get("vpc") or self._network[0].id,
             ingress=[
-                {"protocol": "tcp", "from_port": 22, "to_port": 22, "cidr_blocks": placed.spec.ssh_from},
+                {"protocol": "tcp", "from_port": 22, "to_port": 22, "cidr_blocks": located.spec.ssh_from},
                 {**anything, "self": True},
             ],
             egress=[{**anything, "cidr_blocks": ["0.0.0.0/0"], "self": True}],
-            tags=self.context.tags(placed),
+            tags=self.context.tags(located),
             opts=self.options(),
         )
         return group.id
 
 
-def efa_interfaces(machine_type: str, count: int) -> list[dict[str, Any]]:
-    """Card 0 carries the node's address. The others need none, but for every fourth on a p5."""
+def efa_interfaces(machine_type: str, count: int) -> list[dict[str, object]]:
+    """A machine's network interfaces with EFA. Card 0 has the address, and on a p5 so does every fourth card."""
     plain_first = machine_type.startswith("p6-b300")
-    cards = [{"network_card_index": 0, "device_index": 0, "interface_type": "interface" if plain_first else "efa"}]
-    for card in range(1, count + plain_first):
+    cards: list[dict[str, object]] = [
+        {"network_card_index": 0, "device_index": 0, "interface_type": "interface" if plain_first else "efa"}
+    ]
+    total = count + 1 if plain_first else count
+    for card in range(1, total):
         kind = "efa" if machine_type == "p5.48xlarge" and card % 4 == 0 else "efa-only"
         cards.append({"network_card_index": card, "device_index": 1, "interface_type": kind})
     return cards

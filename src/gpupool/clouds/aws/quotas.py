@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import math
 import re
 from collections.abc import Callable
 
-from gpupool import catalog
-from gpupool.clouds.aws.session import AwsError, Described, Session, tags_of
-from gpupool.clouds.contract import ID_TAG, Quota
-from gpupool.placement import Site
+from gpupool.catalog.aws import KIND
+from gpupool.clouds.account import Quota
+from gpupool.clouds.aws.session import AwsError, AwsSession, Described, tags_of
+from gpupool.clouds.tags import ID_TAG
+from gpupool.placement import Offer
 from gpupool.spec import PoolSpec
+
+log = logging.getLogger(__name__)
 
 NETWORKS = "L-F678F1CE (VPCs)"
 ADDRESSES = "L-0263D0A3 (Elastic IPs)"
@@ -34,18 +38,21 @@ def _family(machine_type: str) -> str | None:
     return None if re.match(r"dl|f\d|hpc|inf|mac|trn|u|x", machine_type) else "Standard"
 
 
-def cpu_quota(site: Site, nodes: int) -> Quota:
-    family = _family(site.machine.name) or "Standard"
+def cpu_quota(offer: Offer, nodes: int) -> Quota:
+    """The vCPU quota that so many nodes of an offer draw on, without its limit."""
+    family = _family(offer.machine.name) or "Standard"
     on_demand, spot = _CPU_CODES[family]
-    name = f"{spot} (spot" if site.capacity == "spot" else f"{on_demand} (on-demand"
-    return Quota(f"{name} {family} vCPUs)", site.region, (site.machine.cpus or 0) * nodes)
+    name = f"{spot} (spot" if offer.capacity == "spot" else f"{on_demand} (on-demand"
+    return Quota(f"{name} {family} vCPUs)", offer.region, (offer.machine.cpus or 0) * nodes)
 
 
-class Usage:
+class QuotaUsage:
     """What an account holds in one region, leaving out one stack's own."""
 
-    def __init__(self, session: Session, region: str, stack_id: str | None) -> None:
-        self._session, self._region, self._stack_id = session, region, stack_id
+    def __init__(self, session: AwsSession, region: str, stack_id: str | None) -> None:
+        self._session = session
+        self._region = region
+        self._stack_id = stack_id
 
     def _others(self, described: list[Described]) -> list[Described]:
         return [each for each in described if not self._stack_id or tags_of(each).get(ID_TAG) != self._stack_id]
@@ -54,41 +61,44 @@ class Usage:
         return self._others(self._session.call("ec2", self._region, action).get(key, []))
 
     def _cpus_of(self, machine_type: str) -> int:
-        for machine in catalog.machines("aws"):
+        for machine in KIND.machines():
             if machine.name == machine_type and machine.cpus:
                 return machine.cpus
         reply = self._session.call("ec2", self._region, "describe_instance_types", InstanceTypes=[machine_type])
         return reply["InstanceTypes"][0]["VCpuInfo"]["DefaultVCpus"]
 
-    def cpus(self, site: Site) -> float:
-        """Those of running instances and of reservations' idle places. Capacity Blocks count under no quota."""
-        lifecycle = "spot" if site.capacity == "spot" else None
+    def cpus(self, offer: Offer) -> float:
+        """The vCPUs of running instances and of reservations' idle places. Capacity Blocks count under no quota."""
+        lifecycle = "spot" if offer.capacity == "spot" else None
         running = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]
         types = [
             each["InstanceType"]
             for each in self._others(self._session.instances(self._region, Filters=running))
             if each.get("InstanceLifecycle") == lifecycle
         ]
-        if site.capacity != "spot":
+        if offer.capacity != "spot":
             for each in self._listed("describe_capacity_reservations", "CapacityReservations"):
                 if each["State"] == "active" and each.get("ReservationType") != "capacity-block":
                     types += [each["InstanceType"]] * each["AvailableInstanceCount"]
         cpus_of = functools.cache(self._cpus_of)
-        return sum(cpus_of(name) for name in types if _family(name) == _family(site.machine.name))
+        return sum(cpus_of(name) for name in types if _family(name) == _family(offer.machine.name))
 
     def networks(self) -> float:
+        """How many VPCs there are."""
         return len(self._listed("describe_vpcs", "Vpcs"))
 
     def addresses(self) -> float:
+        """How many Elastic IPs there are."""
         return len(self._listed("describe_addresses", "Addresses"))
 
     def disks(self) -> float:
+        """The TiB of gp3 disks."""
         volumes = self._listed("describe_volumes", "Volumes")
         return sum(each["Size"] for each in volumes if each["VolumeType"] == "gp3") / 1024
 
 
-def _limit(session: Session, service: str, quota: Quota) -> float | None:
-    """None where the credentials may not read it."""
+def _limit(session: AwsSession, service: str, quota: Quota) -> float | None:
+    """A quota's limit, or None where the credentials may not read it."""
     # The first call knows only the quotas that have been applied to the account.
     for action in ("get_service_quota", "get_aws_default_service_quota"):
         try:
@@ -97,21 +107,23 @@ def _limit(session: Session, service: str, quota: Quota) -> float | None:
             return reply["Quota"]["Value"]
         except AwsError as error:
             if not error.is_absence:
+                log.info("Could not read the quota %s: %s", quota.name, error)
                 break
     return None
 
 
-def quotas(session: Session, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None) -> list[Quota]:
-    usage = Usage(session, site.region, stack_id)
+def quotas(session: AwsSession, pool: PoolSpec, offer: Offer, nodes: int, stack_id: str | None) -> list[Quota]:
+    """Every quota that so many nodes of an offer draw on, with its limit and its use by others."""
+    usage = QuotaUsage(session, offer.region, stack_id)
     needs: list[tuple[str, Quota, Callable[[], float]]] = []
     # A reservation that exists has been counted already.
-    if site.capacity != "reserved" or pool.reservation == "create":
-        needs.append(("ec2", cpu_quota(site, nodes), lambda: usage.cpus(site)))
+    if offer.capacity != "reserved" or pool.reservation == "create":
+        needs.append(("ec2", cpu_quota(offer, nodes), lambda: usage.cpus(offer)))
     if not pool.subnet:
-        needs.append(("vpc", Quota(NETWORKS, site.region, 1, shared=True), usage.networks))
-    if nodes > 1 and site.machine.efa_interfaces > 1 and not pool.private:
-        needs.append(("ec2", Quota(ADDRESSES, site.region, nodes), usage.addresses))
-    needs.append(("ebs", Quota(DISKS, site.region, math.ceil(pool.disk) * nodes / 1024), usage.disks))
+        needs.append(("vpc", Quota(NETWORKS, offer.region, 1, shared=True), usage.networks))
+    if nodes > 1 and offer.machine.efa_interfaces > 1 and not pool.private:
+        needs.append(("ec2", Quota(ADDRESSES, offer.region, nodes), usage.addresses))
+    needs.append(("ebs", Quota(DISKS, offer.region, math.ceil(pool.disk) * nodes / 1024), usage.disks))
     return [
         dataclasses.replace(quota, limit=_limit(session, service, quota), used=used()) for service, quota, used in needs
     ]

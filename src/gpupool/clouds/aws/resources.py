@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import functools
 import gzip
 import math
@@ -14,16 +13,18 @@ import pulumi
 import pulumi_aws as aws
 
 from gpupool.clouds.aws import access
-from gpupool.clouds.aws.account import Account
-from gpupool.clouds.aws.backstop import LEASE_TAG, Backstop
-from gpupool.clouds.aws.instances import Instance, instances_of
-from gpupool.clouds.aws.network import Region, efa_interfaces
+from gpupool.clouds.aws.account import AwsAccount
+from gpupool.clouds.aws.backstop import LEASE_TAG, BackstopSchedules
+from gpupool.clouds.aws.instances import Ec2Instance, instances_of
+from gpupool.clouds.aws.network import AwsRegion, efa_interfaces
 from gpupool.clouds.aws.schedules import schedule_prefix
 from gpupool.clouds.aws.session import AwsError
-from gpupool.clouds.context import Context, Declared, Placed, refuse_to_replace
-from gpupool.clouds.contract import POOL_TAG, REPLACES_TAG, SETUP_TAG, UNSAVED_TAG, shared_account
+from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
+from gpupool.clouds.provider import shared_account
+from gpupool.clouds.tags import POOL_TAG, REPLACES_TAG, SETUP_TAG, UNSAVED_TAG
 from gpupool.errors import SpecError
 from gpupool.images.user_data import Watch, setup_digest
+from gpupool.util.log import ignoring
 
 USER_DATA_BYTES = 16384
 # gp3 gives 125 unless asked. This much needs no extra IOPS, and is about what the smallest GPU machines can take.
@@ -40,76 +41,85 @@ _FIXED_AT_LAUNCH = [
 ]
 
 
-def declare(context: Context, groups: list[Placed]) -> Declared:
-    account, declared = cast(Account, shared_account("aws", None)), Declared()
-    region = functools.cache(lambda name: Region(context, name))
+def declare(context: ClusterContext, groups: list[LocatedGroup]) -> Declaration:
+    """Declare a stack's bucket, its backstop, and each group's role, network and instances."""
+    account = cast(AwsAccount, shared_account("aws", None))
+    declared = Declaration()
+    region = functools.cache(lambda name: AwsRegion(context, name))
     # The bucket and the roles stay in one region, wherever failover takes the nodes.
-    home = region(context.sticky(context.name_of("aws.home"), groups[0].landing.region))
-    if (storage := context.placement.spec.storage) == "auto":
+    home = region(context.sticky(context.name_of("aws.home"), groups[0].location.region))
+    storage = context.placement.spec.storage
+    if storage == "auto":
         declared.storage = access.declare_bucket(context, home)
     elif storage != "none":
         declared.storage = access.named_bucket(context, account)
     instances = _instances(account, context, groups)
     declared.running = [each.id for each in instances if each.state == "running"]
-    backstop = Backstop(context, home, instances)
+    backstop = BackstopSchedules(context, home, instances)
     declared.watch_additions = {
         "schedule_prefix": schedule_prefix(context.id),
         "backstop_seconds": context.placement.backstop,
     }
-    for placed in groups:
-        if placed.spec.instance_profile:
-            account.check_instance_profile(placed.spec.instance_profile)
-        profile = access.instance_profile(context, placed, home, declared.storage, backstop)
-        own = [each for each in instances if each.tags.get(POOL_TAG) == placed.label]
-        Nodes(context, placed, region, own, backstop, declared).declare(account, profile)
+    for located in groups:
+        if located.spec.instance_profile:
+            account.check_instance_profile(located.spec.instance_profile)
+        profile = access.instance_profile(context, located, home, declared.storage, backstop)
+        own = [each for each in instances if each.tags.get(POOL_TAG) == located.label]
+        AwsNodes(context, located, region, own, backstop, declared).declare(account, profile)
     return declared
 
 
-def _instances(account: Account, context: Context, groups: list[Placed]) -> list[Instance]:
+def _instances(account: AwsAccount, context: ClusterContext, groups: list[LocatedGroup]) -> list[Ec2Instance]:
     """The stack's instances, wherever its groups are or failover may have had them."""
-    landed = {placed.landing.region for placed in groups}
-    found = [each for region in landed for each in instances_of(account.session, region, context.id)]
-    for region in {site.region for placed in groups for site in placed.group.sites} - landed:
+    current = {located.location.region for located in groups}
+    found = [each for region in current for each in instances_of(account.session, region, context.id)]
+    for region in {offer.region for located in groups for offer in located.group.offers} - current:
         # A fallback that the account cannot use must not stop a pool that does not need it.
-        with contextlib.suppress(AwsError):
+        with ignoring(f"listing the instances in {region}", AwsError):
             found += instances_of(account.session, region, context.id)
     return found
 
 
-class Nodes:
+class AwsNodes:
     """One group's instances, with the firewall, placement group and reservation that they stand in."""
 
     def __init__(
         self,
-        context: Context,
-        placed: Placed,
-        regions: Callable[[str], Region],
-        instances: list[Instance],
-        backstop: Backstop,
-        declared: Declared,
+        context: ClusterContext,
+        located: LocatedGroup,
+        regions: Callable[[str], AwsRegion],
+        instances: list[Ec2Instance],
+        backstop: BackstopSchedules,
+        declared: Declaration,
     ) -> None:
-        self.context, self.placed, self.instances, self.declared = context, placed, instances, declared
-        self.regions, self.region = regions, regions(placed.landing.region)
+        self.context = context
+        self.located = located
+        self.instances = instances
+        self.declared = declared
+        self.regions = regions
+        self.region = regions(located.location.region)
         self.backstop = backstop
-        self.name = functools.partial(context.name_of, placed=placed)
-        self.tags = context.tags(placed)
-        self.cards = efa_interfaces(placed.machine.name, placed.machine.efa_interfaces)
-        self.first_site = context.sticky(self.name("first-site"), [placed.landing.region, placed.landing.zone])
+        self.name = functools.partial(context.name_of, located=located)
+        self.tags = context.tags(located)
+        self.cards = efa_interfaces(located.machine.name, located.machine.efa_interfaces)
+        self.first_location = context.sticky(self.name("first-site"), [located.location.region, located.location.zone])
         self.firewall = functools.cache(self._declare_firewall)
         self.placement_group = functools.cache(self._declare_placement_group)
 
-    def declare(self, account: Account, profile: access.Profile) -> None:
-        placed, spec = self.placed, self.placed.spec
+    def declare(self, account: AwsAccount, profile: access.NodeProfile) -> None:
+        """Declare each of the group's instances, with its backstop."""
+        located = self.located
+        spec = located.spec
         wanted = spec.machine_image or self._stock_image()
         image = self.context.sticky(
             self.name("image"), account.image(self.region.name, wanted), [wanted, self.region.name]
         )
         shared = {
             "ami": image["id"],
-            "instance_type": placed.machine.name,
-            "availability_zone": placed.landing.zone,
+            "instance_type": located.machine.name,
+            "availability_zone": located.location.zone,
             "iam_instance_profile": profile.name,
-            "instance_initiated_shutdown_behavior": None if placed.landing.capacity == "spot" else "terminate",
+            "instance_initiated_shutdown_behavior": None if located.location.capacity == "spot" else "terminate",
             "metadata_options": {
                 "http_tokens": "required",
                 "http_endpoint": "enabled",
@@ -127,29 +137,31 @@ class Nodes:
             **self._capacity(),
         }
         self._keep_what_is_in_use()
-        block = spec.reservation if placed.landing.details.get("block") else None
+        block = spec.reservation if located.location.details.get("block") else None
         ends = account.block_ends(self.region.name, block) if block else None
-        watch = self.context.watch(placed, self.backstop.first_seconds(placed), ends, schedule_prefix(self.context.id))
+        watch = self.context.watch(
+            located, self.backstop.first_seconds(located), ends, schedule_prefix(self.context.id)
+        )
         # A destroy that is cut short must not have taken from a running node the roles that end it.
-        needs = [placed.memory, self.backstop.policy, *profile.policies]
-        for name in placed.group.nodes:
+        needs = [located.stored_location, self.backstop.policy, *profile.policies]
+        for name in located.group.nodes:
             self._node(name, shared, watch, needs)
 
     def _stock_image(self) -> str:
-        release = self.placed.ubuntu
-        if self.placed.boots_plain_ubuntu:
+        release = self.located.ubuntu
+        if self.located.boots_plain_ubuntu:
             return _UBUNTU.format(release, "gp2" if release == "22.04" else "gp3")
         return _WITH_DRIVER.format(release)
 
     def _name_in(self, place: str, role: str) -> str:
-        """A logical name for one region or zone. Those of a site that the group has left can so outlast the move."""
-        return self.name(role if place in self.first_site else f"{role}.{place}")
+        """A logical name for one region or zone. What a group leaves behind there can so outlast its move."""
+        return self.name(role if place in self.first_location else f"{role}.{place}")
 
     def _declare_firewall(self, region: str) -> pulumi.Output[str]:
-        return self.regions(region).firewall(self._name_in(region, "firewall"), self.placed)
+        return self.regions(region).firewall(self._name_in(region, "firewall"), self.located)
 
     def _placement_group_name(self, zone: str) -> str:
-        return f"gpupool-{self.context.id}-{self.placed.label}-{zone}"
+        return f"gpupool-{self.context.id}-{self.located.label}-{zone}"
 
     def _declare_placement_group(self, region: str, zone: str) -> aws.ec2.PlacementGroup:
         return aws.ec2.PlacementGroup(
@@ -163,25 +175,26 @@ class Nodes:
     def _keep_what_is_in_use(self) -> None:
         """Declare what ending nodes, and nodes that stay, stand in. Deleting it would wait for them, or fail."""
         for each in self.instances:
-            stays = each.state == "running" and each.zone == self.placed.landing.zone
-            if each.state == "ending" and not self.placed.spec.subnet:
+            stays = each.state == "running" and each.zone == self.located.location.zone
+            if each.state == "ending" and not self.located.spec.subnet:
                 self.regions(each.region).subnet(each.zone)
                 self.firewall(each.region)
             if (stays or each.state == "ending") and each.placement_group == self._placement_group_name(each.zone):
                 self.placement_group(each.region, each.zone)
 
     def _network(self) -> dict[str, Any]:
-        subnet = self.placed.spec.subnet or self.region.subnet(self.placed.landing.zone)
+        subnet = self.located.spec.subnet or self.region.subnet(self.located.location.zone)
         firewall = self.firewall(self.region.name)
-        public = not self.placed.spec.private
-        if not self.placed.uses_efa:
+        public = not self.located.spec.private
+        if not self.located.uses_efa:
             return {"subnet_id": subnet, "vpc_security_group_ids": [firewall], "associate_public_ip_address": public}
         # Only a launch template can ask for EFA. With several cards, AWS gives no public address by itself.
         each = {"subnet_id": subnet, "security_groups": [firewall], "delete_on_termination": "true"}
-        each |= {"associate_public_ip_address": "true"} if public and len(self.cards) == 1 else {}
+        if public and len(self.cards) == 1:
+            each["associate_public_ip_address"] = "true"
         template = aws.ec2.LaunchTemplate(
             self.name("interfaces"),
-            name=f"gpupool-{self.context.id}-{self.placed.label}",
+            name=f"gpupool-{self.context.id}-{self.located.label}",
             network_interfaces=[{**card, **each} for card in self.cards],
             tags=self.tags,
             # Never a second version: that would replace the nodes at any change, even of a tag.
@@ -190,47 +203,54 @@ class Nodes:
         return {"launch_template": {"id": template.id, "version": "1"}}
 
     def _capacity(self) -> dict[str, Any]:
-        placed, landing, reservation = self.placed, self.placed.landing, cast(Any, self.placed.spec.reservation)
-        arguments: dict[str, Any] = {"placement_group": landing.details.get("placement_group") or None}
+        """The arguments of an instance that say what kind of capacity it takes, and where that stands."""
+        located = self.located
+        location = located.location
+        reservation: pulumi.Input[str] | None = located.spec.reservation
+        arguments: dict[str, Any] = {"placement_group": location.details.get("placement_group") or None}
         group = None
         # A group makes a lack of stock likelier, which only EFA's speed is worth.
-        grouped = placed.uses_efa if landing.details.get("group_only_with_efa") else placed.clustered
+        grouped = located.uses_efa if location.details.get("group_only_with_efa") else located.clustered
         # An existing reservation already says where its machines stand.
-        if grouped and (landing.capacity != "reserved" or reservation == "create"):
-            group = self.placement_group(landing.region, landing.zone)
+        if grouped and (location.capacity != "reserved" or reservation == "create"):
+            group = self.placement_group(location.region, location.zone)
             arguments["placement_group"] = group.name
-        if landing.capacity == "spot":
+        if location.capacity == "spot":
             once = {"spot_instance_type": "one-time", "instance_interruption_behavior": "terminate"}
             return {**arguments, "instance_market_options": {"market_type": "spot", "spot_options": once}}
-        if landing.capacity != "reserved":
+        if location.capacity != "reserved":
             return arguments
-        self._warn_of_nodes_outside(reservation)
+        self._warn_of_nodes_outside(located.spec.reservation)
         if reservation == "create":
-            reservation = self.declared.reservations[placed.pool.name] = aws.ec2.CapacityReservation(
+            made = aws.ec2.CapacityReservation(
                 self.name("reservation"),
-                instance_type=placed.machine.name,
+                instance_type=located.machine.name,
                 instance_platform="Linux/UNIX",
-                availability_zone=landing.zone,
-                instance_count=len(placed.group.nodes),
+                availability_zone=location.zone,
+                instance_count=len(located.group.nodes),
                 instance_match_criteria="targeted",
                 end_date_type="limited",
-                end_date=self.context.reservation_end(placed),
+                end_date=self.context.reservation_end(located),
                 placement_group_arn=group and group.arn,
                 tags=self.tags,
                 opts=self.region.options(delete_before_replace=True),
-            ).id
-        if landing.details.get("block"):
+            )
+            reservation = made.id
+            self.declared.reservations[located.pool.name] = made.id
+        if location.details.get("block"):
             arguments["instance_market_options"] = {"market_type": "capacity-block"}
-        if landing.details.get("tenancy") == "dedicated":
+        if location.details.get("tenancy") == "dedicated":
             arguments["tenancy"] = "dedicated"
         target = {"capacity_reservation_target": {"capacity_reservation_id": reservation}}
         return {**arguments, "capacity_reservation_specification": target}
 
-    def _warn_of_nodes_outside(self, reservation: str) -> None:
-        staying = [each for each in self.instances if each.state == "running" and each.zone == self.placed.landing.zone]
+    def _warn_of_nodes_outside(self, reservation: str | None) -> None:
+        staying = [
+            each for each in self.instances if each.state == "running" and each.zone == self.located.location.zone
+        ]
         if any(not each.reservation or reservation not in ("create", each.reservation) for each in staying):
             pulumi.log.warn(
-                f"gpupool: Pool {self.placed.pool.name} has running nodes outside its reservation. They stay as they "
+                f"gpupool: Pool {self.located.pool.name} has running nodes outside its reservation. They stay as they "
                 "are, and bill beside it. New nodes use it."
             )
 
@@ -241,13 +261,13 @@ class Nodes:
         return shared["ami"]
 
     def _node(self, name: str, shared: dict[str, Any], watch: Watch, needs: list[pulumi.Resource]) -> None:
-        placed = self.placed
-        packed = gzip.compress(self.context.user_data(placed, name, watch).encode(), mtime=0)
+        located = self.located
+        packed = gzip.compress(self.context.user_data(located, name, watch).encode(), mtime=0)
         if len(packed) > USER_DATA_BYTES:
             raise SpecError(
-                f"Pool {placed.pool.name}'s set-up is over AWS's 16 KB of user-data. List fewer apt packages."
+                f"Pool {located.pool.name}'s set-up is over AWS's 16 KB of user-data. List fewer apt packages."
             )
-        tags = {**self.tags, "Name": f"{pulumi.get_stack()}-{name}", SETUP_TAG: setup_digest(placed.spec.image)}
+        tags = {**self.tags, "Name": f"{pulumi.get_stack()}-{name}", SETUP_TAG: setup_digest(located.spec.image)}
         # User-data runs at the first boot alone. The tag says when a node has to be made again for it.
         replace_on = [f'tags["{SETUP_TAG}"]', "instanceType"]
         named = [each for each in self.instances if each.tags.get("Name") == tags["Name"]]
@@ -264,7 +284,7 @@ class Nodes:
         if not running or (current and LEASE_TAG in current.tags):
             tags[LEASE_TAG] = "true"
         ignored = [*_FIXED_AT_LAUNCH]
-        if placed.landing.capacity == "reserved":
+        if located.location.capacity == "reserved":
             # A Capacity Block's market is not always read back, which would look like a change.
             ignored.append("instanceMarketOptions")
         if not running and not pulumi.runtime.is_dry_run():
@@ -281,10 +301,10 @@ class Nodes:
                 depends_on=needs,
             ),
         )
-        schedule = self.backstop.schedule(self.name(f"backstop.{name}"), placed, self.region, instance.id)
+        schedule = self.backstop.schedule(self.name(f"backstop.{name}"), located, self.region, instance.id)
         self.declared.backstops.append(schedule)
-        host = instance.private_ip if placed.spec.private else instance.public_ip
-        if placed.uses_efa and len(self.cards) > 1 and not placed.spec.private:
+        host = instance.private_ip if located.spec.private else instance.public_ip
+        if located.uses_efa and len(self.cards) > 1 and not located.spec.private:
             host = aws.ec2.Eip(
                 self.name(f"address.{name}"),
                 domain="vpc",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from gpupool.clouds.contract import CloudError
+from gpupool.clouds.errors import CloudError
+
+log = logging.getLogger(__name__)
 
 Described = dict[str, Any]
 """One item of a reply, as boto3 gives it."""
@@ -24,16 +27,20 @@ _DENIALS = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException", "O
 
 
 class AwsError(CloudError):
+    """A request to AWS failed. `code` is AWS's name for the error."""
+
     def __init__(self, message: str, code: str = "", no_credentials: bool = False) -> None:
         super().__init__(message, denied=code in _DENIALS, no_credentials=no_credentials)
         self.code = code
 
     @property
     def is_absence(self) -> bool:
+        """Whether it says that the thing does not exist."""
         return any(sign in self.code for sign in ("NotFound", "NoSuch", ".Unknown"))
 
 
 def tags_of(described: Described, key: str = "Tags") -> dict[str, str]:
+    """The tags of an item, by key."""
     return {tag["Key"]: tag["Value"] for tag in described.get(key, [])}
 
 
@@ -44,14 +51,17 @@ def _translated(action: str) -> Iterator[None]:
     except NoCredentialsError:
         raise AwsError(NO_CREDENTIALS, no_credentials=True) from None
     except ClientError as error:
-        code, text = error.response["Error"].get("Code", ""), error.response["Error"].get("Message", "")
+        code = error.response["Error"].get("Code", "")
+        text = error.response["Error"].get("Message", "")
         remedy = " Renew your credentials." if code in _BAD_CREDENTIALS else ""
         raise AwsError(f"AWS refused {action}: {code}: {text.rstrip('.')}.{remedy}", code) from None
     except BotoCoreError as error:
         raise AwsError(f"AWS could not be asked for {action}: {str(error).splitlines()[0]}") from None
 
 
-class Session:
+class AwsSession:
+    """The user's credentials, and a client for each service and region. Threads may share it."""
+
     def __init__(self) -> None:
         with _translated("credentials"):
             self._session = boto3.Session()
@@ -66,8 +76,9 @@ class Session:
                 self._clients[service, region] = self._session.client(service, region, config=config)
             return self._clients[service, region]
 
-    def call(self, service: str, region: str | None, action: str, **arguments: Any) -> Any:
-        """With all its pages."""
+    def call(self, service: str, region: str | None, action: str, **arguments: object) -> Any:
+        """Make one request, and return all its pages."""
+        log.debug("Asking %s in %s to %s", service, region or "the default region", action)
         with _translated(action):
             client = self._client(service, region)
             if client.can_paginate(action):
@@ -75,16 +86,20 @@ class Session:
             return getattr(client, action)(**arguments)
 
     def instances(self, region: str | None, **arguments: object) -> list[Described]:
+        """The instances that `describe_instances` gives for these arguments."""
         reply = self.call("ec2", region, "describe_instances", **arguments)
         return [each for batch in reply.get("Reservations", []) for each in batch["Instances"]]
 
     def bucket_region(self, name: str) -> str:
+        """The region that a bucket is in."""
         location = self.call("s3", None, "get_bucket_location", Bucket=name).get("LocationConstraint")
         return _OLD_LOCATIONS.get(location, location)
 
     def credentials(self) -> dict[str, str]:
+        """The current keys, as EC2's metadata service words them."""
         with _translated("credentials"), self._lock:
-            if (found := self._session.get_credentials()) is None:
+            found = self._session.get_credentials()
+            if found is None:
                 raise NoCredentialsError
             keys = found.get_frozen_credentials()
         return {"AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key, "Token": keys.token}

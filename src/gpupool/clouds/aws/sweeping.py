@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,16 @@ from typing import Any
 
 from gpupool.clouds.aws.instances import instances_of, tagged
 from gpupool.clouds.aws.schedules import backstop_role_name, disable_schedule, schedule_name, schedules_of
-from gpupool.clouds.aws.session import AwsError, Session, tags_of
-from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, Found, Survey, list_price
+from gpupool.clouds.aws.session import AwsError, AwsSession, tags_of
+from gpupool.clouds.scan import CloudResource, ResourceScan, list_price
+from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
+from gpupool.util.log import ignoring
+
+log = logging.getLogger(__name__)
 
 ADDRESS_USD_PER_HOUR = 0.005
-PATIENCE_SECONDS = 1200
+REMOVAL_SECONDS = 1200
 # In the order of removal. For each kind: the listing, the key of its id, and the call that deletes one.
 _NETWORK = {
     "address": ("addresses", "AllocationId", "release_address"),
@@ -31,15 +36,15 @@ _HELD_BY_INSTANCES = ("placement group", "security group", "subnet", "gateway", 
 _ORDER = ["instance", "schedule", "reservation", *_NETWORK, "instance profile", "role", "bucket"]
 
 
-def _ours(found: list[Found], stack_id: str | None) -> list[Found]:
+def _ours(found: list[CloudResource], stack_id: str | None) -> list[CloudResource]:
     return [each for each in found if ID_TAG in each.tags and stack_id in (None, each.tags[ID_TAG])]
 
 
-def _instances(session: Session, region: str, stack_id: str | None) -> list[Found]:
+def _instances(session: AwsSession, region: str, stack_id: str | None) -> list[CloudResource]:
     return [each.found() for each in instances_of(session, region, stack_id) if each.state != "ending"]
 
 
-def _reservations(session: Session, region: str, stack_id: str | None) -> list[Found]:
+def _reservations(session: AwsSession, region: str, stack_id: str | None) -> list[CloudResource]:
     found = []
     # Reservations cannot be filtered by tag.
     for each in session.call("ec2", region, "describe_capacity_reservations").get("CapacityReservations", []):
@@ -49,40 +54,41 @@ def _reservations(session: Session, region: str, stack_id: str | None) -> list[F
             made = each.get("CreateDate") or each.get("StartDate")
             started = made.timestamp() if made else None
             name = each["CapacityReservationId"]
-            found.append(Found("aws", "reservation", name, region, tags_of(each), idle, started))
+            found.append(CloudResource("aws", "reservation", name, region, tags_of(each), idle, started))
     return found
 
 
-def _networks(session: Session, region: str, stack_id: str | None) -> list[Found]:
+def _networks(session: AwsSession, region: str, stack_id: str | None) -> list[CloudResource]:
     found = []
     for kind, (listing, key, _) in _NETWORK.items():
         reply = session.call("ec2", region, f"describe_{listing}", Filters=tagged(stack_id))
         for each in reply.get(listing.title().replace("_", ""), []):
             idle = ADDRESS_USD_PER_HOUR if kind == "address" and not each.get("AssociationId") else 0
-            found.append(Found("aws", kind, each[key], region, tags_of(each), idle))
+            found.append(CloudResource("aws", kind, each[key], region, tags_of(each), idle))
     return found
 
 
-def _regional(session: Session, region: str, stack_id: str | None) -> Survey:
-    survey = Survey()
+def _regional(session: AwsSession, region: str, stack_id: str | None) -> ResourceScan:
+    scan = ResourceScan()
     listings = {"instances": _instances, "reservations": _reservations, "networks": _networks}
     for what, listing in {**listings, "schedules": schedules_of}.items():
-        with survey.looking_at(f"{what} in {region}"):
-            survey.found += _ours(listing(session, region, stack_id), stack_id)
-    return survey
+        with scan.looking_at(f"{what} in {region}"):
+            scan.found += _ours(listing(session, region, stack_id), stack_id)
+    return scan
 
 
 @contextlib.contextmanager
 def _unless_absent() -> Iterator[None]:
-    """A listing can still name what has just been deleted."""
+    """Pass over something that is not there. A listing can still name what has just been deleted."""
     try:
         yield
     except AwsError as error:
         if not error.is_absence:
             raise
+        log.debug("It is gone already: %s", error)
 
 
-def _bucket(session: Session, name: str, stack_id: str | None) -> Found:
+def _bucket(session: AwsSession, name: str, stack_id: str | None) -> CloudResource:
     region = session.bucket_region(name)
     # A bucket is tagged only after it is made, so the stack that asks knows its own by name.
     tags = {ID_TAG: stack_id} if stack_id else {}
@@ -91,42 +97,44 @@ def _bucket(session: Session, name: str, stack_id: str | None) -> Found:
     except AwsError as error:
         if error.code != "NoSuchTagSet":
             raise
-    return Found("aws", "bucket", name, region, tags)
+    return CloudResource("aws", "bucket", name, region, tags)
 
 
-def _global(session: Session, stack_id: str | None) -> Survey:
-    survey, prefix = Survey(), f"gpupool-{stack_id or ''}"
+def _global(session: AwsSession, stack_id: str | None) -> ResourceScan:
+    scan = ResourceScan()
+    prefix = f"gpupool-{stack_id or ''}"
     for kind, listing, key in [("instance profile", "instance_profile", "InstanceProfile"), ("role", "role", "Role")]:
-        with survey.looking_at(f"{kind}s"):
+        with scan.looking_at(f"{kind}s"):
             listed = session.call("iam", None, f"list_{listing}s", PathPrefix="/gpupool/").get(f"{key}s", [])
             for name in [each[f"{key}Name"] for each in listed if each[f"{key}Name"].startswith(prefix)]:
                 with _unless_absent():
                     tags = tags_of(session.call("iam", None, f"get_{listing}", **{f"{key}Name": name})[key])
-                    survey.found.append(Found("aws", kind, name, None, tags))
-    with survey.looking_at("buckets"):
+                    scan.found.append(CloudResource("aws", kind, name, None, tags))
+    with scan.looking_at("buckets"):
         for name in [each["Name"] for each in session.call("s3", None, "list_buckets").get("Buckets", [])]:
             if name.startswith(prefix) and re.fullmatch("gpupool-[0-9a-f]{12}", name):
-                with survey.looking_at(f"bucket {name}"), _unless_absent():
-                    survey.found.append(_bucket(session, name, stack_id))
-    survey.found = _ours(survey.found, stack_id)
-    return survey
+                with scan.looking_at(f"bucket {name}"), _unless_absent():
+                    scan.found.append(_bucket(session, name, stack_id))
+    scan.found = _ours(scan.found, stack_id)
+    return scan
 
 
-def find(session: Session, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
-    survey = Survey()
+def find(session: AwsSession, stack_id: str | None, regions: Sequence[str] | None) -> list[CloudResource]:
+    """What one stack, or any, has in these regions (None is all) and globally. Raises IncompleteScan."""
+    scan = ResourceScan()
     if regions is None:
-        with survey.looking_at("the list of regions"):
+        with scan.looking_at("the list of regions"):
             regions = [each["RegionName"] for each in session.call("ec2", None, "describe_regions")["Regions"]]
     with ThreadPoolExecutor(8) as threads:
         parts = [*threads.map(lambda region: _regional(session, region, stack_id), regions or [])]
     for part in [*parts, _global(session, stack_id)]:
-        survey.found += part.found
-        survey.causes |= part.causes
-    return survey.result()
+        scan.found += part.found
+        scan.causes |= part.causes
+    return scan.result()
 
 
-def _delete(session: Session, each: Found) -> None:
-    def call(service: str, action: str, **arguments: Any) -> Any:
+def _delete(session: AwsSession, each: CloudResource) -> None:
+    def call(service: str, action: str, **arguments: object) -> Any:
         return session.call(service, each.region, action, **arguments)
 
     if each.kind == "instance":
@@ -162,15 +170,16 @@ def _delete(session: Session, each: Found) -> None:
             # One on a node that is still ending cannot be released as it is.
             for address in call("ec2", "describe_addresses", AllocationIds=[each.id])["Addresses"]:
                 if association := address.get("AssociationId"):
-                    with contextlib.suppress(AwsError):  # It may have just lapsed. If not, the release says so.
+                    # It may have just lapsed. If not, the release says so.
+                    with ignoring("taking an address off its node", AwsError):
                         call("ec2", "disassociate_address", AssociationId=association)
         _, key, action = _NETWORK[each.kind]
         call("ec2", action, **{key: each.id})
 
 
-def _await_termination(session: Session, found: list[Found]) -> None:
+def _await_termination(session: AwsSession, found: list[CloudResource]) -> None:
     """Wait for the ending instances that may stand in these. GPU instances take minutes."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + REMOVAL_SECONDS
     for region, stack_id in {(each.region, each.tags[ID_TAG]) for each in found if each.region}:
         while any(each.state == "ending" for each in instances_of(session, region, stack_id)):
             if time.monotonic() > deadline:
@@ -178,13 +187,14 @@ def _await_termination(session: Session, found: list[Found]) -> None:
             time.sleep(3)
 
 
-def _backstop_of(instance: Found) -> set[str]:
+def _backstop_of(instance: CloudResource) -> set[str]:
     """The ids of the schedule and the role that would end an instance."""
     stack_id = instance.tags[ID_TAG]
     return {f"default/{schedule_name(stack_id, instance.id)}", backstop_role_name(stack_id)}
 
 
-def remove(session: Session, found: Sequence[Found]) -> None:
+def remove(session: AwsSession, found: Sequence[CloudResource]) -> None:
+    """Delete these in a workable order. After a failure it goes on, and raises at the end."""
     failures = []
     still_needed: set[str] = set()
     for kind in _ORDER:
@@ -205,7 +215,8 @@ def remove(session: Session, found: Sequence[Found]) -> None:
         raise ProvisionError("Could not remove " + "\n".join(failures))
 
 
-def stop(session: Session, found: Sequence[Found]) -> None:
+def stop(session: AwsSession, found: Sequence[CloudResource]) -> None:
+    """Tag the instances among these as unsaved, and stop them. After a failure it goes on, and raises at the end."""
     failures = []
     tag = {"Key": UNSAVED_TAG, "Value": "true"}
     for each in [each for each in found if each.kind == "instance"]:

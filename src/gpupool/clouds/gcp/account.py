@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from gpupool.clouds.contract import REPLACES_TAG, UNSAVED_TAG, Found, Landing, Quota, Refusal, Unfit
-from gpupool.clouds.gcp import refusals, sweeping
-from gpupool.clouds.gcp.quotas import Quotas
-from gpupool.clouds.gcp.reservations import Terms, problem_with
-from gpupool.clouds.gcp.session import GcpError, Session
+from gpupool.catalog.gcp import has_attached_gpus
+from gpupool.clouds.account import MachineImage, Quota
+from gpupool.clouds.errors import LaunchFailure, UnusableOffer
+from gpupool.clouds.gcp import failures, sweeping
+from gpupool.clouds.gcp.quotas import QuotaReader
+from gpupool.clouds.gcp.reservations import ReservationTerms, problem_with
+from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
 from gpupool.clouds.gcp.sweeping import last, moment
+from gpupool.clouds.location import Location
+from gpupool.clouds.scan import CloudResource
+from gpupool.clouds.tags import REPLACES_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
-from gpupool.placement import Site
+from gpupool.placement import Offer
 from gpupool.spec import PoolSpec
 
 
 @dataclass(frozen=True)
-class Existing:
+class GceInstance:
     """The instance that a node has now."""
 
     id: str
@@ -33,69 +37,78 @@ class Existing:
 
 
 def split_name(name: str, project: str) -> tuple[str, str]:
-    """`projects/OWNER/.../NAME` can name what another project shares."""
+    """The project and the short name in a name. `projects/OWNER/.../NAME` names what another project shares."""
     return (name.split("/")[1] if name.startswith("projects/") else project), last(name)
 
 
-class Account:
+class GcpAccount:
+    """The `CloudAccount` of one GCP project."""
+
     def __init__(self, project: str | None = None) -> None:
-        self.session = Session(project)
+        self.session = GcpSession(project)
 
     def check(self) -> str:
+        """The project that the credentials can read."""
         return f"project {self.session.call('compute.projects.get', project=self.session.project)['name']}"
 
     def bucket_credentials(self) -> dict[str, str]:
+        """The current access token."""
         return {"Token": self.session.token()}
 
-    def _zones(self, collection: str, name: str, region: str, project: str) -> dict[str, Any]:
+    def _zones(self, collection: str, name: str, region: str, project: str) -> dict[str, Described]:
+        """The items of a collection that have this name in a region, by zone."""
         listed = self.session.items(f"compute.{collection}.aggregatedList", project=project, filter=f'name = "{name}"')
         return {
             last(each["zone"]): each for each in listed if each["name"] == name and last(each["zone"])[:-2] == region
         }
 
-    def locate(self, pool: PoolSpec, site: Site, needed: int) -> list[Landing]:
-        project, machine = self.session.project, site.machine
-        details: dict[str, Any] = {"project": project}
+    def locate(self, pool: PoolSpec, offer: Offer, needed: int) -> list[Location]:
+        """The zones that sell an offer, or the one that its reservation is in."""
+        project = self.session.project
+        machine = offer.machine
+        details: dict[str, str] = {"project": project}
         if pool.subnet:
             host_project, name = split_name(pool.subnet, project)
             try:
                 subnet = self.session.call(
-                    "compute.subnetworks.get", project=host_project, region=site.region, subnetwork=name
+                    "compute.subnetworks.get", project=host_project, region=offer.region, subnetwork=name
                 )
             except GcpError as error:
                 if error.status == 404:
-                    raise Unfit(f"There is no subnet {name} in {site.region}.") from None
+                    raise UnusableOffer(f"There is no subnet {name} in {offer.region}.") from None
                 raise
             details |= {"subnet": subnet["selfLink"], "network": subnet["network"]}
-        if site.capacity == "reserved" and pool.reservation and pool.reservation != "create":
-            return [self._reserved(pool, pool.reservation, site, needed, details)]
-        attached = machine.name.startswith("n1-") and machine.accelerator
+        if offer.capacity == "reserved" and pool.reservation and pool.reservation != "create":
+            return [self._reserved(pool, pool.reservation, offer, needed, details)]
+        attached = has_attached_gpus(machine.name) and machine.accelerator
         zones = self._zones(
-            "acceleratorTypes" if attached else "machineTypes", attached or machine.name, site.region, project
+            "acceleratorTypes" if attached else "machineTypes", attached or machine.name, offer.region, project
         )
-        if fitting := [zone for zone in sorted(zones) if site.zone in (None, zone)]:
-            return [Landing.of(pool, site, zone, **details) for zone in fitting]
+        if fitting := [zone for zone in sorted(zones) if offer.zone in (None, zone)]:
+            return [Location.of(pool, offer, zone, **details) for zone in fitting]
         others = f"These do: {', '.join(sorted(zones))}." if zones else "Try another region."
-        raise Unfit(f"{site.zone or site.region} does not offer {attached or machine.name}. {others}")
+        raise UnusableOffer(f"{offer.zone or offer.region} does not offer {attached or machine.name}. {others}")
 
-    def _reserved(self, pool: PoolSpec, named: str, site: Site, needed: int, details: dict[str, Any]) -> Landing:
+    def _reserved(self, pool: PoolSpec, named: str, offer: Offer, needed: int, details: dict[str, str]) -> Location:
         project, name = split_name(named, self.session.project)
-        found = self._zones("reservations", name, site.region, project)
-        if not (zone := next((zone for zone in found if site.zone in (None, zone)), None)):
+        found = self._zones("reservations", name, offer.region, project)
+        zone = next((zone for zone in found if offer.zone in (None, zone)), None)
+        if not zone:
             elsewhere = f"It is in {', '.join(found)}." if found else "Check it, and the pool's regions."
-            raise Unfit(f"There is no reservation {name} in {site.zone or site.region}. {elsewhere}")
-        if needed > 0 and (problem := problem_with(found[zone], site, needed)):
-            raise Unfit(f"The reservation {name} {problem}.")
-        return Landing.of(pool, site, zone, **details)
+            raise UnusableOffer(f"There is no reservation {name} in {offer.zone or offer.region}. {elsewhere}")
+        problem = problem_with(found[zone], offer, needed) if needed > 0 else None
+        if problem:
+            raise UnusableOffer(f"The reservation {name} {problem}.")
+        return Location.of(pool, offer, zone, **details)
 
-    def _reservation(self, named: str, zone: str) -> dict[str, Any] | None:
+    def _reservation(self, named: str, zone: str) -> Described | None:
         project, name = split_name(named, self.session.project)
         return self._zones("reservations", name, zone[:-2], project).get(zone)
 
-    def reservation_terms(self, named: str, zone: str) -> Terms:
-        """There are none once it has ended, when only the nodes that still run are declared."""
+    def reservation_terms(self, named: str, zone: str) -> ReservationTerms:
+        """What nodes must match to start in a reservation. One that has ended asks nothing of those that still run."""
         reservation = self._reservation(named, zone)
-        return Terms.of(reservation) if reservation else Terms()
+        return ReservationTerms.of(reservation) if reservation else ReservationTerms()
 
     def move_reservation_end(self, name: str, zone: str, end: str) -> None:
         """Change when a reservation of the stack's own ends, if it exists already."""
@@ -111,12 +124,12 @@ class Account:
             )
             self.session.finish(operation)
 
-    def existing(self, stack_id: str) -> dict[str, Existing]:
+    def existing(self, stack_id: str) -> dict[str, GceInstance]:
         """A stack's instances, running or not, by name."""
         found = {}
         for each in self.session.items("compute.instances.aggregatedList", project=self.session.project):
             if sweeping.belongs_to(each, stack_id):
-                found[each["name"]] = Existing(
+                found[each["name"]] = GceInstance(
                     id=each["id"],
                     stopped=each["status"] in sweeping.STOPPED,
                     unsaved=UNSAVED_TAG in each["labels"],
@@ -127,7 +140,8 @@ class Account:
                 )
         return found
 
-    def image(self, name: str) -> dict[str, Any]:
+    def image(self, name: str) -> MachineImage:
+        """An image, or the latest of a family, with the least size of its disk."""
         project, short = split_name(name, self.session.project)
         try:
             if "/family/" in name:
@@ -140,24 +154,30 @@ class Account:
             raise ProvisionError(f"The machine image {name} was not found. {error}. Set `machine_image`.") from None
         return {"id": image["selfLink"], "gb": int(image["diskSizeGb"])}
 
-    def quotas(self, pool: PoolSpec, site: Site, nodes: int, stack_id: str | None = None) -> list[Quota]:
-        return Quotas(self.session, site.region, stack_id).of(pool, site, nodes)
+    def quotas(self, pool: PoolSpec, offer: Offer, nodes: int, stack_id: str | None = None) -> list[Quota]:
+        """The regional and project-wide quotas that the nodes draw on."""
+        return QuotaReader(self.session, offer.region, stack_id).of(pool, offer, nodes)
 
-    def instances(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
+    def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
+        """A stack's instances that are not stopped. One listing covers all regions."""
         return [each for each in sweeping.listed(self.session, "instance", stack_id) if each.started]
 
-    def ending(self, stack_id: str, regions: Sequence[str]) -> list[Found]:
-        """None: a node's successor takes its name, so `remove` waits until it is gone."""
+    def ending(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
+        """An empty list. A node's successor takes its name, so `remove` waits until it is gone."""
         return []
 
-    def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[Found]:
+    def find(self, stack_id: str | None, regions: Sequence[str] | None) -> list[CloudResource]:
+        """What carries a stack's label, or any stack's, in the whole project."""
         return sweeping.find(self.session, stack_id)
 
-    def remove(self, found: Sequence[Found]) -> None:
+    def remove(self, found: Sequence[CloudResource]) -> None:
+        """Delete these, instances first, and wait until they are gone."""
         sweeping.remove(self.session, found)
 
-    def stop(self, found: Sequence[Found]) -> None:
+    def stop(self, found: Sequence[CloudResource]) -> None:
+        """Label and stop the instances among these."""
         sweeping.stop(self.session, found)
 
-    def classify(self, error: str, site: Site, nodes: int) -> Refusal:
-        return refusals.classify(error, site, nodes)
+    def classify(self, error: str, offer: Offer, nodes: int) -> LaunchFailure:
+        """Say what kind of failure an error is."""
+        return failures.classify(error, offer, nodes)

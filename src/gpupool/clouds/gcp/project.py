@@ -10,29 +10,32 @@ from typing import Any
 import pulumi
 import pulumi_gcp as gcp
 
-from gpupool.clouds.context import Context, Placed
-from gpupool.clouds.contract import name_part
-from gpupool.names import label, label_value
-from gpupool.units import NEVER
+from gpupool.clouds.context import ClusterContext, LocatedGroup
+from gpupool.clouds.names import name_part
+from gpupool.util.names import label, label_value
+from gpupool.util.units import NEVER
 
 STORAGE_ROLE = "roles/storage.objectUser"
 # The largest that GCP allows. At its default of 1460, TCP between nodes falls well short of the card's speed.
 MTU = 8896
 
 
-class Project:
-    def __init__(self, context: Context, name: str) -> None:
-        self.context, self.name = context, name
+class GcpProject:
+    """Declares a stack's resources that belong to a project, under that project's Pulumi provider."""
+
+    def __init__(self, context: ClusterContext, name: str) -> None:
+        self.context = context
+        self.name = name
         self.prefix = f"gp-{context.id}"
-        self._networks: dict[str, tuple[Any, Any]] = {}
+        self._networks: dict[str, tuple[pulumi.Output[str], pulumi.Output[str]]] = {}
         self.provider = gcp.Provider(
             self._name("provider"),
             project=name,
-            opts=pulumi.ResourceOptions(parent=context.parent, depends_on=context.memories),
+            opts=pulumi.ResourceOptions(parent=context.parent, depends_on=context.prerequisites),
         )
 
     def options(self, **more: Any) -> pulumi.ResourceOptions:
-        """Physical names are fixed, so a replacement has to free its name first."""
+        """The options of a resource in this project. Names are fixed, so a replacement frees its name first."""
         return pulumi.ResourceOptions(
             parent=self.context.parent, provider=self.provider, delete_before_replace=True, **more
         )
@@ -40,15 +43,16 @@ class Project:
     def _name(self, role: str) -> str:
         return self.context.name_of(f"gcp.{name_part(self.name)}.{role}")
 
-    def labels(self, placed: Placed | None = None) -> dict[str, str]:
-        return {label(key.replace("_", "-"), 63): label_value(text) for key, text in self.context.tags(placed).items()}
+    def labels(self, located: LocatedGroup | None = None) -> dict[str, str]:
+        """The tags, in the form that GCP allows for labels."""
+        return {label(key.replace("_", "-"), 63): label_value(text) for key, text in self.context.tags(located).items()}
 
-    def description(self, placed: Placed | None = None) -> str:
-        """Only gpupool's own tags, which never change: a new description would replace a network."""
-        return json.dumps({key: text for key, text in self.context.tags(placed).items() if key.startswith("gpupool-")})
+    def description(self, located: LocatedGroup | None = None) -> str:
+        """The tags as JSON, for what takes no labels. Only gpupool's own: a new description would replace a network."""
+        return json.dumps({key: text for key, text in self.context.tags(located).items() if key.startswith("gpupool-")})
 
-    def network(self, region: str) -> tuple[Any, Any]:
-        """One for each region, so that address ranges never have to be shared out."""
+    def network(self, region: str) -> tuple[pulumi.Output[str], pulumi.Output[str]]:
+        """The links of a region's network and subnet. Each region has its own, so no address range is shared out."""
         if region not in self._networks:
             name = f"{self.prefix}-{region}"
             network = gcp.compute.Network(
@@ -72,27 +76,26 @@ class Project:
             self._networks[region] = network.self_link, subnet.self_link
         return self._networks[region]
 
-    def firewalls(self, placed: Placed, network: pulumi.Input[str], tag: str) -> list[pulumi.Resource]:
-        rules = {
-            "ssh": {"allows": [{"protocol": "tcp", "ports": ["22"]}], "source_ranges": placed.spec.ssh_from},
-            "inside": {"allows": [{"protocol": "all"}], "source_tags": [tag]},
-        }
+    def firewalls(self, located: LocatedGroup, network: pulumi.Input[str], tag: str) -> list[pulumi.Resource]:
+        """Declare the rules that let in SSH from outside, and everything inside the group."""
+        from_outside = {"allows": [{"protocol": "tcp", "ports": ["22"]}], "source_ranges": located.spec.ssh_from}
+        from_inside = {"allows": [{"protocol": "all"}], "source_tags": [tag]}
         return [
             gcp.compute.Firewall(
-                self.context.name_of(f"firewall-{role}", placed),
+                self.context.name_of(f"firewall-{role}", located),
                 name=f"{tag}-{role}",
                 network=network,
                 target_tags=[tag],
-                description=self.description(placed),
+                description=self.description(located),
                 **rule,
                 # The provider would try to move it in place, which GCP does not do.
                 opts=self.options(replace_on_changes=["network"]),
             )
-            for role, rule in rules.items()
+            for role, rule in [("ssh", from_outside), ("inside", from_inside)]
         ]
 
-    def bucket(self, region: str) -> Any:
-        """`pulumi destroy` leaves it, and only the objects that were fetched, which have a custom time, expire."""
+    def bucket(self, region: str) -> gcp.storage.Bucket:
+        """Declare the stack's bucket. `pulumi destroy` leaves it. Fetched objects have a custom time, and expire."""
         expiry = self.context.placement.spec.storage_expiry
         days = [] if expiry == NEVER else [math.ceil(expiry / 86400)]
         return gcp.storage.Bucket(
@@ -102,7 +105,9 @@ class Project:
             uniform_bucket_level_access=True,
             public_access_prevention="enforced",
             lifecycle_rules=[
-                {"action": {"type": "Delete"}, "condition": {"days_since_custom_time": each}} for each in days
+                *({"action": {"type": "Delete"}, "condition": {"days_since_custom_time": each}} for each in days),
+                # The parts of an upload that a lost node never finished are not listed, and bill all the same.
+                {"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 1}},
             ],
             # By default every checkpoint that is overwritten would bill for seven more days.
             soft_delete_policy={"retention_duration_seconds": 0},
@@ -111,15 +116,15 @@ class Project:
         )
 
     def service_account(
-        self, placed: Placed, buckets: dict[str, pulumi.Input[str]]
+        self, located: LocatedGroup, buckets: dict[str, pulumi.Input[str]]
     ) -> tuple[pulumi.Input[str], list[pulumi.Resource]]:
-        """Its email, and its grants on `buckets`."""
+        """Declare a group's service account, unless it names one. Returns its email, and its grants on `buckets`."""
         email: pulumi.Input[str] = (
-            placed.spec.service_account
+            located.spec.service_account
             or gcp.serviceaccount.Account(
-                self.context.name_of("account", placed),
-                account_id=f"{self.prefix}-{hashlib.sha256(placed.label.encode()).hexdigest()[:8]}",
-                description=self.description(placed),
+                self.context.name_of("account", located),
+                account_id=f"{self.prefix}-{hashlib.sha256(located.label.encode()).hexdigest()[:8]}",
+                description=self.description(located),
                 # A refresh drops an account that IAM does not show yet, and the next update then meets it again.
                 create_ignore_already_exists=True,
                 opts=self.options(ignore_changes=["createIgnoreAlreadyExists"]),
@@ -127,7 +132,7 @@ class Project:
         )
         return email, [
             gcp.storage.BucketIAMMember(
-                self.context.name_of(f"grant.{name_part(role)}", placed),
+                self.context.name_of(f"grant.{name_part(role)}", located),
                 bucket=bucket,
                 role=STORAGE_ROLE,
                 member=pulumi.Output.concat("serviceAccount:", email),

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from gpupool import catalog
-from gpupool.catalog.gcp import boot_disk_type
-from gpupool.clouds.contract import Quota
-from gpupool.clouds.gcp.session import GcpError, Session
+from gpupool.catalog.gcp import KIND, boot_disk_type, has_attached_gpus
+from gpupool.clouds.account import Quota
+from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
 from gpupool.clouds.gcp.sweeping import STOPPED, belongs_to, last
-from gpupool.placement import Site
+from gpupool.placement import Offer
 from gpupool.spec import PoolSpec
+
+log = logging.getLogger(__name__)
 
 ALL_REGIONS = "the project"
 """The place of a quota that is not regional."""
@@ -29,7 +30,7 @@ _FIREWALL_RULES = 2
 
 
 @dataclass(frozen=True)
-class Draw:
+class QuotaDraw:
     """An amount of one quota."""
 
     names: tuple[str, ...]
@@ -40,7 +41,7 @@ class Draw:
 
 
 def gpu_quota_names(accelerator: str, spot: bool) -> tuple[str, ...]:
-    """Spot machines draw on the ordinary quota until the project has one for spot."""
+    """The quotas that may cover a card, in order. Spot draws on the ordinary one until the project has one for spot."""
     model = re.sub("tesla-|(?<=h100)-80gb|(?<=mega)-80gb|-141gb", "", accelerator).upper().replace("-", "_")
     names = [f"PREEMPTIBLE_{model}_GPUS"] if spot else []
     has_its_own = re.match(_CARDS_WITH_A_QUOTA_EACH, accelerator)
@@ -54,64 +55,69 @@ def gpu_quota_names(accelerator: str, spot: bool) -> tuple[str, ...]:
 
 def _machine_draws(
     machine_type: str, accelerator: str | None, gpus: float, cpus: int, spot: bool, region: str
-) -> Iterator[Draw]:
+) -> Iterator[QuotaDraw]:
     """What CPUs and GPUs take. A reservation takes this for its machines, and they then take none."""
     family = machine_type.partition("-")[0]
     if accelerator:
-        yield Draw(gpu_quota_names(accelerator, spot), region, gpus)
+        yield QuotaDraw(gpu_quota_names(accelerator, spot), region, gpus)
     if gpus:
-        yield Draw(("GPUS_ALL_REGIONS",), ALL_REGIONS, gpus)
+        yield QuotaDraw(("GPUS_ALL_REGIONS",), ALL_REGIONS, gpus)
     if cpus and family not in _GPU_FAMILIES:
         ordinary = _CPU_QUOTAS.get(family, "CPUS")
-        yield Draw(("PREEMPTIBLE_CPUS", ordinary) if spot else (ordinary,), region, cpus)
-        yield Draw(("CPUS_ALL_REGIONS",), ALL_REGIONS, cpus)
+        yield QuotaDraw(("PREEMPTIBLE_CPUS", ordinary) if spot else (ordinary,), region, cpus)
+        yield QuotaDraw(("CPUS_ALL_REGIONS",), ALL_REGIONS, cpus)
 
 
-def _wanted(pool: PoolSpec, site: Site, nodes: int) -> Iterator[Draw]:
-    machine, region = site.machine, site.region
-    if site.capacity != "reserved" or pool.reservation == "create":
-        gpus, cpus = machine.gpus * nodes, (machine.cpus or 0) * nodes
-        yield from _machine_draws(machine.name, machine.accelerator, gpus, cpus, site.capacity == "spot", region)
-    yield Draw((_DISK_QUOTAS[boot_disk_type(machine.name)],), region, math.ceil(pool.disk) * nodes)
-    yield Draw(("INSTANCES",), region, nodes)
+def _wanted(pool: PoolSpec, offer: Offer, nodes: int) -> Iterator[QuotaDraw]:
+    machine = offer.machine
+    region = offer.region
+    if offer.capacity != "reserved" or pool.reservation == "create":
+        gpus = machine.gpus * nodes
+        cpus = (machine.cpus or 0) * nodes
+        yield from _machine_draws(machine.name, machine.accelerator, gpus, cpus, offer.capacity == "spot", region)
+    yield QuotaDraw((_DISK_QUOTAS[boot_disk_type(machine.name)],), region, math.ceil(pool.disk) * nodes)
+    yield QuotaDraw(("INSTANCES",), region, nodes)
     if not pool.private:
-        yield Draw(("IN_USE_ADDRESSES",), region, nodes)
+        yield QuotaDraw(("IN_USE_ADDRESSES",), region, nodes)
     if not pool.subnet:
-        yield Draw(("NETWORKS",), ALL_REGIONS, 1, shared=True)
-        yield Draw(("SUBNETWORKS",), ALL_REGIONS, 1, shared=True)
-    yield Draw(("FIREWALLS",), ALL_REGIONS, _FIREWALL_RULES)
+        yield QuotaDraw(("NETWORKS",), ALL_REGIONS, 1, shared=True)
+        yield QuotaDraw(("SUBNETWORKS",), ALL_REGIONS, 1, shared=True)
+    yield QuotaDraw(("FIREWALLS",), ALL_REGIONS, _FIREWALL_RULES)
 
 
-def _shape_draws(shape: dict[str, Any], count: int, spot: bool, region: str) -> Iterator[Draw]:
-    """`shape` is an instance, or what a reservation holds."""
+def _shape_draws(shape: Described, count: int, spot: bool, region: str) -> Iterator[QuotaDraw]:
+    """What so many machines of a shape take. `shape` is an instance, or what a reservation holds."""
     name = last(shape["machineType"])
-    known = next((each for each in catalog.machines("gcp") if each.name == name), None)
+    known = next((each for each in KIND.machines() if each.name == name), None)
     accelerator, gpus = None, 0.0
     if cards := shape.get("guestAccelerators"):
         accelerator, gpus = last(cards[0]["acceleratorType"]), cards[0]["acceleratorCount"]
-    elif known and not name.startswith("n1-"):
+    elif known and not has_attached_gpus(name):
         accelerator, gpus = known.accelerator, known.gpus
     cpus = known.cpus if known and known.cpus else 0
     yield from _machine_draws(name, accelerator, gpus * count, cpus * count, spot, region)
 
 
-def _instance_draws(instance: dict[str, Any]) -> Iterator[Draw]:
-    region, disk_type = last(instance["zone"])[:-2], boot_disk_type(last(instance["machineType"]))
-    yield Draw(("INSTANCES",), region, 1)
-    yield Draw((_DISK_QUOTAS[disk_type],), region, int(instance["disks"][0].get("diskSizeGb", 0)))
+def _instance_draws(instance: Described) -> Iterator[QuotaDraw]:
+    region = last(instance["zone"])[:-2]
+    disk_type = boot_disk_type(last(instance["machineType"]))
+    yield QuotaDraw(("INSTANCES",), region, 1)
+    yield QuotaDraw((_DISK_QUOTAS[disk_type],), region, int(instance["disks"][0].get("diskSizeGb", 0)))
     if instance["status"] in STOPPED:
         return
     if instance["networkInterfaces"][0].get("accessConfigs"):
-        yield Draw(("IN_USE_ADDRESSES",), region, 1)
+        yield QuotaDraw(("IN_USE_ADDRESSES",), region, 1)
     if instance.get("reservationAffinity", {}).get("consumeReservationType") != "SPECIFIC_RESERVATION":
         yield from _shape_draws(instance, 1, instance["scheduling"].get("provisioningModel") == "SPOT", region)
 
 
-class Quotas:
+class QuotaReader:
     """One reading of a project's quotas, in one region and overall."""
 
-    def __init__(self, session: Session, region: str, stack_id: str | None) -> None:
-        self.session, self.region, self.stack_id = session, region, stack_id
+    def __init__(self, session: GcpSession, region: str, stack_id: str | None) -> None:
+        self.session = session
+        self.region = region
+        self.stack_id = stack_id
         regional = session.call("compute.regions.get", project=session.project, region=region)
         overall = session.call("compute.projects.get", project=session.project)
         self._listed = {
@@ -121,16 +127,17 @@ class Quotas:
         }
         self._unlisted_limit = functools.cache(self._ask_service_usage)
 
-    def of(self, pool: PoolSpec, site: Site, nodes: int) -> list[Quota]:
+    def of(self, pool: PoolSpec, offer: Offer, nodes: int) -> list[Quota]:
+        """Every quota with a limit that so many nodes of an offer draw on."""
         quotas = []
-        for draw in _wanted(pool, site, nodes):
+        for draw in _wanted(pool, offer, nodes):
             name = self._name(draw)
             limit = self._limit(name, draw.place)
             if limit != math.inf:
                 quotas.append(Quota(name, draw.place, draw.amount, limit, self._used(name, draw.place), draw.shared))
         return quotas
 
-    def _name(self, draw: Draw) -> str:
+    def _name(self, draw: QuotaDraw) -> str:
         granted = (name for name in draw.names if self._limit(name, draw.place))
         return next(granted, draw.names[0])
 
@@ -144,7 +151,7 @@ class Quotas:
         return math.inf if limit == -1 else limit
 
     def _ask_service_usage(self, name: str) -> float | None:
-        """The Compute API shows none of the newer quotas. None if this one cannot be read either."""
+        """The limit of a newer quota, which the Compute API does not show. None if it cannot be read here either."""
         metric, _, family = name.rstrip(")").partition(" (")
         path = f"projects/{self.session.project}/services/compute.googleapis.com/consumerQuotaMetrics"
         try:
@@ -155,6 +162,7 @@ class Quotas:
         except GcpError as error:
             if error.status not in (400, 403, 404):
                 raise
+            log.info("Could not read the quota %s: %s", name, error)
             return None
         here = {"region": self.region, "gpu_family": family}
         # Buckets come in order from the default to the most specific.
@@ -168,7 +176,7 @@ class Quotas:
         return limits[-1] if limits else None
 
     def _used(self, name: str, place: str) -> float:
-        """Service Usage gives no usage, so that of its quotas is counted from what the project runs."""
+        """How much of a quota others use. Service Usage does not say, so for its quotas this counts what runs."""
 
         def total(ours: bool) -> float:
             here = [draw for draw, is_ours in self._held if is_ours == ours and draw.place == place]
@@ -179,10 +187,10 @@ class Quotas:
         return total(ours=False)
 
     @functools.cached_property
-    def _held(self) -> list[tuple[Draw, bool]]:
+    def _held(self) -> list[tuple[QuotaDraw, bool]]:
         """What the project's resources take, and whether each is the stack's."""
 
-        def listed(method: str) -> Iterator[tuple[dict[str, Any], bool]]:
+        def listed(method: str) -> Iterator[tuple[Described, bool]]:
             for each in self.session.items(f"compute.{method}", project=self.session.project):
                 yield each, bool(self.stack_id and belongs_to(each, self.stack_id))
 
@@ -200,5 +208,5 @@ class Quotas:
             "FIREWALLS": "firewalls.list",
         }
         for name, method in counted.items():
-            held += [(Draw((name,), ALL_REGIONS, 1), ours) for _, ours in listed(method)]
+            held += [(QuotaDraw((name,), ALL_REGIONS, 1), ours) for _, ours in listed(method)]
         return held

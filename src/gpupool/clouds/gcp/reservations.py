@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
-from gpupool.catalog.gcp import reserved_only_ahead
+from gpupool.catalog.gcp import has_attached_gpus, reserved_only_ahead
+from gpupool.clouds.gcp.session import Described
 from gpupool.clouds.gcp.sweeping import last, moment
-from gpupool.placement import Site
+from gpupool.placement import Offer
 
 
 @dataclass(frozen=True)
-class Terms:
+class ReservationTerms:
     """What a node must match, besides the machine type and its GPUs, to start in a reservation."""
 
     bound: bool = False
@@ -24,7 +24,8 @@ class Terms:
     ends: float | None = None
 
     @classmethod
-    def of(cls, reservation: dict[str, Any]) -> Terms:
+    def of(cls, reservation: Described) -> ReservationTerms:
+        """The terms of a reservation as GCP describes it."""
         shape = reservation["specificReservation"]["instanceProperties"]
         disks = shape.get("localSsds", [])
         return cls(
@@ -37,17 +38,19 @@ class Terms:
         )
 
 
-def problem_with(reservation: dict[str, Any], site: Site, needed: int) -> str | None:
+def problem_with(reservation: Described, offer: Offer, needed: int) -> str | None:
     """Why `needed` more nodes cannot start in it, with the remedy."""
     if "specificReservation" not in reservation:
         return "holds no machine type, as one for TPUs does not. Name another"
-    specific, machine = reservation["specificReservation"], site.machine
-    shape, room = specific["instanceProperties"], int(specific["count"]) - int(specific.get("inUseCount", 0))
+    specific = reservation["specificReservation"]
+    machine = offer.machine
+    shape = specific["instanceProperties"]
+    room = int(specific["count"]) - int(specific.get("inUseCount", 0))
     cards = [(last(each["acceleratorType"]), each["acceleratorCount"]) for each in shape.get("guestAccelerators", [])]
     wanted_cards = [(machine.accelerator, machine.gpus)] if machine.gpus else []
     if shape["machineType"] != machine.name:
         return f"is for {shape['machineType']}, not {machine.name}. Set `machine_type: {shape['machineType']}`"
-    if machine.name.startswith("n1-") and cards != wanted_cards:
+    if has_attached_gpus(machine.name) and cards != wanted_cards:
         return f"has other GPUs than {machine.gpus:g} x {machine.gpu}. Match the pool's `gpu` to it"
     if "deleteAtTime" in reservation and moment(reservation["deleteAtTime"]) <= time.time():
         return f"ended at {reservation['deleteAtTime']}. Name another"

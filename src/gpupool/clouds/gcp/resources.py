@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, cast
+from typing import cast
 
 import pulumi
 import pulumi_gcp as gcp
 
-from gpupool.catalog.gcp import SSD_GB, boot_disk_type
-from gpupool.clouds.context import Context, Declared, Placed, refuse_to_replace
-from gpupool.clouds.contract import REPLACES_TAG, SETUP_TAG, shared_account
-from gpupool.clouds.gcp.account import Account, Existing
-from gpupool.clouds.gcp.project import Project
-from gpupool.clouds.gcp.reservations import Terms
+from gpupool.catalog.gcp import SSD_GB, boot_disk_type, has_attached_gpus
+from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
+from gpupool.clouds.gcp.account import GceInstance, GcpAccount
+from gpupool.clouds.gcp.project import GcpProject
+from gpupool.clouds.gcp.reservations import ReservationTerms
+from gpupool.clouds.provider import shared_account
+from gpupool.clouds.tags import REPLACES_TAG, SETUP_TAG
 from gpupool.images.user_data import setup_digest
 
 _UBUNTU = {"22.04": "ubuntu-2204-lts", "24.04": "ubuntu-2404-lts-amd64"}
@@ -27,11 +28,14 @@ SPOT_NOTICE_SECONDS = 120
 _LAUNCH_TERMS = ["scheduling", "reservationAffinity", "minCpuPlatform", "scratchDisks", "resourcePolicies"]
 
 
-def declare(context: Context, groups: list[Placed]) -> Declared:
-    declared, project = Declared(), functools.cache(lambda name: Project(context, name))
-    storage, buckets = context.placement.spec.storage, {}
+def declare(context: ClusterContext, groups: list[LocatedGroup]) -> Declaration:
+    """Declare a stack's bucket, and each group's network, service account and instances."""
+    declared = Declaration()
+    project = functools.cache(lambda name: GcpProject(context, name))
+    storage = context.placement.spec.storage
+    buckets: dict[str, pulumi.Input[str]] = {}
     if storage == "auto":
-        first = groups[0].landing
+        first = groups[0].location
         home, region = context.sticky(context.name_of("gcp.home"), [first.details["project"], first.region])
         buckets["results"] = project(home).bucket(region).name
         declared.storage = {"url": f"gs://gpupool-{context.id}/"}
@@ -41,44 +45,57 @@ def declare(context: Context, groups: list[Placed]) -> Declared:
     # GCP cannot change a running VM's limit. New nodes get no less than the stack's first ones had.
     (remembered,) = context.sticky(context.name_of("gcp.backstop"), [context.placement.backstop])
     backstop = max(remembered or 0, context.placement.backstop)
-    for placed in groups:
-        listed = {url.split("/")[2]: url.split("/")[2] for url in placed.spec.buckets}
-        nodes = Nodes(context, placed, project(placed.landing.details["project"]), backstop, declared)
+    for located in groups:
+        listed = {url.split("/")[2]: url.split("/")[2] for url in located.spec.buckets}
+        nodes = GcpNodes(context, located, project(located.location.details["project"]), backstop, declared)
         nodes.declare({**buckets, **listed})
     return declared
 
 
-class Nodes:
+class GcpNodes:
     """Declares one group's instances, and what they alone need."""
 
-    def __init__(self, context: Context, placed: Placed, project: Project, backstop: float, declared: Declared) -> None:
-        self.context, self.placed, self.project, self.declared = context, placed, project, declared
+    def __init__(
+        self,
+        context: ClusterContext,
+        located: LocatedGroup,
+        project: GcpProject,
+        backstop: float,
+        declared: Declaration,
+    ) -> None:
+        self.context = context
+        self.located = located
+        self.project = project
+        self.declared = declared
         self.backstop = backstop
-        self.name = functools.partial(context.name_of, placed=placed)
-        self.tag = f"{project.prefix}-{placed.label}"
-        self.account = cast(Account, shared_account("gcp", placed.spec.project))
-        self.reservation = placed.spec.reservation if placed.landing.capacity == "reserved" else None
+        self.name = functools.partial(context.name_of, located=located)
+        self.tag = f"{project.prefix}-{located.label}"
+        self.account = cast(GcpAccount, shared_account("gcp", located.spec.project))
+        self.reservation = located.spec.reservation if located.location.capacity == "reserved" else None
         """An existing one's name, or `create`."""
-        self.terms = Terms()
+        self.terms = ReservationTerms()
         if self.reservation and self.reservation != "create":
-            self.terms = self.account.reservation_terms(self.reservation, placed.landing.zone)
+            self.terms = self.account.reservation_terms(self.reservation, located.location.zone)
 
     def declare(self, buckets: dict[str, pulumi.Input[str]]) -> None:
-        placed, machine, details = self.placed, self.placed.machine, self.placed.landing.details
-        if placed.spec.subnet:
+        """Declare each of the group's instances, with access to `buckets`."""
+        located = self.located
+        machine = located.machine
+        details = located.location.details
+        if located.spec.subnet:
             network, subnet = details["network"], details["subnet"]
         else:
-            network, subnet = self.project.network(placed.landing.region)
-        email, grants = self.project.service_account(placed, buckets)
-        shared = {
-            "zone": placed.landing.zone,
+            network, subnet = self.project.network(located.location.region)
+        email, grants = self.project.service_account(located, buckets)
+        shared: dict[str, object] = {
+            "zone": located.location.zone,
             "machine_type": machine.name,
             "boot_disk": {"auto_delete": True, "initialize_params": self._disk()},
             "network_interfaces": [
                 {
                     "subnetwork": subnet,
                     "nic_type": "GVNIC",
-                    "access_configs": [] if placed.spec.private else [{"network_tier": "PREMIUM"}],
+                    "access_configs": [] if located.spec.private else [{"network_tier": "PREMIUM"}],
                 }
             ],
             "tags": [self.tag],
@@ -89,37 +106,37 @@ class Nodes:
             "min_cpu_platform": self.terms.cpu_platform,
             "scratch_disks": self._local_ssds() or None,
         }
-        if machine.name.startswith("n1-") and machine.accelerator:
+        if has_attached_gpus(machine.name) and machine.accelerator:
             shared["guest_accelerators"] = [{"type": machine.accelerator, "count": int(machine.gpus)}]
-        needs = [placed.memory, *grants, *self.project.firewalls(placed, network, self.tag)]
+        needs = [located.stored_location, *grants, *self.project.firewalls(located, network, self.tag)]
         existing = self.account.existing(self.context.id)
-        for name in placed.group.nodes:
+        for name in located.group.nodes:
             self._node(name, shared, needs, email, existing.get(f"{self.project.prefix}-{name}"))
 
-    def _disk(self) -> dict[str, Any]:
-        placed = self.placed
-        plain = f"projects/ubuntu-os-cloud/global/images/family/{_UBUNTU[placed.ubuntu]}"
-        wanted = placed.spec.machine_image or (
-            plain if placed.boots_plain_ubuntu else _WITH_DRIVER.format(placed.ubuntu.replace(".", ""))
+    def _disk(self) -> dict[str, object]:
+        located = self.located
+        plain = f"projects/ubuntu-os-cloud/global/images/family/{_UBUNTU[located.ubuntu]}"
+        wanted = located.spec.machine_image or (
+            plain if located.boots_plain_ubuntu else _WITH_DRIVER.format(located.ubuntu.replace(".", ""))
         )
         # The stock families' names hold a driver version, which a later release of gpupool may move on.
-        asked = [placed.spec.machine_image, placed.ubuntu, placed.boots_plain_ubuntu]
+        asked = [located.spec.machine_image, located.ubuntu, located.boots_plain_ubuntu]
         image = self.context.sticky(self.name("image"), self.account.image(wanted), asked)
         return {
             "image": image["id"],
-            "size": max(math.ceil(placed.spec.disk), image["gb"]),
-            "type": boot_disk_type(placed.machine.name),
-            "labels": {key: text for key, text in self.project.labels(placed).items() if key.startswith("gpupool-")},
+            "size": max(math.ceil(located.spec.disk), image["gb"]),
+            "type": boot_disk_type(located.machine.name),
+            "labels": {key: text for key, text in self.project.labels(located).items() if key.startswith("gpupool-")},
         }
 
-    def _local_ssds(self) -> list[dict[str, Any]]:
+    def _local_ssds(self) -> list[dict[str, object]]:
         if self.terms.local_ssds:
             return [{"interface": interface, "size": gb} for interface, gb in self.terms.local_ssds]
-        return [{"interface": "NVME"}] * (self.placed.machine.local_disk_gb // SSD_GB)
+        return [{"interface": "NVME"}] * (self.located.machine.local_disk_gb // SSD_GB)
 
-    def _scheduling(self) -> dict[str, Any]:
-        spot = self.placed.landing.capacity == "spot"
-        scheduling: dict[str, Any] = {
+    def _scheduling(self) -> dict[str, object]:
+        spot = self.located.location.capacity == "spot"
+        scheduling: dict[str, object] = {
             "on_host_maintenance": "TERMINATE",
             "automatic_restart": not spot,
             "max_run_duration": {"seconds": math.ceil(self.backstop)},
@@ -134,21 +151,22 @@ class Nodes:
         return scheduling
 
     def _policy(self) -> pulumi.Input[str] | None:
-        placed, landing = self.placed, self.placed.landing
+        located = self.located
+        location = located.location
         if self.reservation:
             return self.terms.placement_policy
-        if not placed.clustered or placed.machine.name.startswith(("n1-", "e2-")):
+        if not located.clustered or located.machine.name.startswith(("n1-", "e2-")):
             return None
         return gcp.compute.ResourcePolicy(
             self.name("placement-policy"),
             name=self.tag,
-            region=landing.region,
+            region=location.region,
             group_placement_policy={"collocation": "COLLOCATED"},
-            description=self.project.description(placed),
+            description=self.project.description(located),
             opts=self.project.options(),
         ).self_link
 
-    def _affinity(self) -> dict[str, Any] | None:
+    def _affinity(self) -> dict[str, object] | None:
         if not self.reservation:
             return None
         name = self._create_reservation() if self.reservation == "create" else self.reservation
@@ -156,49 +174,51 @@ class Nodes:
         return {"type": "SPECIFIC_RESERVATION", "specific_reservation": target}
 
     def _create_reservation(self) -> pulumi.Output[str]:
-        placed, machine = self.placed, self.placed.machine
+        located = self.located
+        machine = located.machine
         card = {"accelerator_type": machine.accelerator, "accelerator_count": int(machine.gpus)}
         shape = {
             "machine_type": machine.name,
             "guest_accelerators": [card] if machine.accelerator else [],
             "local_ssds": [{"disk_size_gb": SSD_GB, "interface": "NVME"}] * (machine.local_disk_gb // SSD_GB),
         }
-        end = self.context.reservation_end(placed)
+        end = self.context.reservation_end(located)
         # For a new end the provider would replace the reservation, and the nodes with it. GCP can just move it.
         if not pulumi.runtime.is_dry_run():
-            self.account.move_reservation_end(self.tag, placed.landing.zone, end)
+            self.account.move_reservation_end(self.tag, located.location.zone, end)
         reservation = gcp.compute.Reservation(
             self.name("reservation"),
             name=self.tag,
-            zone=placed.landing.zone,
+            zone=located.location.zone,
             specific_reservation_required=True,
-            specific_reservation={"count": len(placed.group.nodes), "instance_properties": shape},
+            specific_reservation={"count": len(located.group.nodes), "instance_properties": shape},
             delete_at_time=end,
-            description=self.project.description(placed),
+            description=self.project.description(located),
             opts=self.project.options(ignore_changes=["deleteAtTime"]),
         )
-        self.declared.reservations[placed.pool.name] = reservation.name
+        self.declared.reservations[located.pool.name] = reservation.name
         return reservation.name
 
-    def _has_same_capacity(self, existing: Existing) -> bool:
+    def _has_same_capacity(self, existing: GceInstance) -> bool:
         """Whether an instance is of the pool's kind of capacity. Any two existing reservations are one kind."""
         reservation = "create" if existing.reservation == self.tag else existing.reservation
         if "create" in (reservation, self.reservation):
             return reservation == self.reservation
-        spot = self.placed.landing.capacity == "spot"
+        spot = self.located.location.capacity == "spot"
         return existing.spot == spot and bool(reservation) == bool(self.reservation)
 
     def _node(
         self,
         name: str,
-        shared: dict[str, Any],
+        shared: dict[str, object],
         needs: list[pulumi.Resource],
         email: pulumi.Input[str],
-        existing: Existing | None,
+        existing: GceInstance | None,
     ) -> None:
         # User-data runs at the first boot alone. The label says when a node has to be made again for it.
-        labels = {**self.project.labels(self.placed), SETUP_TAG: setup_digest(self.placed.spec.image)}
-        ignored, replacing = ["metadata"], [f'labels["{SETUP_TAG}"]', "machineType", "serviceAccount"]
+        labels = {**self.project.labels(self.located), SETUP_TAG: setup_digest(self.located.spec.image)}
+        ignored = ["metadata"]
+        replacing = [f'labels["{SETUP_TAG}"]', "machineType", "serviceAccount"]
         if existing and existing.stopped and existing.unsaved:
             which = f"{self.project.prefix}-{name} --zone {existing.zone} --project {self.project.name}"
             refuse_to_replace(
@@ -214,8 +234,8 @@ class Nodes:
         if existing and self._has_same_capacity(existing):
             # It stays as it was launched. A replacement is made from today's values, ignored or not.
             ignored += _LAUNCH_TERMS
-        watch = self.context.watch(self.placed, self.backstop, self.terms.ends if self.terms.bound else None)
-        user_data = pulumi.Output.secret(self.context.user_data(self.placed, name, watch))
+        watch = self.context.watch(self.located, self.backstop, self.terms.ends if self.terms.bound else None)
+        user_data = pulumi.Output.secret(self.context.user_data(self.located, name, watch))
         instance = gcp.compute.Instance(
             self.name(f"node.{name}"),
             name=f"{self.project.prefix}-{name}",
@@ -235,7 +255,7 @@ class Nodes:
         )
         card = instance.network_interfaces[0]
         self.declared.nodes[name] = {
-            "host": card.network_ip if self.placed.spec.private else card.access_configs[0].nat_ip,
+            "host": card.network_ip if self.located.spec.private else card.access_configs[0].nat_ip,
             "private_host": card.network_ip,
             "instance_id": instance.id,
             "launch_id": instance.instance_id,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import time
@@ -18,8 +19,12 @@ import httplib2
 from googleapiclient import discovery
 from googleapiclient.errors import HttpError
 
-from gpupool.clouds.contract import CloudError
+from gpupool.clouds.errors import CloudError
 
+log = logging.getLogger(__name__)
+
+Described = dict[str, Any]
+"""One resource or operation, as Google's client gives it."""
 NO_CREDENTIALS = "No usable GCP credentials were found. Run `gcloud auth application-default login`."
 _PROJECT_SETTINGS = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
 # Each API's version, and the provider's setting for its endpoint.
@@ -32,6 +37,8 @@ _APIS = {
 
 
 class GcpError(CloudError):
+    """A request to GCP failed. `status` is the HTTP status, or 0 if there was no answer."""
+
     def __init__(self, message: str, status: int = 0, no_credentials: bool = False) -> None:
         # GCP sends a rate limit as a 403 too.
         throttled = re.search("Quota exceeded|Rate Limit", message, re.IGNORECASE)
@@ -54,7 +61,9 @@ def _translated() -> Iterator[None]:
         raise GcpError(f"GCP could not be reached: {error}") from None
 
 
-class Session:
+class GcpSession:
+    """The user's credentials, a project, and a client for each API."""
+
     def __init__(self, project: str | None) -> None:
         self._project = project or next((os.environ[name] for name in _PROJECT_SETTINGS if os.environ.get(name)), None)
         self._apis: dict[str, Any] = {}
@@ -68,11 +77,13 @@ class Session:
 
     @property
     def project(self) -> str:
+        """The project that was named, or else that of the credentials."""
         if project := self._project or self._login[1]:
             return project
         raise GcpError("No GCP project is named. Set the pool's `project`, or GOOGLE_PROJECT.")
 
     def token(self) -> str:
+        """An access token that is valid now."""
         credentials = self._login[0]
         if not credentials.valid:
             with _translated():
@@ -80,7 +91,8 @@ class Session:
         return credentials.token
 
     def _collection(self, path: list[str]) -> Any:
-        name, key = path[0], ".".join(path)
+        name = path[0]
+        key = ".".join(path)
         if name not in self._apis:
             version, setting = _APIS[name]
             endpoint = os.environ.get(setting)
@@ -92,13 +104,14 @@ class Session:
             self._apis[key] = getattr(self._collection(path[:-1]), path[-1])()
         return self._apis[key]
 
-    def call(self, method: str, **arguments: Any) -> Any:
-        """`method` is as in `compute.instances.get`."""
+    def call(self, method: str, **arguments: object) -> Any:
+        """Make one request. `method` is as in `compute.instances.get`."""
+        log.debug("Asking GCP for %s", method)
         *path, action = method.split(".")
         with _translated():
             return getattr(self._collection(path), action)(**arguments).execute(num_retries=4)
 
-    def items(self, method: str, key: str = "items", **arguments: Any) -> Iterator[Any]:
+    def items(self, method: str, key: str = "items", **arguments: object) -> Iterator[Described]:
         """Every page's items. Those of an aggregated list are taken out of their zones and regions."""
         while True:
             page = self.call(method, **arguments)
@@ -110,7 +123,8 @@ class Session:
                 return
             arguments["pageToken"] = page["nextPageToken"]
 
-    def finish(self, operation: dict[str, Any]) -> None:
+    def finish(self, operation: Described) -> None:
+        """Wait for an operation of the Compute API, and raise if it failed."""
         scope = next((key for key in ("zone", "region") if key in operation), None)
         where = {scope: operation[scope].rpartition("/")[2]} if scope else {}
         while operation["status"] != "DONE":

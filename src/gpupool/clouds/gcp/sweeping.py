@@ -9,11 +9,12 @@ import contextlib
 import datetime
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from gpupool.clouds.contract import ID_TAG, UNSAVED_TAG, Found, Survey, list_price
-from gpupool.clouds.gcp.session import GcpError, Session
+from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
+from gpupool.clouds.scan import CloudResource, ResourceScan, list_price
+from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
+from gpupool.util.log import ignoring
 
 # In the order of removal: each kind's collection, and its name for one of them.
 _COMPUTE = {
@@ -30,39 +31,48 @@ STOPPED = ("PENDING_STOP", "STOPPING", "STOPPED", "TERMINATED", "SUSPENDING", "S
 
 
 def last(link: str) -> str:
+    """The last part of a resource's link, which is its name."""
     return link.rpartition("/")[2]
 
 
 def moment(stamp: str) -> float:
+    """One of GCP's timestamps, in seconds since the epoch."""
     return datetime.datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
 
 
-def _tags(described: dict[str, Any], stack_id: str | None) -> dict[str, str] | None:
+def _tags(described: Described, stack_id: str | None) -> dict[str, str] | None:
     tags = described.get("labels", {})
     if ID_TAG not in tags:
-        with contextlib.suppress(ValueError):
+        try:
             tags = json.loads(described.get("description", ""))
+        except ValueError:
+            return None  # gpupool did not write this description
     return tags if isinstance(tags, dict) and ID_TAG in tags and stack_id in (None, tags[ID_TAG]) else None
 
 
-def belongs_to(described: dict[str, Any], stack_id: str) -> bool:
+def belongs_to(described: Described, stack_id: str) -> bool:
+    """Whether a resource carries a stack's id."""
     return _tags(described, stack_id) is not None
 
 
-def _machine_price(shape: dict[str, Any]) -> float | None:
+def _machine_price(shape: Described) -> float | None:
     card = (shape.get("guestAccelerators") or [{}])[0]
     kind = last(card.get("acceleratorType", "")) or None
     return list_price("gcp", last(shape["machineType"]), kind, card.get("acceleratorCount"))
 
 
-def listed(session: Session, kind: str, stack_id: str | None) -> Iterator[Found]:
+def listed(session: GcpSession, kind: str, stack_id: str | None) -> Iterator[CloudResource]:
+    """The Compute resources of one kind that one stack, or any, has in the project."""
     action = "list" if kind in ("firewall", "network") else "aggregatedList"
     for each in session.items(f"compute.{_COMPUTE[kind][0]}.{action}", project=session.project):
-        if not (tags := _tags(each, stack_id)) or (kind == "disk" and each.get("users")):
+        tags = _tags(each, stack_id)
+        if not tags or (kind == "disk" and each.get("users")):
             continue
-        price, started = None if kind == "disk" else 0.0, None
+        price = None if kind == "disk" else 0.0
+        started = None
         if kind == "instance" and each["status"] not in STOPPED:
-            price, started = _machine_price(each), moment(each["creationTimestamp"])
+            price = _machine_price(each)
+            started = moment(each["creationTimestamp"])
         elif kind == "reservation":
             held = each["specificReservation"]
             price = _machine_price(held["instanceProperties"])
@@ -71,32 +81,34 @@ def listed(session: Session, kind: str, stack_id: str | None) -> Iterator[Found]
         zone = last(each.get("zone", ""))
         region = zone[:-2] or last(each.get("region", "")) or None
         path = each["selfLink"][each["selfLink"].index("projects/") :]
-        yield Found("gcp", kind, path, region, tags, price, started, session.project, zone or None)
+        yield CloudResource("gcp", kind, path, region, tags, price, started, session.project, zone or None)
 
 
-def find(session: Session, stack_id: str | None) -> list[Found]:
-    project, survey = session.project, Survey()
+def find(session: GcpSession, stack_id: str | None) -> list[CloudResource]:
+    """What one stack, or any, has in the project. Raises IncompleteScan."""
+    project = session.project
+    scan = ResourceScan()
     for kind in _COMPUTE:
-        with survey.looking_at(f"each {kind} of {project}"):
+        with scan.looking_at(f"each {kind} of {project}"):
             # One by one, so that the pages before a failure count.
             for found in listed(session, kind, stack_id):
-                survey.found.append(found)
+                scan.found.append(found)
     accounts = session.items("iam.projects.serviceAccounts.list", "accounts", name=f"projects/{project}")
     buckets = session.items("storage.buckets.list", project=project, prefix="gpupool-")
     for kind, items in [("service account", accounts), ("bucket", buckets)]:
-        with survey.looking_at(f"each {kind} of {project}"):
+        with scan.looking_at(f"each {kind} of {project}"):
             for each in items:
                 if tags := _tags(each, stack_id):
-                    survey.found.append(Found("gcp", kind, each["name"], None, tags, project=project))
-    return survey.result()
+                    scan.found.append(CloudResource("gcp", kind, each["name"], None, tags, project=project))
+    return scan.result()
 
 
-def _revoke_grants(session: Session, email: str) -> None:
-    """A bucket's policy would keep the name of an account that is deleted."""
+def _revoke_grants(session: GcpSession, email: str) -> None:
+    """Take an account out of the buckets' policies, which would keep its name after it is deleted."""
     member = f"serviceAccount:{email}"
     for bucket in [each["name"] for each in session.items("storage.buckets.list", project=session.project)]:
         # What is left by a failure here grants nothing, and must not keep the account alive.
-        with contextlib.suppress(GcpError):
+        with ignoring(f"revoking a grant on the bucket {bucket}", GcpError):
             policy = session.call("storage.buckets.getIamPolicy", bucket=bucket, optionsRequestedPolicyVersion=3)
             if holding := [binding for binding in policy.get("bindings", []) if member in binding["members"]]:
                 for binding in holding:
@@ -105,8 +117,8 @@ def _revoke_grants(session: Session, email: str) -> None:
                 session.call("storage.buckets.setIamPolicy", bucket=bucket, body=policy)
 
 
-def _delete(session: Session, each: Found) -> dict[str, Any] | None:
-    """The operation to wait for, if there is one."""
+def _delete(session: GcpSession, each: CloudResource) -> Described | None:
+    """Start to delete a resource. Returns the operation to wait for, if there is one."""
     if each.kind == "service account":
         _revoke_grants(session, last(each.id))
         session.call("iam.projects.serviceAccounts.delete", name=each.id)
@@ -115,17 +127,19 @@ def _delete(session: Session, each: Found) -> dict[str, Any] | None:
             session.call("storage.objects.delete", bucket=each.id, object=item["name"])
         session.call("storage.buckets.delete", bucket=each.id)
     else:
-        (collection, one), parts = _COMPUTE[each.kind], each.id.split("/")
+        collection, one = _COMPUTE[each.kind]
+        parts = each.id.split("/")
         scope = {} if parts[2] == "global" else {parts[2][:-1]: parts[3]}
         return session.call(f"compute.{collection}.delete", project=parts[1], **scope, **{one: parts[-1]})
     return None
 
 
-def remove(session: Session, found: Sequence[Found]) -> None:
+def remove(session: GcpSession, found: Sequence[CloudResource]) -> None:
+    """Delete these in a workable order. After a failure it goes on, and raises at the end."""
     failures = []
 
     @contextlib.contextmanager
-    def noting(each: Found) -> Iterator[None]:
+    def noting(each: CloudResource) -> Iterator[None]:
         try:
             yield
         except GcpError as error:
@@ -145,8 +159,10 @@ def remove(session: Session, found: Sequence[Found]) -> None:
         raise ProvisionError("Could not remove " + "\n".join(failures))
 
 
-def stop(session: Session, found: Sequence[Found]) -> None:
-    failures, stopping = [], []
+def stop(session: GcpSession, found: Sequence[CloudResource]) -> None:
+    """Label the instances among these as unsaved, and stop them. After a failure it goes on, and raises at the end."""
+    failures = []
+    stopping = []
     for each in [each for each in found if each.kind == "instance"]:
         _, project, _, zone, _, name = each.id.split("/")
         which = {"project": project, "zone": zone, "instance": name}

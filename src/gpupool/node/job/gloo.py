@@ -8,24 +8,26 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+
+from gpupool.node.compat import torch as torch_compat
 
 _destroy = dist.destroy_process_group
-_left: collections.deque[object] = collections.deque(maxlen=8)
+_left: collections.deque[dist.ProcessGroup] = collections.deque(maxlen=8)
 
 
 @functools.wraps(_destroy)
-def destroy_process_group(group: Any = None) -> None:
-    live = distributed_c10d._world.pg_map
-    # Reversed, so that the default group is the last to be dropped.
-    before = [each for each in reversed(live) if live[each][0] != "nccl"]
+def destroy_process_group(group: dist.ProcessGroup | None = None) -> None:
+    """Leave a process group as torch does, and keep its object alive."""
+    before = torch_compat.cpu_process_groups()
     _destroy(group)
-    _left.extend(each for each in before if each not in distributed_c10d._world.pg_map)
+    after = torch_compat.cpu_process_groups()
+    # Reversed, so that the default group is the last to be dropped.
+    _left.extend(each for each in reversed(before) if each not in after)
 
 
-def guard() -> None:
-    """Make the user's own call to torch safe."""
-    dist.destroy_process_group = distributed_c10d.destroy_process_group = destroy_process_group
+def patch_torch() -> None:
+    """Make the user's own call of `torch.distributed.destroy_process_group` safe."""
+    dist.destroy_process_group = destroy_process_group
+    dist.distributed_c10d.destroy_process_group = destroy_process_group

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import atexit
 import builtins
-import contextlib
 import ctypes
 import faulthandler
 import gc
 import io
 import itertools
-import multiprocessing.process
-import multiprocessing.reduction
+import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import threading
 import types
-from typing import Any
 
-from gpupool.node import values
+from gpupool.node import libraries, values
 from gpupool.node.by_value import DEFINITIONS
-from gpupool.node.files import is_installed
-from gpupool.node.folders import STDERR, STDOUT
-from gpupool.node.job.plan import STACK_SIGNAL, Plan
+from gpupool.node.compat import cpython
+from gpupool.node.job.plan import STACK_SIGNAL, LaunchPlan
+from gpupool.protocol.job_folder import STDERR, STDOUT
+from gpupool.protocol.request import Launcher
+from gpupool.util.files import is_installed
+from gpupool.util.log import ignoring
 
 _libc = ctypes.CDLL(None)
 # What a finalizer may still need.
@@ -33,9 +32,12 @@ _KEPT_TO_THE_END = (types.ModuleType, types.FunctionType, types.BuiltinFunctionT
 _models: list[object] = []
 
 
-def begin(plan: Plan, local: int) -> None:
+def begin(plan: LaunchPlan, local: int) -> None:
+    """Give this process a rank's streams, signals, seeds, import path and an empty `__main__`."""
+    # Looking at an object that came with the fork would copy its page, and `end` looks at all that are not frozen.
+    gc.freeze()
     # A job's `kill 0` must not reach the node's own processes.
-    if plan.launcher == "elastic":
+    if plan.launcher is Launcher.ELASTIC:
         os.setsid()  # as torchrun does, which matters because Linux shares the CPU out by session
     else:
         os.setpgid(0, 0)
@@ -43,7 +45,8 @@ def begin(plan: Plan, local: int) -> None:
         pipe = os.open(plan.pipe(local, stream), os.O_WRONLY)
         os.dup2(pipe, stream)
         os.close(pipe)
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _unbuffered(STDOUT), _unbuffered(STDERR)  # type: ignore[misc]
+    sys.stdout = sys.__stdout__ = _unbuffered(STDOUT)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _unbuffered(STDERR)  # type: ignore[misc]
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_DFL)
@@ -51,22 +54,24 @@ def begin(plan: Plan, local: int) -> None:
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(plan.stack_file(local), os.O_WRONLY | os.O_CREAT, 0o600))
     _reseed()
+    libraries.forget()
     plan.expose_code()
-    sys.argv, sys.modules["__main__"] = [""], types.ModuleType("__main__")
+    sys.argv = [""]
+    sys.modules["__main__"] = types.ModuleType("__main__")
     vars(sys.modules["__main__"])["__builtins__"] = builtins
     multiprocessing.set_start_method(None, force=True)
-    if not plan.target:
+    if not plan.command:
         _pass_by_value()
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:
-    """As under `python -u`, which is how torchrun starts a script."""
+    """A stream as under `python -u`, which is how torchrun starts a script."""
     raw = io.FileIO(descriptor, "w", closefd=False)
     return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
 
 
 def _reseed() -> None:
-    """Python's own generator reseeds itself at a fork. These do not."""
+    """Reseed NumPy and torch, or every rank would draw alike. Python's own generator reseeds itself at a fork."""
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed()
     if torch := sys.modules.get("torch"):
@@ -74,11 +79,11 @@ def _reseed() -> None:
 
 
 def _pass_by_value() -> None:
-    multiprocessing.reduction.ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
+    cpython.override_multiprocessing_pickler(_by_value)
 
 
-def _load_in_worker(pickled: bytes) -> Any:
-    """What the worker sends back has to go by value too."""
+def _load_in_worker(pickled: bytes) -> object:
+    """Load a definition in a worker process. What the worker sends back has to go by value too."""
     _pass_by_value()
     value = pickle.loads(pickled)
     if value.__qualname__.isidentifier():
@@ -86,34 +91,33 @@ def _load_in_worker(pickled: bytes) -> Any:
     return value
 
 
-def _by_value(_: Any, value: Any) -> Any:
-    """A spawned DataLoader worker cannot import what came from the caller's `__main__`."""
+def _by_value(_: object, value: object) -> object:
+    """Reduce by value what came from the caller's `__main__`, which a spawned DataLoader worker cannot import."""
     if isinstance(value, DEFINITIONS) and value.__module__ == "__main__":
         return _load_in_worker, (values.dumps(value),)
     return NotImplemented
 
 
 def end(orderly: bool, preloaded: int, ran_script: bool) -> None:
-    """All of an interpreter's exit but tearing down its libraries, which is slow.
+    """Do all of an interpreter's exit but tearing down its libraries, which is slow.
 
     `preloaded` is the number of modules that there were before the user's code ran.
     """
     if orderly:
-        threading._shutdown()  # type: ignore[attr-defined]
-        # A child that lives on must not hold the job. The supervisor ends it.
-        multiprocessing.process._children.clear()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
+        cpython.run_exit_handlers()
         _free_variables(preloaded, ran_script)
     files = [each for each in gc.get_objects() if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter)]
     for file in [*files, sys.stdout, sys.stderr]:
-        with contextlib.suppress(Exception):
-            file.flush()
+        with ignoring("flushing a file that the job left open", Exception):
+            if not getattr(file, "closed", False):
+                file.flush()
     _libc.fflush(None)
 
 
 def _free_variables(preloaded: int, ran_script: bool) -> None:
-    """An archive that the user's script or modules left open is whole only once it is freed."""
-    imported = [*itertools.islice(reversed(sys.modules.values()), max(len(sys.modules) - preloaded, 0))]
+    """Free the globals of the user's script and modules. An archive that they left open is whole only then."""
+    newest_first = reversed(sys.modules.values())
+    imported = list(itertools.islice(newest_first, max(len(sys.modules) - preloaded, 0)))
     main = sys.modules.get("__main__") if ran_script else None
     scopes = [vars(each) for each in [main, *imported] if type(each) is types.ModuleType]
     own = [scope for scope in scopes if scope.get("__file__") and not is_installed(str(scope["__file__"]))]

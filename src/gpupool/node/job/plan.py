@@ -1,4 +1,4 @@
-"""What a node's agent tells a job's supervisor, and the supervisor its ranks."""
+"""The launch plan: what a node's agent tells a job's supervisor, and the supervisor its ranks."""
 
 from __future__ import annotations
 
@@ -7,38 +7,36 @@ import json
 import os
 import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from gpupool.node.logging_setup import LoggingSetup
-    from gpupool.node.wire import Message
+from gpupool.protocol import codec
+from gpupool.protocol.nodes import Device
+from gpupool.protocol.parts import Done, Failed, RankStarted
+from gpupool.protocol.request import Launcher, LoggingSetup
+from gpupool.protocol.wire import Message
 
 PROGRAM = str(Path(__file__).parents[3])
-LAUNCH_PROTOCOL = 3
-"""A client and the nodes must agree on it to start a job. Following and fetching jobs work across it."""
 REPORT = 3
+"""The number of a rank's pipe for reports, after those of its standard streams."""
 STACK_SIGNAL = signal.SIGVTALRM
+"""Makes a rank write the stacks of its threads."""
 
 
 def python_command(executable: str, module: str, *arguments: str, function: str = "main") -> list[str]:
-    """Calls a function of this package in a new interpreter. Its arguments are `sys.argv[2:]`."""
+    """The command that calls a function of this package in a new interpreter. Its arguments are `sys.argv[2:]`."""
     code = f"import sys; sys.path[0] = sys.argv[1]; from gpupool.node.job.{module} import {function}; {function}()"
     return [executable, "-c", code, PROGRAM, *arguments]
 
 
-def was_killed(report: Message) -> bool:
-    """Whether a rank's report says that a signal ended it, or the program that it ran."""
-    return report.get("exit_code", 0) > 128
-
-
 @dataclass
-class Plan:
+class LaunchPlan(Message):
+    """All that is needed to start one node's ranks of a job."""
+
+    op = "launch"
     job: str
-    launcher: str
-    """`elastic`, `ray` or `plain`."""
-    target: list[str] | None
+    launcher: Launcher
+    command: list[str] | None
     """A command line. None runs the pickled call."""
     python: str | None
     cold: bool
@@ -47,14 +45,13 @@ class Plan:
     ranks: list[int]
     hosts: list[str]
     slots: int
-    devices: list[int | str]
-    tracks_in_output: bool
+    devices: list[Device]
     folder: str
     scratch: str
     cwd: str
     path: list[str]
-    env: dict[str, str]
-    token: str
+    env: dict[str, str] = field(repr=False)
+    token: str = field(repr=False)
     """A secret of this attempt, which only its nodes know."""
     fraction: float
     """How much of the node's slots the job has."""
@@ -65,23 +62,52 @@ class Plan:
     """Its code calls `ray.init`."""
     port: int = 0
 
+    def encode(self) -> str:
+        """The plan as text for a new interpreter, without its secrets. That inherits the job's variables."""
+        return codec.to_json(replace(self, env={}, token="")).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> LaunchPlan:
+        """Read what `encode` wrote."""
+        return codec.decode(cls, json.loads(text))
+
     @property
     def local_ranks(self) -> int:
+        """The number of ranks on this node."""
         return self.ranks[self.node_rank]
 
     @property
     def first_rank(self) -> int:
+        """The global rank of this node's local rank 0."""
         return sum(self.ranks[: self.node_rank])
 
+    @property
+    def elastic_log(self) -> Path:
+        """The file that holds what torch's elastic agent prints."""
+        return Path(self.scratch, "elastic.log")
+
+    @property
+    def remarks_pipe(self) -> str:
+        """The path of the pipe that `remark` writes to."""
+        return f"{self.scratch}/remarks"
+
     def pipe(self, local: int, stream: int) -> str:
+        """The path of a rank's pipe to the supervisor."""
         return f"{self.scratch}/{local}.{stream}"
 
     def stack_file(self, local: int) -> Path:
+        """The file to which a rank writes its stacks."""
         return Path(self.scratch, f"{local}.stack")
 
-    def report(self, local: int, report: dict[str, Any]) -> None:
-        with open(self.pipe(local, REPORT), "w") as pipe:
-            pipe.write(f"\n{json.dumps(report)}\n")
+    def report(self, local: int, report: RankStarted | Done | Failed) -> None:
+        """Tell the supervisor that a rank has started, or how it ended."""
+        with open(self.pipe(local, REPORT), "wb") as pipe:
+            pipe.write(b"\n" + codec.to_json(report) + b"\n")
+
+    def remark(self, text: str) -> None:
+        """Put a line of gpupool's own in the job's log, while torch or Ray is being started."""
+        with open(self.remarks_pipe, "w", encoding="utf-8") as pipe:
+            pipe.write(text)
 
     def enter(self) -> None:
         """Give this process the job's variables and folder."""
@@ -94,10 +120,17 @@ class Plan:
         sys.path[:1] = self.path
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*self.path, os.environ.get("PYTHONPATH")]))
         importlib.invalidate_caches()
-        # A module of the project hides a preloaded one of its name, as it would in a new interpreter.
+        # The last entry is gpupool's own.
         for folder in filter(os.path.isdir, self.path[:-1]):
-            for name in {entry.removesuffix(".py") for entry in os.listdir(folder)} & sys.modules.keys():
-                hides = os.path.isfile(f"{folder}/{name}.py") or os.path.isfile(f"{folder}/{name}/__init__.py")
-                if hides and name not in sys.stdlib_module_names and name not in ("gpupool", "__main__"):
-                    for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
-                        del sys.modules[loaded]
+            _unload_hidden_modules(folder)
+
+
+def _unload_hidden_modules(folder: str) -> None:
+    """Let the modules in `folder` hide preloaded ones of their names, as they would in a new interpreter."""
+    names = {entry.removesuffix(".py") for entry in os.listdir(folder)}
+    for name in names & sys.modules.keys():
+        if name in sys.stdlib_module_names or name in ("gpupool", "__main__"):
+            continue
+        if os.path.isfile(f"{folder}/{name}.py") or os.path.isfile(f"{folder}/{name}/__init__.py"):
+            for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+                del sys.modules[loaded]

@@ -1,32 +1,55 @@
-"""Keeping hold of every process that a job starts, and ending them."""
+"""Keeps hold of every process that a job starts, and ends them."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import ctypes
+import logging
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
+from types import ModuleType
+
+from gpupool.node import libraries
+from gpupool.util.log import ignoring
+
+log = logging.getLogger(__name__)
 
 LINUX = sys.platform == "linux"
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+# From linux/prctl.h.
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+KILL_SECONDS = 60
+
 _prctl = ctypes.CDLL(None).prctl if LINUX else lambda *_: 0
-_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_importing = threading.Lock()
+
+
+def load_psutil() -> ModuleType:
+    """Import psutil, which a short job never needs. A rank must not call this, since it may have a bare Python."""
+    # One thread at a time, since `importable` changes `sys.path`.
+    with _importing, libraries.importable():
+        import psutil
+    return psutil
 
 
 def adopt_orphans() -> None:
-    """A process that detaches itself becomes our child, not init's."""
+    """Make a descendant that detaches itself our child, not init's."""
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     _prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def fork(work: Callable[[], object]) -> int:
+    """Run `work` in a child process, and return the child's id."""
     if pid := os.fork():
         return pid
     try:
@@ -41,7 +64,7 @@ def fork(work: Callable[[], object]) -> int:
 
 
 def wake_on_child() -> tuple[int, int]:
-    """A pipe that becomes readable when a child ends."""
+    """Make a pipe that becomes readable when a child ends."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -50,73 +73,80 @@ def wake_on_child() -> tuple[int, int]:
 
 
 def reap() -> dict[int, int]:
-    """The exit codes of the children that have ended."""
-    ended = {}
-    with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
-    return ended
+    """Collect the children that have ended, and return the exit code of each by its id."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended
+        if not pid:
+            return ended
+        ended[pid] = os.waitstatus_to_exitcode(status)
 
 
 def has_children() -> bool:
+    """Whether any child is left, even one that has ended and is not collected."""
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) if LINUX else os.waitpid(-1, os.WNOHANG)
+        if LINUX:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        else:
+            os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
         return False
     return True
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+def _children_from_kernel(pid: int) -> list[int]:
+    """A process's children, as Linux lists them.
+
+    Every job asks for them several times. psutil reads every process on the machine to answer: among only 100, that
+    took 5.5 ms where this took 0.3 ms.
+    """
+    children: list[int] = []
+    with ignoring("listing the threads of a process", OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with ignoring("listing a thread's children", OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                children += map(int, file.read().split())
+    return children
 
 
-def _children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
-
-
-def _family_tree() -> Callable[[int], list[int]]:
-    if _LISTS_CHILDREN:
-        return _children
-    if LINUX:
-        stats = {pid: _read(f"/proc/{pid}/stat") for pid in os.listdir("/proc") if pid.isdigit()}
-        pairs = [[pid, stat.rpartition(")")[2].split()[1]] for pid, stat in stats.items() if stat]
-    else:
-        with os.popen("exec ps -A -o pid= -o ppid=") as listed:
-            pairs = [line.split() for line in listed]
-    return lambda parent: [int(pid) for pid, its_parent in pairs if int(its_parent) == parent]
+def _children_from_psutil() -> Callable[[int], list[int]]:
+    """A function that gives a process's children, as they are now."""
+    children = collections.defaultdict(list)
+    for process in load_psutil().process_iter(["ppid"]):
+        children[process.info["ppid"]].append(process.pid)
+    return lambda pid: children[pid]
 
 
 def descendants(spare: Collection[int] = ()) -> list[int]:
-    """All of ours, except the children in `spare` and theirs."""
-    children = _family_tree()
-    found = [pid for pid in children(os.getpid()) if pid not in spare]
-    for pid in found:
-        found += children(pid)
+    """The ids of this process's descendants, except the children in `spare` and theirs."""
+    children_of = _children_from_kernel if _KERNEL_LISTS_CHILDREN else _children_from_psutil()
+    found = [pid for pid in children_of(os.getpid()) if pid not in spare]
+    for pid in found:  # the list grows on the way
+        found += children_of(pid)
     return found
 
 
-def send(pids: Collection[int], signum: int) -> None:
+def send_signal(pids: Collection[int], signum: int) -> None:
+    """Signal those of these processes that are still there."""
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with ignoring(f"signalling process {pid}", ProcessLookupError, PermissionError):
             os.kill(pid, signum)
 
 
 def kill_groups(leaders: Collection[int]) -> None:
-    send([-leader for leader in leaders], signal.SIGKILL)
+    """Kill the process groups that these processes lead."""
+    send_signal([-leader for leader in leaders], signal.SIGKILL)
 
 
-def kill_all(patience: float = 60) -> None:
-    """Returns when none is left, so that their GPUs are free. One stuck in a driver is left at last."""
-    deadline = time.monotonic() + patience
-    while has_children() and time.monotonic() < deadline:
-        send(descendants(), signal.SIGKILL)
+def kill_all() -> None:
+    """Kill every descendant, and return when none is left, so that their GPUs are free."""
+    deadline = time.monotonic() + KILL_SECONDS
+    while has_children():
+        if time.monotonic() > deadline:
+            log.warning("Leaving processes that SIGKILL does not end, as when they are stuck in a driver")
+            return
+        send_signal(descendants(), signal.SIGKILL)
         time.sleep(0.001)
         reap()

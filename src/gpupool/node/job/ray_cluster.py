@@ -1,108 +1,96 @@
-"""Starts this node's share of a job's own Ray cluster.
-
-It uses Ray's Node class, as `ray.cluster_utils` does: `ray start` cannot join nodes on loopback alone.
-"""
+"""Starts this node's share of a job's own Ray cluster, and on the first node the driver."""
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
-import socket
 import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
 
 import ray
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 
-from gpupool.node import hardware
-from gpupool.node.job import ray_driver
-from gpupool.node.job.plan import Plan
-from gpupool.node.wire import Refused
+from gpupool.node.compat import ray as ray_compat
+from gpupool.node.job import ray_driver, ray_start
+from gpupool.node.job.plan import LaunchPlan
+from gpupool.node.job.ray_network import RayAddresses, wait_until
+from gpupool.util import hardware
 
-JOIN_SECONDS = 180
+log = logging.getLogger(__name__)
+
 SMALLEST_STORE = 100 << 20
+LOOPBACK_STORE = 512 << 20
 
 
-class _Node(Node):
-    def start_api_server(self, *_: Any, **__: Any) -> None:
-        """Not yet: it is slow to start, and every other process would wait for it."""
-
-    def serve_state_on_demand(self) -> None:
-        """Ray's clients wait for the server, so it is enough to start it when one has been imported."""
-        while "ray.util.state" not in sys.modules:
-            time.sleep(0.1)
-        super().start_api_server(include_dashboard=None, raise_on_failure=False)
-
-
-def _wait(condition: Any, what: str) -> None:
-    deadline = time.monotonic() + JOIN_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise Refused(f"waited {JOIN_SECONDS}s for {what}. Check that the nodes reach each other", "setup")
-        time.sleep(0.02)
-
-
-def _listening(host: str, port: int) -> bool:
-    with socket.socket(hardware.family_of(host)) as probe:
-        return probe.connect_ex((host, port)) == 0
-
-
-def _address_of(host: str) -> str:
-    """An IPv4 one where there is one, which Ray knows best."""
-    return min(hardware.addresses_of(host), key=lambda address: ":" in address)
-
-
-def _object_store_bytes(plan: Plan, own: str) -> int | None:
-    """None is Ray's own default: 30% of the machine's memory, as far as shared memory allows."""
-    if hardware.is_loopback(own) and len(plan.hosts) > 1:
-        return 1 << 29  # these nodes are one machine
-    if plan.fraction == 1 or sys.platform != "linux":
-        return None
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(int(min(memory * 0.3, shutil.disk_usage("/dev/shm").free * 0.9) * plan.fraction), SMALLEST_STORE)
-
-
-def start(plan: Plan) -> None:
-    """On the first node, returns with every node joined."""
-    first, own, head = plan.node_rank == 0, _address_of(plan.hosts[plan.node_rank]), _address_of(plan.hosts[0])
-    address = f"[{head}]:{plan.port}" if ":" in head else f"{head}:{plan.port}"
-    os.environ.update(RAY_TMPDIR=plan.scratch, RAY_ADDRESS=address)
-    os.makedirs(f"{plan.scratch}/ray", exist_ok=True)
+def start(plan: LaunchPlan) -> None:
+    """Start this node's Ray processes. On the first node, it returns with every node joined and `ray.init` ready."""
+    addresses = RayAddresses.of(plan)
+    is_head = plan.node_rank == 0
+    settings = ray_compat.RayNodeSettings(
+        node_ip_address=addresses.own,
+        num_gpus=plan.slots,
+        num_cpus=max(round(hardware.cpu_count() * plan.fraction), plan.slots, 1),
+        temp_dir=f"{plan.scratch}/ray",
+        object_store_memory=_object_store_bytes(plan, addresses.own),
+        dashboard_host=addresses.own,
+    )
+    os.makedirs(settings.temp_dir, exist_ok=True)
+    os.environ.update(RAY_TMPDIR=plan.scratch, RAY_ADDRESS=addresses.cluster)
     if not plan.devices:
         # Ray counts the slots as GPUs, so that the same code rehearses. The tasks still see no CUDA.
         del os.environ["CUDA_VISIBLE_DEVICES"]
         os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-    if not first:
-        _wait(lambda: _listening(head, plan.port), "Ray's head")
-        # Ray would wait for this too, but two seconds at a time.
-        _wait(ray._raylet.GcsClient(address).get_all_node_info, "Ray's first node")
-    parameters = RayParams(
-        node_ip_address=own,
-        num_gpus=plan.slots,
-        num_cpus=max(round(hardware.cpu_count() * plan.fraction), plan.slots, 1),
-        temp_dir=f"{plan.scratch}/ray",
-        include_dashboard=False,
-        dashboard_host=own,
-        dashboard_agent_listen_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-        object_store_memory=_object_store_bytes(plan, own),
-        **({"gcs_server_port": plan.port, "no_monitor": True} if first else {"gcs_address": address}),
-    )
-    _nodes.append(node := _Node(parameters, head=first, shutdown_at_exit=False, spawn_reaper=False))
+
+    problem = ray_compat.warm_start_problem()
+    if problem:
+        log.info("Job %s starts through `ray start`: %s", plan.job, problem)
+        # Ray joins only nodes of one version, so the first speaks for all.
+        if is_head:
+            plan.remark(f"{problem}, so the job starts through `ray start` in a new interpreter, which is slower.")
+        ray_start.start_node(plan, settings, addresses)
+    elif is_head:
+        _start_head(settings, addresses, len(plan.hosts))
+    else:
+        _start_worker(settings, addresses)
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
-    if first:
-        gcs = ray._raylet.GcsClient(address)
-        _wait(lambda: len(gcs.get_all_node_info()) >= len(plan.hosts), "Ray's other nodes")
-        threading.Thread(target=node.serve_state_on_demand, daemon=True).start()
-        ray.init = ray_driver.init_for(address, own)
+
+    if is_head:
+        ray.init = ray_driver.init_for(addresses.cluster, {} if problem else ray_compat.driver_on(addresses.own))
         if plan.starts_ray_itself:
             ray_driver.connect_on_first_use()
         else:
             ray.init()
 
 
-_nodes: list[Node] = []
+def _object_store_bytes(plan: LaunchPlan, own: str) -> int | None:
+    """The size of this node's object store. None is Ray's default: 30% of the memory, as shared memory allows."""
+    if hardware.is_loopback(own) and len(plan.hosts) > 1:
+        return LOOPBACK_STORE  # these nodes are one machine
+    if plan.fraction == 1 or sys.platform != "linux":
+        return None
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    default = min(memory * 0.3, shutil.disk_usage("/dev/shm").free * 0.9)
+    return max(int(default * plan.fraction), SMALLEST_STORE)
+
+
+def _start_head(settings: ray_compat.RayNodeSettings, addresses: RayAddresses, nodes: int) -> None:
+    start_api_server = ray_compat.start_head(settings, addresses.port)
+    count_nodes = ray_compat.node_counter(addresses.cluster)
+    wait_until(lambda: count_nodes() >= nodes, "Ray's other nodes")
+    threading.Thread(target=_serve_state_on_demand, args=[start_api_server], daemon=True).start()
+
+
+def _start_worker(settings: ray_compat.RayNodeSettings, addresses: RayAddresses) -> None:
+    wait_until(addresses.head_is_listening, "Ray's head")
+    # Ray would wait for this too, but two seconds at a time.
+    wait_until(ray_compat.node_counter(addresses.cluster), "Ray's first node")
+    ray_compat.start_worker(settings, addresses.cluster)
+
+
+def _serve_state_on_demand(start_api_server: Callable[[], None]) -> None:
+    """Start the API server once the job has imported a client of it. Ray's clients wait for the server."""
+    while "ray.util.state" not in sys.modules:
+        time.sleep(0.1)
+    start_api_server()

@@ -1,4 +1,4 @@
-"""`ray.init`, as a job's own code sees it."""
+"""The `ray.init` that a job's own code sees, which joins the job's cluster."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import ray
 
-from gpupool.node.wire import Refused
+from gpupool.node.compat import ray as ray_compat
+from gpupool.protocol.failures import FailureKind, Refused
 
 # What a driver can choose when it joins a cluster. The other arguments shape a new cluster.
 DRIVER_ARGUMENTS = {
@@ -20,19 +21,14 @@ _init = ray.init
 
 
 def _is_default(name: str, value: object) -> bool:
+    if value is None or (name == "include_dashboard" and not value):
+        return True
     parameter = inspect.signature(_init).parameters.get(name)
-    return (
-        value is None or (name == "include_dashboard" and not value) or bool(parameter and parameter.default == value)
-    )
+    return parameter is not None and bool(parameter.default == value)
 
 
-def _has_been_used() -> bool:
-    """Whether the driver holds an object or an actor, which connecting again would lose."""
-    return bool(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
-
-
-def init_for(cluster: str, own_address: str) -> Callable[..., object]:
-    """A `ray.init` that joins the job's cluster."""
+def init_for(cluster: str, fixed: dict[str, object]) -> Callable[..., object]:
+    """A `ray.init` that joins the cluster at this address, and always passes Ray the arguments in `fixed`."""
     context: object = None
     chosen: dict[str, object] = {}
 
@@ -47,16 +43,16 @@ def init_for(cluster: str, own_address: str) -> Callable[..., object]:
             raise Refused(
                 f"called ray.init() with {', '.join(refused)}, which cannot take effect: the job's cluster is running "
                 "already. Leave that out, and size the job with gpus= and nodes=",
-                "setup",
+                FailureKind.SETUP,
             )
         if ray.is_initialized():
             if arguments in ({}, chosen) or (chosen and ignore_reinit_error):
                 return context
-            if _has_been_used():
+            if ray_compat.driver_may_hold_references():
                 problem = f"called ray.init() with {', '.join(sorted(arguments))} after it had begun to use Ray"
-                raise Refused(f"{problem}. Call it first, or after ray.shutdown()", "setup")
+                raise Refused(f"{problem}. Call it first, or after ray.shutdown()", FailureKind.SETUP)
             ray.shutdown()
-        context = _init(cluster, _node_ip_address=own_address, **{"logging_level": logging.WARNING, **arguments})
+        context = _init(cluster, **fixed, **{"logging_level": logging.WARNING, **arguments})
         chosen = arguments
         return context
 

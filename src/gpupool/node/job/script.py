@@ -6,15 +6,15 @@ Pickle finds a script's classes and functions there by name, so `torch.save` and
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import importlib.machinery
 import os
-import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import IO
+
+from gpupool.protocol.pickles import StoredUnpickler
 
 Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -25,12 +25,18 @@ def main_globals() -> dict[str, object]:
 
 
 def load_call(file: IO[bytes], script: str | None) -> Call:
-    """After the call, the file may hold mappings from names to what the script defined under them."""
-    unpickler, namespace = pickle.Unpickler(file), main_globals()
+    """Load a pickled call, and put the script's definitions in `__main__`.
+
+    After the call, the file may hold mappings from names to what the script defined under them.
+    """
+    unpickler = StoredUnpickler(file)
+    namespace = main_globals()
     call: Call = unpickler.load()
-    with contextlib.suppress(EOFError):
-        while True:
+    while True:
+        try:
             namespace.update(unpickler.load())
+        except EOFError:
+            break
     if script and os.path.isfile(script):
         namespace.update(__file__=script, __getattr__=functools.partial(_define, script))
     package = namespace.get("__package__")
@@ -55,21 +61,33 @@ def _is_literal(value: ast.expr) -> bool:
     return not any(isinstance(node, ast.Call | ast.Name) for node in ast.walk(value))
 
 
+def _needed_for(name: str, body: list[ast.stmt], defined: Container[str]) -> set[ast.stmt]:
+    """The statements that define `name`, and those that they need in turn, but for names that are `defined`."""
+    definitions = list(_definitions(body))
+    needed = set()
+    wanted = [name]
+    for each in wanted:  # the list grows on the way
+        if each in defined:
+            continue
+        for bound, statement in definitions:
+            if bound == each:
+                needed.add(statement)
+                used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+                wanted += used.difference(wanted)
+    return needed
+
+
 def _define(script: str, name: str) -> object:
     """Run the script's definition of `name`, with those that it needs.
 
     A checkpoint may hold a class that the function never names, and which so did not travel with it.
     """
-    namespace, missing = main_globals(), AttributeError(f"module '__main__' has no attribute {name!r}")
+    namespace = main_globals()
+    missing = AttributeError(f"module '__main__' has no attribute {name!r}")
     if name.startswith("__"):
         raise missing
     body = ast.parse(Path(script).read_bytes(), script).body
-    definitions = list(_definitions(body))
-    wanted, needed = [name], set()
-    for each in wanted:
-        for statement in [statement for bound, statement in definitions if bound == each and each not in namespace]:
-            needed.add(statement)
-            wanted += {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - set(wanted)
+    needed = _needed_for(name, body, namespace)
     if not needed:
         raise missing
     futures = {each for each in body if isinstance(each, ast.ImportFrom) and each.module == "__future__"}

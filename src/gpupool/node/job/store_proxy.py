@@ -9,8 +9,8 @@ opened it, and passes it on only then. So the ranks need no change.
 from __future__ import annotations
 
 import collections
-import contextlib
 import hmac
+import logging
 import os
 import socket
 import struct
@@ -19,9 +19,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from gpupool.node import hardware
 from gpupool.node.channels import shut
 from gpupool.node.job import connections
+from gpupool.util import hardware
+from gpupool.util.log import ignoring
+
+log = logging.getLogger(__name__)
 
 # The store must have the proxy's port, so it gets an address of its own.
 STORE_ADDRESS = "127.103.112.1"
@@ -35,7 +38,7 @@ _SIGNATURE_KEY = struct.Struct("=H126xBBHi80s")
 
 def _in_background(work: Callable[[], None]) -> None:
     def run() -> None:
-        with contextlib.suppress(OSError):  # a connection's end is the normal way out
+        with ignoring("serving a connection to the store", OSError):  # its end is the normal way out
             work()
 
     threading.Thread(target=run, daemon=True).start()
@@ -48,13 +51,13 @@ def _sign_packets(stream: socket.socket, key: bytes) -> None:
 
 
 def _listen(hosts: list[str], port: int) -> list[socket.socket]:
-    """Where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT's address."""
+    """Listen where this node's name leads, and where its peers arrive. A name may mean loopback, or a NAT."""
     addresses = [hardware.address_towards(hosts[-1])]
-    with contextlib.suppress(socket.gaierror):
+    with ignoring(f"looking up {hosts[0]}", socket.gaierror):
         addresses += hardware.addresses_of(hosts[0])
     listeners = []
     for address in dict.fromkeys(filter(None, addresses)):
-        with contextlib.suppress(OSError):
+        with ignoring(f"listening on {address}", OSError):
             listeners.append(hardware.listen(address, port))
     if not listeners:
         raise OSError(f"this node cannot listen on {hosts[0]}. Check the pool's `private_hosts`")
@@ -71,10 +74,11 @@ def _pump(source: socket.socket, sink: socket.socket) -> None:
 
 
 class StoreProxy:
-    """The first node's side."""
+    """The first node's proxy, which passes only the job's own connections on to the store."""
 
     def __init__(self, hosts: list[str], token: str, remark: Callable[[str], None]) -> None:
-        self._token, self._remark = token.encode(), remark
+        self._token = token.encode()
+        self._remark = remark
         with hardware.listen("") as probe:
             self.port: int = probe.getsockname()[1]  # free on every address
         self._listeners = _listen(hosts, self.port)
@@ -93,10 +97,12 @@ class StoreProxy:
         self._closed = False
 
     def start(self) -> None:
+        """Take connections in the background."""
         for listener in self._listeners:
             _in_background(partial(self._accept, listener))
 
     def close(self) -> None:
+        """Stop listening, and let the supervisors go."""
         self._closed = True
         # Without the lock, which a thread may hold while it waits for a node that is gone.
         supervisors = [stream for streams in list(self._supervisors.values()) for stream in streams]
@@ -106,7 +112,7 @@ class StoreProxy:
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
-            with contextlib.suppress(ConnectionAbortedError):
+            with ignoring("accepting a connection to the store", ConnectionAbortedError):
                 stream, _ = listener.accept()
                 _in_background(partial(self._serve, stream))
 
@@ -119,10 +125,11 @@ class StoreProxy:
             first = stream.recv(1, socket.MSG_PEEK)
             if first == _SIGN_IN:
                 self._sign_in(stream, route)
-            elif first and self._is_vouched_for(route, port):
+            elif first and self._is_from_the_job(route, port):
                 stream.settimeout(None)
                 self._relay(stream)
             elif first and not self._closed:
+                log.warning("Refused a connection to torch's store from %s", address)
                 self._remark(f"Refused a connection to torch's store from {address}, which the job had not opened.")
 
     def _sign_in(self, stream: socket.socket, route: tuple[str, str]) -> None:
@@ -132,13 +139,19 @@ class StoreProxy:
                 self._supervisors[route].append(stream.dup())
                 self._signed_in.notify_all()
 
-    def _is_vouched_for(self, route: tuple[str, str], port: int) -> bool:
-        """A rank may arrive before its supervisor has signed in."""
-        deadline, asked = time.monotonic() + SIGN_IN_SECONDS, 0
+    def _is_from_the_job(self, route: tuple[str, str], port: int) -> bool:
+        """Whether a supervisor on this route says that the connection from `port` is its job's."""
+        deadline = time.monotonic() + SIGN_IN_SECONDS
+        asked = 0
+
+        def one_is_left_to_ask() -> bool:
+            return len(supervisors) > asked
+
         with self._signed_in:
             supervisors = self._supervisors[route]
-            while self._signed_in.wait_for(lambda: len(supervisors) > asked, deadline - time.monotonic()):  # noqa: B023
-                with contextlib.suppress(OSError):
+            # A rank may arrive before its supervisor has signed in.
+            while self._signed_in.wait_for(one_is_left_to_ask, deadline - time.monotonic()):
+                with ignoring("asking a supervisor about a connection", OSError):
                     supervisors[asked].sendall(_PORT.pack(port))
                     if supervisors[asked].recv(1) == b"y":
                         return True
@@ -155,16 +168,20 @@ class StoreProxy:
             _pump(client, store)
 
 
-def vouch(host: str, port: int, token: str) -> None:
-    """Every node's side: answer the proxy's questions in the background, until it closes."""
+def answer_proxy(host: str, port: int, token: str) -> None:
+    """Sign this node's supervisor in, and answer the proxy's questions in the background until it closes."""
 
     def answer(address: str) -> None:
         with socket.create_connection((address, port)) as proxy:
             proxy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             proxy.sendall(_SIGN_IN + token.encode())
             own_address = proxy.getsockname()[0]
-            while len(question := proxy.recv(_PORT.size, socket.MSG_WAITALL)) == _PORT.size:
-                ours = connections.is_ours((own_address, _PORT.unpack(question)[0]), (address, port))
+            while True:
+                question = proxy.recv(_PORT.size, socket.MSG_WAITALL)
+                if len(question) < _PORT.size:
+                    return
+                (source_port,) = _PORT.unpack(question)
+                ours = connections.is_ours((own_address, source_port), (address, port))
                 proxy.sendall(b"y" if ours else b"n")
 
     # A rank may take any of the name's addresses.

@@ -1,49 +1,58 @@
-"""Readings of the GPUs and the CPU."""
+"""Measures how busy the CPU and a job's GPUs are."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import os
-from typing import Any
+from types import ModuleType
+
+from gpupool.node.job.processes import load_psutil
+from gpupool.protocol.nodes import Device
+from gpupool.protocol.parts import Usage
+from gpupool.protocol.records import GpuSample
+
+log = logging.getLogger(__name__)
 
 
-def _cpu_ticks() -> tuple[float, float] | None:
-    """Busy, and all."""
+@functools.cache
+def _nvml() -> ModuleType:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml
+
+
+def _cpu_percent() -> float:
+    """The CPU's use since the last call."""
     try:
-        with open("/proc/stat") as file:
-            ticks = [int(field) for field in file.readline().split()[1:9]]
-    except OSError:
-        return None
-    return sum(ticks) - ticks[3] - ticks[4], sum(ticks)
+        return load_psutil().cpu_percent()
+    except Exception as error:  # such as in a container whose C library psutil was not built for
+        log.debug("Taking the load average for the CPU's use: %r", error)
+        return round(100 * min(os.getloadavg()[0] / (os.cpu_count() or 1), 1), 1)
 
 
-class Sampler:
-    def __init__(self, devices: list[int | str]) -> None:
+def _read_gpu(index: int) -> GpuSample:
+    nvml = _nvml()
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    use = nvml.nvmlDeviceGetUtilizationRates(handle)
+    return GpuSample(index, use.gpu, memory.used, memory.total)
+
+
+class UsageSampler:
+    """Takes one job's readings. A reading that fails never ends the job."""
+
+    def __init__(self, devices: list[Device]) -> None:
         # NVML gives no utilization for a MIG instance.
-        self.devices = [device for device in devices if isinstance(device, int)]
-        self._ticks = _cpu_ticks()
+        self._gpus = [device for device in devices if isinstance(device, int)]
+        _cpu_percent()  # the first sample counts from here
 
-    @functools.cached_property
-    def _nvml(self) -> Any:
-        import pynvml
-
-        pynvml.nvmlInit()
-        return pynvml
-
-    def _gpu(self, index: int) -> dict[str, Any]:
-        handle = self._nvml.nvmlDeviceGetHandleByIndex(index)
-        memory, use = self._nvml.nvmlDeviceGetMemoryInfo(handle), self._nvml.nvmlDeviceGetUtilizationRates(handle)
-        return {"index": index, "use": use.gpu, "memory": memory.used, "memory_total": memory.total}
-
-    def sample(self) -> dict[str, Any]:
-        """Per cent of the whole machine's CPU, and of each of the job's GPUs."""
-        before, self._ticks = self._ticks, _cpu_ticks()
-        if before and self._ticks:
-            busy = (self._ticks[0] - before[0]) / max(self._ticks[1] - before[1], 1)
-        else:
-            busy = min(os.getloadavg()[0] / (os.cpu_count() or 1), 1)
+    def sample(self) -> Usage:
+        """The CPU's use since the last sample, and the GPUs' use now."""
         try:
-            gpus = [self._gpu(index) for index in self.devices]
-        except Exception:  # a reading must never end a job
+            gpus = [_read_gpu(index) for index in self._gpus]
+        except Exception as error:
+            log.debug("Cannot read the GPUs' use: %r", error)
             gpus = []
-        return {"cpu": round(100 * busy, 1), "gpus": gpus}
+        return Usage(_cpu_percent(), gpus)

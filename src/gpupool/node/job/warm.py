@@ -1,11 +1,11 @@
-"""Imports what is slow to import, then forks a supervisor for each job.
+"""The warm process: imports what is slow to import, then forks a supervisor for each job.
 
 It only imports. A tensor operation here would hang its children, and CUDA does not survive a fork.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -14,31 +14,46 @@ import signal
 import socket
 import sys
 
+from gpupool.node.compat import ray as ray_compat
+from gpupool.node.compat import torch as torch_compat
 from gpupool.node.job import processes, supervisor
+from gpupool.node.job.plan import LaunchPlan
+from gpupool.protocol import codec, parts
+from gpupool.util.log import ignoring, log_only_to_stream
+from gpupool.util.plugins import integration_modules
 
 MODULES = {
-    "torch": ["torch", "torch._dynamo", "numpy.random", "gpupool.node.job.elastic"],
+    "torch": ["torch", *torch_compat.SLOW_IMPORTS, "numpy.random", "gpupool.node.job.elastic"],
     "ray": ["ray", "gpupool.node.job.ray_cluster"],
 }
+PROBES = {"torch": torch_compat.warm_start_problem, "ray": ray_compat.warm_start_problem}
+# Without it, asking whether CUDA is there would initialize it.
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-def _preload(names: list[str]) -> None:
-    before = dict(os.environ)
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for module in [
-        "cloudpickle",
-        "gpupool.node.logging_setup",
-        *(module for name in names for module in MODULES[name]),
-    ]:
-        # The job imports it again, and so meets the error itself.
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
-    if "PYTORCH_NVML_BASED_CUDA_CHECK" not in before:
-        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+def _preload(libraries: list[str]) -> None:
+    was_set = NVML_CHECK in os.environ
+    os.environ[NVML_CHECK] = "1"
+    importlib.import_module("gpupool.node.job.logging_setup")
+    integration_modules("rank")
+    codec.prepare(LaunchPlan, parts.Go, parts.Stop, parts.RanksGone, parts.RankStarted, *parts.SUPERVISOR_REPORTS)
+    # The job does each of these again, and so meets any error itself.
+    for library in libraries:
+        for module in MODULES[library]:
+            with ignoring(f"preloading {module}", Exception):
+                importlib.import_module(module)
+        # The answer is cached, so that no job pays for it.
+        with ignoring(f"probing {library}", Exception):
+            PROBES[library]()
+    if not was_set:
+        del os.environ[NVML_CHECK]
     gc.freeze()
 
 
 def main() -> None:
+    """Preload the libraries that the arguments name, and fork a supervisor for each link that arrives on stdin."""
+    # Standard error is the agent's log here, and a job's own in the processes that are forked.
+    log_only_to_stream(open(os.dup(2), "w", encoding="utf-8", errors="backslashreplace"))  # noqa: SIM115
     _preload(sys.argv[2:])
     processes.adopt_orphans()
     control = socket.socket(fileno=os.dup(0))
@@ -54,7 +69,7 @@ def main() -> None:
         os.set_inheritable(link, False)
         supervisor.run(socket.socket(fileno=link))
 
-    while len(watched) > 1 or supervisors:
+    while control.fileno() in watched or supervisors:
         readable = select.select(watched, [], [])[0]
         if wake[0] in readable:
             os.read(wake[0], 4096)
@@ -62,12 +77,13 @@ def main() -> None:
             supervisors -= ended.keys()
             if any(ended.values()):
                 # What a killed supervisor leaves behind has come to us.
-                processes.send(processes.descendants(spare=supervisors), signal.SIGKILL)
+                processes.send_signal(processes.descendants(spare=supervisors), signal.SIGKILL)
         if control.fileno() in readable:
-            if descriptors := socket.recv_fds(control, 1, 2)[1]:
-                supervisors.add(processes.fork(lambda: supervise(*descriptors)))
+            _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
+            if descriptors:
+                supervisors.add(processes.fork(functools.partial(supervise, *descriptors)))
                 for descriptor in descriptors:
                     os.close(descriptor)
             else:
-                watched.pop()
+                watched.remove(control.fileno())
     os._exit(0)

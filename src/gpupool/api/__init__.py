@@ -1,0 +1,1 @@
+"""What users call: the decorators, `launch`, saved environments and the Dask `Cluster`."""

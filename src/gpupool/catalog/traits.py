@@ -1,0 +1,95 @@
+"""The shape of the facts that each kind of pool states in its own data module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpupool.catalog.machine import Machine
+
+CLOUD_KEYS = (
+    *("jump", "machine_type", "fallback_machine_types", "machine_image", "memory", "cpus", "disk", "regions"),
+    *("zones", "placement", "capacity", "reservation", "reserve_for", "subnet", "private", "ssh_from"),
+    *("buckets", "tags"),
+)
+"""The keys of a pool's definition that every cloud takes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolKind:
+    """What the layers below `clouds/` know of one kind of pool. Its behaviour is its `Provider`'s."""
+
+    name: str
+    """The value of a pool's `cloud` key, and the name of the kind's package under `clouds/`."""
+    keys: tuple[str, ...]
+    """The keys of a definition that it takes, beside those that every kind does."""
+    is_local: bool = False
+    """Its nodes are folders on the caller's own machine, and share that machine's GPUs."""
+    has_hosts: bool = False
+    """The definition lists its machines in `hosts`, and a node has all of a host's GPUs by default."""
+    bucket_scheme: str | None = None
+    """The URL scheme of the buckets that its nodes can reach, such as `s3`."""
+    has_run_limit: bool = False
+    """Each node is launched with a limit on its run, which cannot be changed afterwards."""
+
+    @property
+    def on_cloud(self) -> bool:
+        """Whether its nodes are rented machines, which gpupool launches and ends."""
+        return isinstance(self, CloudKind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloudKind(PoolKind):
+    """A kind of pool that rents its machines: what the cloud sells, where, and in which words."""
+
+    title: str
+    """Its name in a sentence."""
+    machines: Callable[[], list[Machine]]
+    """Loads its machines, cheapest first."""
+    price_date: str
+    machine_type_pattern: str
+    """Matches the names of its machine types, and those of no other cloud."""
+    network_card: str
+    host_runs_nvswitch: bool
+    """The cloud runs the fabric manager, so a node must not."""
+    attached_gpu_types: tuple[str, ...] = ()
+    """Prefixes of the machine types whose GPUs are chosen apart from the type."""
+    reserved_ahead_types: tuple[str, ...] = ()
+    """Prefixes of the machine types for which a stack cannot create a reservation."""
+    network_notes: Mapping[tuple[str, ...], str] = field(default_factory=dict)
+    """By prefixes of machine types: what a job on several of them does not get."""
+
+    region_pattern: str
+    default_region: str
+    zone_example: str
+    cities: Mapping[str, str]
+    """The nearest region to each city, by the city's airport code."""
+    list_price_regions: tuple[str, ...]
+    """The cheapest regions, which charge the catalog's list prices."""
+    mid_price_regions: tuple[str, ...]
+    """Prefixes of its regions in North America and Europe, which cost less than the rest."""
+
+    scope: Literal["region", "project"]
+    """What one listing of its resources covers. Its Pulumi provider has a setting of that name."""
+    pulumi_provider_type: str
+    pulumi_node_type: str
+    quota_remedy: str
+    longest_run_seconds: float | None = None
+    """The highest limit that it takes on a node's run."""
+    unrenewed_backstop_key: str | None = None
+    """The key of a definition under which a node may be unable to renew its backstop."""
+    fixed_backstop_note: str
+    """What a plan says of a backstop that stays as it was set. `{backstop}` is its duration."""
+
+    def unlisted_machine(self, name: str, gpu: str | None, gpus: int) -> Machine:
+        """A machine type that the catalog lacks, with the GPUs that a definition says it has."""
+        return Machine(
+            self.name,
+            name,
+            gpu,
+            gpus,
+            network_card=self.network_card,
+            host_runs_nvswitch=self.host_runs_nvswitch,
+            caveat="not in the catalog",
+        )

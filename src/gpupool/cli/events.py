@@ -1,0 +1,39 @@
+"""`gpupool events`, which shows what has happened to a stack's nodes and jobs."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Annotated
+
+import typer
+
+from gpupool.cli.common import Json, Local, OptionalStack, print_json, print_table
+from gpupool.errors import CouldNotLook
+
+
+def events(
+    stack: OptionalStack = None,
+    subject: Annotated[
+        str | None, typer.Argument(metavar="[JOB_OR_NODE]", help="A job's id or a node's name. Default: all.")
+    ] = None,
+    last: Annotated[int, typer.Option(min=1, help="How many to show.")] = 200,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Show what has happened to nodes and jobs, and why."""
+    from gpupool.protocol.codec import encode
+    from gpupool.runner.jobs.events import gather_events
+    from gpupool.stack.attachment import attach_for_results
+
+    found = gather_events(attach_for_results(stack, local).finder, subject, last)
+    if as_json:
+        print_json([encode(event) for event in found.events])
+    else:
+        rows = [[_time(event.at), event.subject, event.kind, event.detail] for event in found.events]
+        print_table(["TIME", "SUBJECT", "EVENT", "DETAIL"], rows)
+    if found.problems:
+        raise CouldNotLook("\n".join(found.problems))
+
+
+def _time(at: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(at):%m-%d %H:%M:%S}"

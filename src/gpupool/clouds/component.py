@@ -1,0 +1,114 @@
+"""`GpuCluster`: a whole definition as one Pulumi component, whose output is the inventory."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+
+from gpupool.catalog.kinds import KINDS
+from gpupool.clouds.context import ClusterContext, Declaration, Fields, LocatedGroup
+from gpupool.clouds.limits import declare_limits
+from gpupool.clouds.location import Location
+from gpupool.clouds.names import CLUSTER_TYPE, name_part
+from gpupool.clouds.owner import owner
+from gpupool.clouds.provider import Provider, provider_for
+from gpupool.clouds.registry import check_folder, register, remember
+from gpupool.clouds.sticky import StickyValue
+from gpupool.placement import Placement, PoolPlacement, place
+from gpupool.protocol import inventory
+from gpupool.spec import ClusterSpec
+from gpupool.util.keys import new_link_key, ssh_key
+from gpupool.util.units import finite
+
+
+class GpuCluster(pulumi.ComponentResource):
+    """A definition's pools as one component, for a Pulumi program of your own.
+
+    After `pulumi up`, `gp.attach` finds the pools by the name of the Pulumi stack.
+
+    Args:
+        name: The component's name, with which the names of all its resources start.
+        spec: The pools and their limits.
+        opts: Pulumi's options for the component.
+        locations: Where groups of nodes must go, by group name. Failover sets it: leave it out.
+    """
+
+    inventory: dict[str, Any]
+    """The pools and their nodes, as plain data with Outputs in it. Only its `keys` entry is secret."""
+    groups: list[LocatedGroup]
+    """Each group of cloud nodes, with the zone and the machine type that it got."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: ClusterSpec,
+        opts: pulumi.ResourceOptions | None = None,
+        locations: Mapping[str, Location] | None = None,
+    ) -> None:
+        placement = place(spec)
+        providers = _providers_of(placement)
+        for provider in providers.values():
+            provider.check_installed()
+        super().__init__(CLUSTER_TYPE, name, None, opts)
+        context, link_key = self._identify(name_part(name), placement)
+        self.groups = []
+        for pool in placement.pools:
+            self.groups += providers[pool.spec.cloud].locate(context, pool, locations or {})
+        declared: dict[str, Declaration] = {}
+        for kind, provider in providers.items():
+            pools = [pool for pool in placement.pools if pool.spec.cloud == kind]
+            groups = [located for located in self.groups if located.spec.cloud == kind]
+            declared[kind] = provider.declare(context, pools, groups)
+        # Stored, since OpenSSH's format writes the same key differently each time.
+        fresh_key = ssh_key(context.seed, "client")[0]
+        client_key = StickyValue(context.name_of("client-key"), fresh_key, self, context.id, secret=True).read()
+        storage = {kind: each.storage for kind, each in declared.items() if each.storage}
+        self.inventory = {
+            "format": inventory.FORMAT,
+            "name": pulumi.get_stack(),
+            "id": context.id,
+            "pools": [_describe_pool(spec, pool, declared[pool.spec.cloud]) for pool in placement.pools],
+            "keys": pulumi.Output.secret({"client": client_key, "link": link_key}),
+            "storage": storage,
+            "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": spec.budget},
+        }
+        declare_limits(context, self.inventory, [each for kind, each in declared.items() if KINDS[kind].on_cloud])
+        if not pulumi.runtime.is_dry_run():
+            remember(context.id, storage=storage, places=[located.scope for located in self.groups])
+        self.register_outputs({inventory.OUTPUT: self.inventory})
+
+    def _identify(self, prefix: str, placement: Placement) -> tuple[ClusterContext, str]:
+        """Make or read the stack's id and keys, and register it. Returns its context and its nodes' link key."""
+        identity = StickyValue(f"{prefix}.identity", {"id": secrets.token_hex(6), "owner": owner()}, self)
+        keys = StickyValue(f"{prefix}.keys", {"seed": secrets.token_hex(32), "link": new_link_key()}, self, secret=True)
+        who = identity.read()
+        secret = keys.read()
+        check_folder(who["id"], os.getcwd())
+        if not pulumi.runtime.is_dry_run():
+            register(who["id"], os.getcwd(), pulumi.get_stack())
+        context = ClusterContext(prefix, who["id"], who["owner"], secret["seed"], placement, self, [identity, keys])
+        return context, secret["link"]
+
+
+def _providers_of(placement: Placement) -> dict[str, Provider]:
+    """The providers of a definition's pools, by kind. Clouds come first, since only they can refuse."""
+    used = {pool.spec.cloud for pool in placement.pools}
+    kinds = sorted(KINDS.values(), key=lambda kind: not kind.on_cloud)
+    return {kind.name: provider_for(kind.name) for kind in kinds if kind.name in used}
+
+
+def _describe_pool(spec: ClusterSpec, pool: PoolPlacement, declared: Declaration) -> Fields:
+    """A pool as the inventory has it."""
+    return {
+        **pool.spec.model_dump(include={"cloud", "gpu", "python", "identity_file", "jump", "project"}),
+        "name": pool.name,
+        "gpus_per_node": pool.gpus_per_node,
+        "image": pool.spec.image and pool.spec.image.to_data(),
+        "idle_seconds": finite(spec.idle_seconds(pool.spec)),
+        **declared.pools[pool.name],
+        "nodes": [declared.nodes[name] for name in pool.node_names],
+    }

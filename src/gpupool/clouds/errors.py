@@ -1,0 +1,36 @@
+"""The ways in which a cloud says no."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpupool.errors import ProvisionError
+
+
+class CloudError(ProvisionError):
+    """A request to a cloud failed."""
+
+    def __init__(self, message: str, denied: bool = False, no_credentials: bool = False) -> None:
+        super().__init__(message)
+        self.denied = denied
+        """The account or its organisation forbids the request, so asking again will not help."""
+        self.no_credentials = no_credentials
+        """This machine has no credentials for the cloud."""
+
+
+class UnusableOffer(ProvisionError):
+    """An offer cannot work: its reservation or subnet is wrong, or none of its zones has the machine."""
+
+
+@dataclass(frozen=True)
+class LaunchFailure:
+    """Why a cloud did not make a resource, in the terms that failover acts on."""
+
+    kind: Literal["stock", "quota", "transient", "other"]
+    """`transient` passes by itself, as throttling does: the update is run again at the same offer."""
+    reason: str
+    everywhere: bool = False
+    """The quota covers all regions."""
+    whole_region: bool = False
+    """The quota covers every machine type and kind of capacity in its region."""

@@ -1,0 +1,1 @@
+"""Pools on machines that the user can log in to."""

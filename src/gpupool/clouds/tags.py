@@ -1,0 +1,13 @@
+"""The tags by which gpupool finds what it made. Their keys and values are legal on every cloud."""
+
+from gpupool.node import watchdog
+
+ID_TAG = "gpupool-id"
+STACK_TAG = "gpupool-stack"
+OWNER_TAG = "gpupool-owner"
+POOL_TAG = "gpupool-pool"
+SETUP_TAG = "gpupool-setup"
+REPLACES_TAG = "gpupool-replaces"
+"""The stopped or ending instance that a node takes over from. Pulumi sees no other difference between the two."""
+UNSAVED_TAG = watchdog.UNSAVED_TAG
+"""On an instance that was stopped, not deleted, because its disk has the only copy of some results."""

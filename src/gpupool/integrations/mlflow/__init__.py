@@ -1,0 +1,1 @@
+"""One MLflow run for all of a job's ranks."""

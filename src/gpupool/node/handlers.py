@@ -1,0 +1,191 @@
+"""What an agent does for each request of `protocol/rpc.py`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+from dataclasses import replace
+
+from gpupool.node.head import readers
+from gpupool.node.head.archive import Archive
+from gpupool.node.head.head import Head
+from gpupool.node.host.worker import FRESH_SECONDS
+from gpupool.node.job.plan import PROGRAM
+from gpupool.node.server import Server
+from gpupool.protocol import parts, rpc
+from gpupool.protocol.events import EventKind
+from gpupool.protocol.failures import Failure, FailureKind, Refused
+from gpupool.protocol.nodes import NodeFacts
+from gpupool.protocol.wire import LAUNCH_PROTOCOL, Empty, Link, Message
+from gpupool.util.threads import in_background
+
+log = logging.getLogger(__name__)
+
+# What keeps the head of an earlier release, which does not name itself in its pings, from sending jobs here.
+_TOO_NEW = Failure(FailureKind.NODE, "runs a newer gpupool than its head")
+
+
+class Handlers:
+    """Answers requests. Each runs in the thread of its own connection."""
+
+    def __init__(self, head: Head, archive: Archive, server: Server, quit_agent: threading.Event) -> None:
+        self._head = head
+        self._worker = head.worker
+        self._jobs = head.jobs
+        self._archive = archive
+        self._server = server
+        self._quit = quit_agent
+        self._keep_disk = head.worker.root / "keep"
+        self._configuring = threading.Lock()
+
+    def answer(self, link: Link, request: Message) -> Message:
+        """Do what a request asks, and return the last message of its conversation."""
+        head, worker, jobs = self._head, self._worker, self._jobs
+        match request:
+            # The node itself.
+            case rpc.Ping():
+                return self._pong(request)
+            case rpc.Hello():
+                return self._hello(request)
+            case rpc.GetLimits(in_use):
+                if in_use:
+                    worker.lifetime.renew()
+                return worker.lifetime.status()
+            case rpc.SetLimits():
+                worker.lifetime.change(request)
+                return worker.lifetime.status()
+            case rpc.SurveyNode():
+                return rpc.OccupiedSlots({worker.name: worker.occupied_slots(FRESH_SECONDS)})
+            case rpc.CanReach(host, port):
+                return rpc.YesOrNo(_can_reach(host, port))
+            case rpc.SetClosed(closed):
+                self._set_closed(closed)
+            case rpc.SaveNow():
+                if not self._archive.is_enabled and self._holds_results():
+                    self._keep_disk.touch()
+                return rpc.YesOrNo(self.save_everything())
+            case rpc.EndNode():
+                worker.lifetime.end("its stack was being removed")
+                threading.Timer(0.05, self._quit.set).start()
+            case rpc.GetEvents(subject, last):
+                return rpc.EventList(head.events.read(subject, last))
+
+            # As a head.
+            case rpc.UpdateMembers(keep_only, add):
+                head.members.update(worker.name, keep_only, add)
+                return self._member_list()
+            case rpc.SurveyPool():
+                return rpc.OccupiedSlots(head.members.survey())
+            case rpc.ListActive():
+                return rpc.JobIds(list(jobs.active))
+            case rpc.FailStranded():
+                return rpc.JobIds(head.fail_stranded())
+            case rpc.AdoptJobs(absent):
+                in_background(self._archive.adopt, absent)
+            case rpc.Submit():
+                return rpc.Accepted(head.submit(link, request))
+            case rpc.Follow():
+                return readers.follow(jobs, link, request)
+            case rpc.Cancel(job):
+                head.withdraw(job)
+            case rpc.GetNodeRecords(job):
+                return jobs.known(job)
+            case rpc.GetPoolRecords(job):
+                return self._pool_records(job)
+            case rpc.GetFiles(job, name):
+                return readers.send_job_files(jobs, link, job, name)
+            case rpc.MarkFetched(job, what):
+                jobs.mark_fetched(job, what)
+
+            # As a worker.
+            case parts.RunPart():
+                return worker.run_part(link, request)
+            case parts.OrderPart(token, order):
+                worker.order_part(token, order)
+            case rpc.KeepCopies(records):
+                jobs.keep_copies(records)
+            case rpc.ListKeptParts(job):
+                return worker.kept.describe(job)
+            case rpc.GetKeptFiles(job, part):
+                return worker.kept.send(link, job, part)
+            case rpc.MarkKeptFetched(job):
+                worker.kept.mark_fetched(job)
+            case _:
+                raise TypeError(f"{type(request).__name__} has no handler")
+        return Empty()
+
+    def save_everything(self) -> bool:
+        """Save all that is due. Returns whether nothing would be lost with this node's disk."""
+        return self._archive.sync() and not (self._keep_disk.exists() and self._holds_results())
+
+    def _holds_results(self) -> bool:
+        known = self._jobs.known()
+        unfetched = any(record.unfetched or not record.ended for record in known.own)
+        kept = any(not folder.fetched.exists() for folder in self._worker.kept.folders())
+        return unfetched or kept or bool(known.corrupt)
+
+    def _hello(self, hello: rpc.Hello) -> NodeFacts | rpc.Upgrading:
+        worker, settings = self._worker, hello.settings
+        is_idle = not (worker.parts or self._jobs.active or self._server.conversations > 1)
+        if is_idle and hello.program not in (None, os.path.basename(PROGRAM)):
+            log.info("Making way for the agent of the client's release.")
+            self._quit.set()
+            return rpc.Upgrading(leaving_for_upgrade=True)
+        with self._configuring:
+            if not worker.is_configured:
+                self._head.events.add(EventKind.AGENT_STARTED, settings.name, "for the first time")
+            worker.configure(settings)
+            self._server.listen_to_peers(settings)
+            if not settings.is_cloud_node:
+                worker.lifetime.arm(settings.lifetime, settings.idle_seconds, hello.revive)
+            worker.leaving = worker.lifetime.leaving
+        if hello.revive:
+            self._set_closed(False)
+            worker.lifetime.renew()
+            worker.gpus.refresh()
+        return worker.facts(self._server.port)
+
+    def _set_closed(self, closed: bool) -> None:
+        self._worker.set_closed(closed)
+        self._head.sync_state()
+        if itself := self._head.members.get(self._worker.name):
+            itself.ping(self._worker.lifetime)
+
+    def _pong(self, ping: rpc.Ping) -> rpc.Pong:
+        worker = self._worker
+        if not worker.is_configured or ping.name != worker.name:
+            raise Refused("another node answers there")
+        if worker.is_stopping:
+            raise Refused("its agent is stopping")
+        worker.lifetime.renew(ping.idle_for)
+        return rpc.Pong(
+            idle_for=worker.lifetime.idle_for,
+            leaving=worker.leaving if ping.sender else _TOO_NEW,
+            launch_protocol=LAUNCH_PROTOCOL,
+            closed=worker.is_closed,
+            unfit=worker.share.unfit,
+            is_a_head=bool(self._jobs.active),
+            occupied=worker.occupied_slots(),
+        )
+
+    def _member_list(self) -> rpc.MemberList:
+        members = list(self._head.members)
+        others = [member for member in members if member.name != self._worker.name and member.is_reachable]
+        return rpc.MemberList([member.status for member in members], [each.name for each in others if each.is_a_head])
+
+    def _pool_records(self, job: str | None) -> rpc.RecordList:
+        records = readers.gather_records(self._head, job)
+        members = {self._worker.name, *(member.name for member in self._head.members)}
+        answered = members - set(records.silent)
+        return replace(records, unasked=sorted(self._server.live_heads() - answered))
+
+
+def _can_reach(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=3).close()
+    except OSError as error:
+        log.info("Cannot reach %s:%d: %s", host, port, error)
+        return False
+    return True

@@ -1,0 +1,252 @@
+"""Keeps a node's jobs in the stack's bucket.
+
+The bucket holds `jobs/ID/...` and `records/ID`; for a job that may be retried `active/ID` and `blobs/...`;
+`parts/ID/NODE.PART/...` for what a worker could not give to its head; and `receipts/NODE.START` and
+`events/NODE.START` for each node.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import logging
+import math
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from gpupool.node.head.active_job import ActiveJob
+from gpupool.node.head.head import Head
+from gpupool.node.head.readers import gather_records
+from gpupool.node.storage.bucket_folder import BucketFolder, let_expire
+from gpupool.node.storage.output import BEING_WRITTEN, saveable
+from gpupool.node.storage.replica import Replica
+from gpupool.protocol.codec import to_json
+from gpupool.protocol.failures import Refused
+from gpupool.protocol.job_folder import UNFINISHED, JobFolder
+from gpupool.protocol.records import JobRecord, JobState, load_record
+from gpupool.protocol.rpc import EventList
+from gpupool.protocol.tree import Tree
+from gpupool.util.files import inside, listing
+from gpupool.util.log import ignoring
+from gpupool.util.threads import logging_faults
+
+if TYPE_CHECKING:
+    from gpupool.node.storage.bucket import Bucket
+
+log = logging.getLogger(__name__)
+
+SYNC_SECONDS = 15
+# A file that is rewritten again and again is finished for only moments at a time.
+RETRY_SECONDS = 2
+RECEIPT_SECONDS = 60
+SAVED_EVENTS = 1000
+
+
+class Archive:
+    """Saves each job when its record changes, and a running one every few seconds too."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.jobs = head.jobs
+        self.snapshots = head.worker.snapshots
+        self._due = {path.name for path in self.jobs.folder.glob("*") if not JobFolder(path).archived.exists()}
+        self._copies: dict[str, tuple[Replica, BucketFolder]] = {}
+        self._blobs: set[str] = set()
+        self._last_complaint = ""
+        self._behind: set[str] = set()
+        """The jobs that were in the middle of a file when they were last saved."""
+        self._synced_at = self._receipt_at = -math.inf
+        self._events_saved = 0
+        self._wake = threading.Event()
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def bucket(self) -> Bucket:
+        """The stack's bucket. Its library takes memory, so only a node that has one loads it."""
+        from gpupool.node.storage.bucket import open_bucket
+
+        address = self.head.worker.settings.storage
+        if address is None:
+            raise Refused("has no bucket")
+        return open_bucket({"url": address.url, "region": address.region})
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether the stack has a bucket."""
+        return self.head.worker.is_configured and self.head.worker.settings.storage is not None
+
+    def on_saved(self, record: JobRecord) -> None:
+        """Have a job saved soon."""
+        if self.is_enabled:
+            self._due.add(record.id)
+            self._wake.set()
+
+    def step(self) -> None:
+        """Wait until there is something to save, and save it."""
+        woken = self._wake.wait(RETRY_SECONDS)
+        self._wake.clear()
+        if woken or time.monotonic() - self._synced_at >= SYNC_SECONDS:
+            self.sync()
+        elif self._behind:
+            self._catch_up()
+        if time.monotonic() - self._receipt_at >= RECEIPT_SECONDS:
+            self.leave_receipt()
+
+    def sync(self) -> bool:
+        """Save all that is due. Returns whether the bucket now has it all, or there is no bucket."""
+        if not self.is_enabled:
+            return True
+        with self._lock:
+            self._synced_at = time.monotonic()
+            failed = set()
+            # In this order, since a job that ends becomes due before it stops being under way.
+            for job in {*self.head.under_way, *self._due}:
+                self._due.discard(job)
+                try:
+                    self._save(job)
+                except Exception as error:
+                    failed.add(job)
+                    self._complain(job, error)
+            self._due |= failed
+            return self._save_kept_parts() and not failed
+
+    def _complain(self, job: str, error: Exception) -> None:
+        if str(error) != self._last_complaint:
+            self._last_complaint = str(error)
+            log.warning("Job %s could not be saved to the bucket: %s", job, error)
+            if held := self.jobs.active.get(job):
+                held.remark(f"This job could not be saved to the bucket, which is tried again: {error}")
+
+    def _catch_up(self) -> None:
+        """Save the output of jobs that were in the middle of a file the last time. The next sync reports any fault."""
+        with self._lock, ignoring("saving a job's latest files", Exception):
+            for job in list(self._behind):
+                self._upload(job, saveable(self.jobs.folder_of(job), "output"), succeeded=False)
+
+    def _copy_of(self, job: str) -> tuple[Replica, BucketFolder]:
+        if job not in self._copies:
+            self._copies[job] = Replica(self.jobs.folder_of(job).path), BucketFolder(self.bucket, f"jobs/{job}/")
+        return self._copies[job]
+
+    def _upload(self, job: str, tree: Tree, succeeded: bool) -> None:
+        copy, stored = self._copy_of(job)
+        self._behind.discard(job)
+        stored.upload(copy, tree, succeeded)
+        if job in self.jobs.active and (BEING_WRITTEN in tree.missing.values() or copy.outdated(tree.files)):
+            self._behind.add(job)
+
+    def _save(self, job: str) -> None:
+        """Save one job. Its record goes last, so that it never promises files that are not there."""
+        record = self.jobs.record(job)
+        if record is None:
+            return
+        folder = self.jobs.folder_of(job)
+        is_over = not record.state.is_active
+        is_retryable = bool(record.retries) and not is_over
+        if is_retryable and record.snapshot and not self._copy_of(job)[0].held:
+            self._save_snapshot(record.snapshot)
+        began = time.time()
+        if not folder.archived.exists():
+            if record.resumed and is_over:
+                self._restore(folder, job)
+            tree = saveable(folder, "results", "output")
+            tree.add_files(folder.request, folder.log, folder.exception, folder.usage)
+            if is_retryable:
+                tree.add_files(folder.call)
+            self._upload(job, tree, record.state is JobState.SUCCEEDED)
+        self.bucket.put_bytes(f"records/{job}", to_json(dataclasses.replace(record, saved=began)))
+        if is_retryable:
+            self.bucket.put_bytes(f"active/{job}", b"{}")
+        elif record.retries:
+            self.bucket.delete(f"active/{job}")
+        if not is_over:
+            return
+        self._copies.pop(job, None)
+        self._behind.discard(job)
+        with ignoring(f"marking job {job} as archived", OSError):
+            folder.archived.touch()
+        if not record.unfetched:
+            with ignoring(f"letting job {job} expire, which only stays for longer", Exception):
+                let_expire(self.bucket, job)
+
+    def _save_snapshot(self, snapshot: str) -> None:
+        for digest in self.snapshots.digests(snapshot) - self._blobs:
+            with (self.snapshots.blobs / digest).open("rb") as file:
+                self.bucket.put(f"blobs/{digest}", file)
+            self._blobs.add(digest)
+
+    def _save_kept_parts(self) -> bool:
+        worker = self.head.worker
+        for folder in worker.kept.folders():
+            job = folder.path.name.partition(".")[0]
+            if not folder.archived.exists():
+                try:
+                    stored = BucketFolder(self.bucket, f"parts/{job}/{worker.name}.{folder.path.name}/")
+                    tree = saveable(folder, "output")
+                    tree.add_files(folder.sent)
+                    stored.upload(Replica(folder.path), tree, succeeded=False)
+                    folder.archived.touch()
+                except Exception as error:
+                    self._complain(job, error)
+                    return False
+        return True
+
+    def restore(self, job: ActiveJob) -> None:
+        """Bring back from the bucket the last whole copy of each file that a job was cut off in."""
+        if self.is_enabled:
+            self._restore(job.folder, job.id)
+
+    def _restore(self, folder: JobFolder, job: str) -> None:
+        stored = BucketFolder(self.bucket, f"jobs/{job}/")
+        for name in listing(folder.output, "output/"):
+            whole = name.removesuffix(UNFINISHED)
+            if not os.path.lexists(folder.path / whole):
+                with ignoring(f"restoring {whole!r}, which may never have been whole", Exception):
+                    stored.download_file(whole, folder.path / whole)
+
+    def leave_receipt(self) -> None:
+        """Save what this node has cost so far and its latest events, for `status` and `events` once it is gone."""
+        self._receipt_at = time.monotonic()
+        if not self.is_enabled:
+            return
+        settings, events = self.head.worker.settings, self.head.events
+        started = self.head.worker.lifetime.status().started
+        name = f"{settings.name}.{started:.0f}"
+        receipt = {"seconds": time.time() - started, "usd_per_hour": settings.usd_per_hour}
+        with ignoring("leaving a receipt", Exception):
+            self.bucket.put_bytes(f"receipts/{name}", json.dumps(receipt).encode())
+            if (added := events.added) != self._events_saved:
+                self.bucket.put_bytes(f"events/{name}", to_json(EventList(events.read(None, SAVED_EVENTS))))
+                self._events_saved = added
+
+    def adopt(self, absent: list[str]) -> None:
+        """Take over the retryable jobs of a head that is gone: one in `absent`, or this node's forerunner."""
+        if not self.is_enabled:
+            return
+        with self._lock, logging_faults("taking over the jobs of a lost head"):
+            for job in list(self.bucket.names("active/")):
+                if job in self.jobs.active:
+                    continue
+                record = load_record(self.bucket.read_json(f"records/{job}"), f"records/{job}")
+                if record and self._is_orphaned(record, absent):
+                    self._download(record)
+                    self.head.resume(record, "was lost")
+
+    def _is_orphaned(self, record: JobRecord, absent: list[str]) -> bool:
+        if not record.state.is_active or record.pool != self.head.worker.settings.pool:
+            return False
+        # A member of its head's name is that head still, or has replaced it and holds no such job.
+        member = self.head.members.get(record.head)
+        may_be_gone = member.is_reachable if member else record.head in absent
+        return may_be_gone and not gather_records(self.head, record.id).own
+
+    def _download(self, record: JobRecord) -> None:
+        copy, stored = self._copy_of(record.id)
+        stored.download("", copy.folder)
+        copy.held = listing(copy.folder)
+        while record.snapshot and (missing := self.snapshots.missing(record.snapshot)):
+            for digest in missing:
+                self.bucket.download(f"blobs/{digest}", inside(self.snapshots.blobs, digest))

@@ -1,0 +1,316 @@
+"""The head: turns what happens into the queue's events, and carries out the queue's actions."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpupool.errors import GpuPoolError
+from gpupool.node.head import queue_state as q
+from gpupool.node.head.active_job import ActiveJob
+from gpupool.node.head.allotment import Slots
+from gpupool.node.head.attempt import Attempt
+from gpupool.node.head.event_log import EventLog
+from gpupool.node.head.job_store import JobStore
+from gpupool.node.head.members import Member, Members
+from gpupool.node.head.queue import has_work
+from gpupool.node.head.record_changes import cause_of, ended, first_record, price_of, taken_over
+from gpupool.node.head.scheduler import Scheduler
+from gpupool.node.host.worker import Worker
+from gpupool.node.job_threads import in_job_thread
+from gpupool.node.storage.output import settle_after_crash
+from gpupool.protocol.codec import read_stored, to_json
+from gpupool.protocol.events import EventKind
+from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
+from gpupool.protocol.job_folder import UNFINISHED, JobFolder
+from gpupool.protocol.nodes import MemberInfo
+from gpupool.protocol.records import JobRecord, JobState
+from gpupool.protocol.request import JobRequest, JobSecrets
+from gpupool.protocol.rpc import Submit
+from gpupool.protocol.transfer import receive_files
+from gpupool.protocol.tree import flush_tree, scan
+from gpupool.protocol.wire import Link
+from gpupool.util.files import Corrupt, flush, write_whole
+from gpupool.util.log import ignoring
+from gpupool.util.threads import in_background, logging_faults
+
+log = logging.getLogger(__name__)
+
+CANCELLED = Failure(FailureKind.CANCELLED, "was cancelled")
+
+
+class Head:
+    """The jobs that were submitted to this node, from their arrival to their end."""
+
+    def __init__(self, worker: Worker, jobs: JobStore, events: EventLog, connect: Callable[[MemberInfo], Link]) -> None:
+        self.worker = worker
+        self.jobs = jobs
+        self.events = events
+        self.restore: Callable[[ActiveJob], None] = lambda job: None
+        """Brings back the last whole copies of the files that a job was cut off in."""
+        self._scheduler = Scheduler(self._perform)
+        self.members = Members(
+            worker.root, worker.lifetime, events, connect, lambda nodes: self._post(q.NodesChanged(nodes))
+        )
+        self.under_way: set[str] = set()
+        """The jobs that are running, or whose end is still being recorded."""
+        self._arriving: dict[str, ActiveJob] = {}
+        """The jobs that the queue has not taken in yet."""
+        self._attempts: dict[str, Attempt] = {}
+        """Only the scheduler's thread uses it."""
+        self._services: set[str] = set()
+        self._last_submitted = 0.0
+        self._admitting = threading.Lock()
+        self.sync_state()
+
+    # What other threads ask of the head.
+
+    def recover(self) -> None:
+        """Take up the members and the jobs that an earlier agent on this node left."""
+        self.members.load(self.worker.name)
+        active = [record for record in self.jobs.known().own if record.state.is_active]
+        for record in sorted(active, key=lambda record: record.submitted):
+            with logging_faults(f"resuming job {record.id}"):
+                self.resume(record, "was restarted, or its agent was killed")
+
+    def resume(self, record: JobRecord, cause: str) -> None:
+        """Take up a job whose folder is here. `cause` is what happened to the head that had it."""
+        folder = self.jobs.folder_of(record.id)
+        failure = Failure(FailureKind.NODE, cause, record.head)
+        cut_off = settle_after_crash(folder)
+        request = _runnable_request(folder)
+        if request is None:
+            lost = replace(failure, message=f"{cause}, and the job's files had not reached its disk. Submit it again")
+            self._end_without_queue(taken_over(record, self.worker.name, folder), record.withdrawn or lost)
+            return
+        secrets = JobSecrets(job={}, build=None if request.has_build_secrets else {})
+        job = ActiveJob(folder, taken_over(record, self.worker.name, folder), request, secrets)
+        for name in cut_off:
+            job.remark(f"The job may have been in the middle of writing {name}. It is kept as {name}{UNFINISHED}.")
+        if request.has_secrets:
+            lost = replace(failure, message=f"{cause}, and the job's secrets were held only in its memory")
+            self._end_without_queue(job.record, record.withdrawn or lost)
+            return
+        with self._admitting:
+            self._last_submitted = max(self._last_submitted, record.submitted)
+            interrupted = failure if record.state is JobState.RUNNING else None
+            self._offer(job, q.Resumed(q.QueueEntry.of(record, request), interrupted))
+        # A job from the bucket has no record here yet. Any other is the same on the disk as it is now.
+        if record.head != self.worker.name or not folder.record.exists():
+            self.jobs.save(job)
+
+    def submit(self, link: Link, submit: Submit) -> JobRecord:
+        """Receive a job's files, queue it, and return its record once all of it is on the disk."""
+        if leaving := self.worker.leaving:
+            raise Refused(f"{leaving.message}. `gpupool up` brings the pool back.", FailureKind.ENDED)
+        folder = self.jobs.folder_of(submit.job)
+        try:
+            self.worker.snapshots.take(link, submit.request.snapshot, durable=True)
+            receive_files(link, folder.path)
+            self.members.wait_until_checked()
+            job = self._admit(submit, folder)
+        except (OSError, Refused, GpuPoolError):
+            with self._admitting:
+                if not self.jobs.record(submit.job):
+                    shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        if isinstance(job, JobRecord):
+            return job
+        # The disk is the slowest part of a short job, so the job may start before this is over.
+        flush([folder.request, folder.call, self.jobs.folder])
+        self.jobs.save(job)
+        if not self.jobs.is_on_disk(job.id):
+            full = failure_of(OSError(errno.ENOSPC, "No space left"), self.worker.name)
+            self.withdraw(job.id, full)
+            raise Refused(full.message, full.kind)
+        return job.settled_record()
+
+    def withdraw(self, job: str, why: Failure = CANCELLED) -> None:
+        """End a job for good. One that is running ends a moment later."""
+        self._post(q.Withdrawn(job, why))
+
+    def withdraw_all(self, why: Failure) -> None:
+        """End the jobs, since this node has ended."""
+        self._post(q.HeadEnded(why))
+
+    def fail_stranded(self) -> list[str]:
+        """End the queued jobs that the pool has become too small for, and return their ids."""
+        return [action.job for action in self._post(q.PoolResized()) if isinstance(action, q.Finish)]
+
+    def sync_state(self) -> None:
+        """Tell the queue whether this node takes jobs, and starts them. That holds once this has returned."""
+        with self._admitting:
+            is_going = bool(self.worker.leaving or self.worker.is_stopping)
+            self._post(q.HeadChanged(accepts_jobs=not self.worker.is_closed, starts_jobs=not is_going))
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its jobs count as use of the pool."""
+        return self._scheduler.read(has_work)
+
+    def _admit(self, submit: Submit, folder: JobFolder) -> ActiveJob | JobRecord:
+        """Give a job to the queue. If it was sent before, this only returns its record."""
+        if known := self.jobs.record(submit.job):
+            return known
+        write_whole(folder.request, [to_json(submit.request)])
+        with self._admitting:
+            if known := self.jobs.record(submit.job):
+                return known
+            # The queue's order is that of these times, so they must rise even if the clock is set back.
+            self._last_submitted = max(time.time(), self._last_submitted + 1e-6)
+            record = first_record(submit.job, submit.request, self.worker.settings, self._last_submitted)
+            job = ActiveJob(folder, record, submit.request, submit.secrets)
+            for action in self._offer(job, q.Submitted(q.QueueEntry.of(record, submit.request))):
+                if isinstance(action, q.Reject):
+                    raise Refused(action.message, action.kind)
+        return job
+
+    def _offer(self, job: ActiveJob, event: q.Submitted | q.Resumed) -> list[q.Action]:
+        self._arriving[job.id] = job
+        try:
+            return self._post(event)
+        finally:
+            del self._arriving[job.id]
+
+    def _post(self, event: q.QueueEvent) -> list[q.Action]:
+        # Before the next job can start on the slots that this frees.
+        now = time.time()
+        actions = self._scheduler.post(event)
+        for action in actions:
+            # Recording an end waits for the disk. No later action names that job, so the queue need not wait too.
+            if isinstance(action, q.Finish):
+                self._finish(self.jobs.active[action.job], action.state, action.failure, now)
+        return actions
+
+    def _finish(self, job: ActiveJob, state: JobState, failure: Failure | None, now: float) -> None:
+        if state is JobState.SUCCEEDED:
+            try:
+                _flush_files(job)
+            except OSError as error:
+                state, failure = JobState.FAILED, failure_of(error, self.worker.name)
+        self.events.add(EventKind(state.value), job.id, cause_of(failure))
+        self.jobs.update(job, lambda record: ended(record, job.folder, state, failure, now))
+        self.under_way.discard(job.id)
+
+    def _end_without_queue(self, record: JobRecord, why: Failure) -> None:
+        """End a job that cannot be resumed."""
+        states = {FailureKind.NODE: JobState.LOST, FailureKind.CANCELLED: JobState.CANCELLED}
+        state = states.get(why.kind, JobState.FAILED)
+        folder = self.jobs.folder_of(record.id)
+        self.events.add(EventKind(state.value), record.id, cause_of(why))
+        self.jobs.save_record(ended(record, folder, state, why, time.time()))
+        folder.call.unlink(missing_ok=True)
+
+    # The queue's actions. These run in the scheduler's thread.
+
+    def _perform(self, action: q.Action) -> None:
+        match action:
+            case q.Enqueue(entry):
+                job = self.jobs.active[entry.id] = self._arriving[entry.id]
+                if entry.demand.is_service:
+                    self._services.add(entry.id)
+                if not job.record.resumed:
+                    self.events.add(EventKind.QUEUED, job.id, job.record.name)
+            case q.StartAttempt(job_id, slots):
+                self.under_way.add(job_id)
+                self._start(self.jobs.active[job_id], slots)
+            case q.StopAttempt(job_id, why):
+                self.jobs.update(self.jobs.active[job_id], lambda record: replace(record, withdrawn=why))
+                self._attempts[job_id].interrupt(why)
+            case q.Requeue(job_id, attempt, cause):
+                self._attempts.pop(job_id, None)
+                self._requeue(self.jobs.active[job_id], attempt, cause)
+                self.under_way.discard(job_id)
+            case q.Finish(job_id):
+                self._services.discard(job_id)
+                self.under_way.add(job_id)
+                self._attempts.pop(job_id, None)
+            case q.ExplainWait(job_id, reason):
+                self.events.add(EventKind.WAITING, job_id, reason)
+                self.jobs.active[job_id].remark_once(reason)
+
+    def _start(self, job: ActiveJob, slots: Slots) -> None:
+        try:
+            members = [self._member(name) for name in slots]
+            price = price_of(slots, job.request.slot, [member.info for member in members])
+            now, nodes = time.time(), list(slots)
+            job.change(lambda was: replace(was, state=JobState.RUNNING, started=now, nodes=nodes, usd_per_hour=price))
+            more_jobs = len(self.jobs.active) - len(self._services) > 1
+            attempt = self._attempts[job.id] = Attempt(job, slots, members, self.worker.snapshots, more_jobs)
+            in_job_thread(self._run, attempt)
+        except Exception as error:
+            in_background(self._post, q.AttemptEnded(job.id, self._own_fault(job, error)))
+
+    def _member(self, name: str) -> Member:
+        if member := self.members.get(name):
+            return member
+        # The queue is about to hear of it.
+        raise Refused(f"has just lost {name} from its pool", FailureKind.BUSY)
+
+    def _requeue(self, job: ActiveJob, attempt: int, cause: Failure) -> None:
+        if attempt > job.record.attempt:
+            text = f"Attempt {job.record.attempt} is over: {cause.node} {cause.message}."
+            job.remark(f"{text} Retrying.")
+            self.events.add(EventKind.RETRYING, job.id, text)
+        self.jobs.update(job, lambda record: replace(record, state=JobState.QUEUED, attempt=attempt))
+
+    # An attempt's own thread.
+
+    def _run(self, attempt: Attempt) -> None:
+        """Run an attempt. Whatever goes wrong, its slots are freed and the job does not stay running."""
+        job = attempt.job
+        started = job.record.started or 0
+        try:
+            failure = self._attempt(attempt)
+        except Exception as error:
+            attempt.abandon()
+            failure = self._own_fault(job, error)
+        seconds = max(time.time() - started, 0)
+        job.change(lambda record: replace(record, seconds=record.seconds + seconds))
+        try:
+            self._post(q.AttemptEnded(job.id, failure))
+        except Exception as error:
+            fault = self._own_fault(job, error)
+            if not self._post(q.AttemptEnded(job.id, fault)):
+                self._finish(job, JobState.FAILED, fault, time.time())
+
+    def _attempt(self, attempt: Attempt) -> Failure | None:
+        job = attempt.job
+        self.events.add(EventKind.STARTED, job.id, f"attempt {attempt.number} on {', '.join(job.record.nodes)}")
+        self.jobs.save(job)
+        if attempt.number > 1:
+            self.restore(job)
+        failure = attempt.run()
+        if attempt.kept_on:
+            job.change(lambda record: replace(record, kept_on=sorted({*record.kept_on, *attempt.kept_on})))
+        if failure:
+            self.restore(job)
+            _flush_files(job)
+            # What the failure did to the nodes must be known before they get the next job.
+            for member in attempt.members:
+                if member.is_reachable and member.info.real_gpus:
+                    member.ping(self.worker.lifetime)
+        return failure
+
+    def _own_fault(self, job: ActiveJob, error: Exception) -> Failure:
+        """Log a fault of the head's own, and return it as the job's failure."""
+        log.exception("A fault in job %s", job.id)
+        return failure_of(error, self.worker.name)
+
+
+def _runnable_request(folder: JobFolder) -> JobRequest | None:
+    """A stored job's request, unless a power cut has emptied that or its call."""
+    request = None
+    with ignoring(f"reading {folder.request}", Corrupt):
+        request = read_stored(JobRequest, folder.request)
+    return request if request and (request.command or folder.has_call()) else None
+
+
+def _flush_files(job: ActiveJob) -> None:
+    """Put a job's files on the disk, which has to come before its record says that it has them."""
+    flush_tree(job.folder.path, scan(job.folder.path, ["results", "output"]))

@@ -1,0 +1,198 @@
+"""The queue: first come, first served, and a job gets all its slots or none.
+
+`decide` is a pure function from a state and an event to actions. It reads no clock, starts nothing and writes nothing,
+so it can be simulated with no process. `scheduler.py` runs it, and `head.py` carries the actions out.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Set
+
+from gpupool.node.head.allotment import NodeSlot, allot
+from gpupool.node.head.queue_state import (
+    Action,
+    AttemptEnded,
+    Demand,
+    Enqueue,
+    ExplainWait,
+    Finish,
+    HeadEnded,
+    PoolResized,
+    QueueEntry,
+    QueueEvent,
+    QueueState,
+    Reject,
+    Requeue,
+    Resumed,
+    StartAttempt,
+    StopAttempt,
+    Submitted,
+    Tick,
+    Withdrawn,
+    node_slots,
+)
+from gpupool.protocol.failures import CLOSED_MESSAGE, JOB_FAULTS, NODE_FAULTS, Failure, FailureKind
+from gpupool.protocol.records import JobState
+from gpupool.protocol.request import Shape
+
+# How long a job waits after a node has said that its slots are in use.
+BUSY_SECONDS = 0.5
+
+
+def step(state: QueueState, event: QueueEvent, now: float) -> list[Action]:
+    """Decide on an event, and bring the state up to date with both. A `Tick` should follow any other event."""
+    actions = decide(state, event, now)
+    for change in (event, *actions):
+        state.apply(change)
+    return actions
+
+
+def decide(state: QueueState, event: QueueEvent, now: float) -> list[Action]:
+    """What to do about an event. `now` is by any clock that does not jump."""
+    match event:
+        case Submitted(entry) if entry.id not in state.jobs:
+            return [_admit(state, entry)]
+        case Resumed(entry, interrupted) if entry.id not in state.jobs:
+            return _resume(entry, interrupted, now)
+        case AttemptEnded(job, failure) if job in state.running:
+            return [_conclude(state.jobs[job], failure, JobState.FAILED, now)]
+        case Withdrawn(job, why) if job in state.jobs:
+            return _withdraw(state, state.jobs[job], why)
+        case HeadEnded(why):
+            return _end_all(state, why)
+        case PoolResized():
+            return _fail_stranded(state)
+        case Tick() if state.starts_jobs and state.waiting:
+            return list(_schedule(state, now))
+    return []
+
+
+def has_work(state: QueueState) -> bool:
+    """Whether the pool is in use. A job that waits for nodes that are gone does not keep the others billing."""
+    if any(not state.jobs[job].demand.is_service for job in state.running):
+        return True
+    return any(not demand.is_service and _could_run(state, demand.shape) for demand in state.waiting)
+
+
+def next_tick(state: QueueState, now: float) -> float | None:
+    """The next moment at which a job could start with no other event, if there is one."""
+    moments = [state.jobs[line[0][1]].not_before for line in state.waiting.values()]
+    return min((moment for moment in moments if moment > now), default=None)
+
+
+def _sizes(state: QueueState, shape: Shape) -> dict[str, int]:
+    return {name: node.slots.of(shape.slot) for name, node in state.nodes.items() if node.is_available}
+
+
+def _could_run(state: QueueState, shape: Shape, without: Set[NodeSlot] = frozenset()) -> bool:
+    """Whether the available nodes would hold this shape if no job were running."""
+    return allot(shape, _sizes(state, shape), without) is not None
+
+
+def _admit(state: QueueState, entry: QueueEntry) -> Action:
+    if not state.accepts_jobs:
+        return Reject(entry.id, FailureKind.CLOSED, CLOSED_MESSAGE)
+    if not _could_run(state, entry.demand.shape):
+        return Reject(entry.id, FailureKind.TOO_LARGE, "has too few working nodes for this job. Run `gpupool up`")
+    return Enqueue(entry)
+
+
+def _resume(entry: QueueEntry, interrupted: Failure | None, now: float) -> list[Action]:
+    if failure := entry.withdrawn or interrupted:
+        return [Enqueue(entry), _conclude(entry, failure, JobState.LOST, now)]
+    return [Enqueue(entry)]
+
+
+def _conclude(entry: QueueEntry, failure: Failure | None, failed_state: JobState, now: float) -> Action:
+    """What follows an attempt: the job's end, or another attempt."""
+    if failure is None:
+        return Finish(entry.id, JobState.SUCCEEDED, None)
+    if entry.withdrawn:
+        return _finish_withdrawn(entry, entry.withdrawn)
+    if failure.kind is FailureKind.BUSY:
+        return Requeue(entry.id, entry.attempt, failure, not_before=now + BUSY_SECONDS)
+    is_retried = failure.kind in NODE_FAULTS or (entry.retry_on_error and failure.kind in JOB_FAULTS)
+    if is_retried and entry.attempt <= entry.retries:
+        return Requeue(entry.id, entry.attempt + 1, failure)
+    return Finish(entry.id, failed_state, failure)
+
+
+def _finish_withdrawn(entry: QueueEntry, why: Failure) -> Finish:
+    return Finish(entry.id, JobState.CANCELLED if why.kind is FailureKind.CANCELLED else JobState.FAILED, why)
+
+
+def _withdraw(state: QueueState, entry: QueueEntry, why: Failure) -> list[Action]:
+    if entry.withdrawn:
+        return []
+    if entry.id in state.running:
+        return [StopAttempt(entry.id, why)]
+    return [_finish_withdrawn(entry, why)]
+
+
+def _end_all(state: QueueState, why: Failure) -> list[Action]:
+    actions = []
+    for entry in state.jobs.values():
+        # A retry that waits for lost nodes stays queued, for the nodes that a later `up` brings.
+        if entry.id in state.running or entry.attempt == 1:
+            actions += _withdraw(state, entry, why)
+    return actions
+
+
+def _fail_stranded(state: QueueState) -> list[Action]:
+    message = "needs more than the pool has, now that it has shrunk. Grow it, and submit the job again"
+    actions: list[Action] = []
+    for demand, line in state.waiting.items():
+        sizes = {name: node.slots.of(demand.shape.slot) for name, node in state.nodes.items()}
+        if allot(demand.shape, sizes) is None:
+            actions += [Finish(job, JobState.FAILED, Failure(FailureKind.TOO_LARGE, message)) for _, job in line]
+    return actions
+
+
+def _schedule(state: QueueState, now: float) -> Iterator[Action]:
+    """Start jobs in their order, until one has to wait for slots that other jobs hold."""
+    taken = set(state.taken)
+    occupied = {(name, slot) for name, node in state.nodes.items() for slot in node.occupied}
+    # Until every node has been tried, a large job would seem not to fit, and be passed.
+    is_blocked = any(node.is_available is None for node in state.nodes.values())
+    # The next job of each line, with its place there. A line is dropped when its job does not start.
+    heads = [(line[0], 0, demand) for demand, line in state.waiting.items()]
+    heapq.heapify(heads)
+    while heads:
+        (_, job), place, demand = heapq.heappop(heads)
+        shape, line = demand.shape, state.waiting[demand]
+        if is_blocked and shape.count:
+            continue
+        off_limits = set() if demand.shares_gpus else occupied
+        slots = allot(shape, _sizes(state, shape), taken | off_limits)
+        if slots and now >= state.jobs[job].not_before:
+            yield StartAttempt(job, slots)
+            taken |= node_slots(slots)
+            if place + 1 < len(line):
+                heapq.heappush(heads, (line[place + 1], place + 1, demand))
+        elif reason := _reason_to_pass(state, demand, off_limits):
+            if state.accepts_jobs:
+                yield from _explain(state, line, place, reason)
+        else:
+            is_blocked = True
+
+
+def _reason_to_pass(state: QueueState, demand: Demand, off_limits: Set[NodeSlot]) -> str | None:
+    """Why later jobs may pass a job: what it waits for may take days, and no job's end brings it."""
+    if not _could_run(state, demand.shape):
+        return "Waiting for more nodes than can take work now. `gpupool status` shows them."
+    if off_limits and not _could_run(state, demand.shape, off_limits):
+        nodes = ", ".join(sorted({node for node, _ in off_limits}))
+        return f"Waiting for GPUs that other programs are using on {nodes}."
+    return None
+
+
+def _explain(state: QueueState, line: list[tuple[float, str]], first: int, reason: str) -> Iterator[ExplainWait]:
+    """Tell the job at `first`, and those that have joined the line behind it since it was last told."""
+    if state.explained.get(line[first][1]) != reason:
+        yield ExplainWait(line[first][1], reason)
+    for place in range(len(line) - 1, first, -1):
+        job = line[place][1]
+        if state.explained.get(job) == reason:
+            break
+        yield ExplainWait(job, reason)

@@ -1,0 +1,107 @@
+"""What clients read from a head: logs, files, and the records of all the pool's jobs."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpupool.node.head.active_job import ActiveJob
+from gpupool.node.head.head import Head
+from gpupool.node.head.job_store import JobStore
+from gpupool.node.head.members import Member
+from gpupool.node.storage.output import saveable
+from gpupool.protocol.failures import no_such_job
+from gpupool.protocol.records import JobRecord
+from gpupool.protocol.rpc import FilesSent, Follow, GetNodeRecords, JobUpdate, RecordList
+from gpupool.protocol.transfer import send_files, send_listed
+from gpupool.protocol.wire import BEAT_SECONDS, CHUNK, Link, LinkLost
+from gpupool.util.files import inside
+from gpupool.util.log import ignoring
+
+
+def _record(jobs: JobStore, job: str) -> JobRecord:
+    if record := jobs.record(job):
+        return record
+    raise no_such_job(job)
+
+
+def follow(jobs: JobStore, link: Link, asked: Follow) -> JobUpdate:
+    """Send a job's log as it grows, and its record as a heartbeat. Returns the last update."""
+    job = jobs.active.get(asked.job)
+    record = _record(jobs, asked.job)
+    path = jobs.folder_of(asked.job).log
+    offset = asked.offset
+    if offset and record.resumed and record.resumed != asked.resumed:
+        offset = min(offset, record.resumed[1])
+    link.send(JobUpdate(record, offset))
+    while job and asked.wait and record.state.is_active:
+        if offset is not None:
+            offset = _send_log(link, path, offset, job.log_size)
+        has_news = _wait_for_news(job, offset)
+        record = job.settled_record()
+        if not has_news:
+            link.send(JobUpdate(record))
+    if offset is not None and path.exists():
+        _send_log(link, path, offset, job.log_size if job else path.stat().st_size)
+    return JobUpdate(record, last=True)
+
+
+def _send_log(link: Link, path: Path, offset: int, end: int) -> int:
+    """Send a stretch of the log, and return the offset after it."""
+    if offset >= end:
+        return offset
+    with path.open("rb") as log:
+        log.seek(offset)
+        while offset < end and (chunk := log.read(min(end - offset, CHUNK))):
+            link.send(JobUpdate(body=chunk))
+            offset += len(chunk)
+    return end
+
+
+def _wait_for_news(job: ActiveJob, offset: int | None) -> bool:
+    def has_news() -> bool:
+        return not job.record.state.is_active or (offset is not None and job.log_size > offset)
+
+    with job.changed:
+        return job.changed.wait_for(has_news, BEAT_SECONDS)
+
+
+def send_job_files(jobs: JobStore, link: Link, job: str, name: str) -> FilesSent:
+    """Send one file of a job's folder, or what is finished in one of its folders."""
+    _record(jobs, job)
+    folder = jobs.folder_of(job)
+    path = inside(folder.path, name)
+    if not path.is_dir():
+        send_files(link, path.parent, [path.name])
+        return FilesSent()
+    tree = saveable(folder, name).below(name)
+    unsent = send_listed(link, path, dict(sorted(tree.files.items())))
+    return FilesSent(tree.layout, tree.missing | unsent)
+
+
+def gather_records(head: Head, job: str | None = None) -> RecordList:
+    """The records that the pool's nodes hold, of one job or of all, since any of them may have been head."""
+
+    def ask(member: Member) -> RecordList | None:
+        if member.is_reachable:
+            with ignoring(f"asking {member.name} for its records", LinkLost):
+                return member.links.ask(GetNodeRecords(job))
+        return None
+
+    here = head.jobs.known(job)
+    answers: dict[str, RecordList | None] = {head.worker.name: here}
+    if not (job and here.own):
+        others = [member for member in head.members if member.name != head.worker.name]
+        with ThreadPoolExecutor(16) as threads:
+            for member, answer in zip(others, threads.map(ask, others), strict=True):
+                answers[member.name] = answer
+
+    gathered = RecordList(own=[], copies=[])
+    for node, answer in answers.items():
+        if answer is None:
+            gathered.silent.append(node)
+            continue
+        gathered.own.extend(answer.own)
+        gathered.copies.extend(answer.copies)
+        gathered.corrupt.extend(f"Node {node}: {text}" for text in answer.corrupt)
+    return gathered

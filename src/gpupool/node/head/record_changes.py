@@ -1,0 +1,74 @@
+"""What a job's record looks like at each turn of its life."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from gpupool.node.head.allotment import Slots
+from gpupool.protocol.failures import Failure
+from gpupool.protocol.job_folder import JobFolder, whole_length
+from gpupool.protocol.nodes import MemberInfo, NodeSettings
+from gpupool.protocol.records import Artifact, JobRecord, JobState, UsageSummary
+from gpupool.protocol.request import JobRequest, SlotKind
+from gpupool.protocol.tree import scan
+
+
+def first_record(job: str, request: JobRequest, head: NodeSettings, submitted: float) -> JobRecord:
+    """The record of a job that has just arrived."""
+    return JobRecord(
+        id=job,
+        name=request.name,
+        kind=request.kind,
+        service=request.kind.is_service,
+        state=JobState.QUEUED,
+        error=None,
+        pool=head.pool,
+        head=head.name,
+        nodes=[],
+        gpus=request.count if request.slot is SlotKind.GPU else 0,
+        ranks=request.ranks_for(request.count),
+        attempt=1,
+        retries=request.retries,
+        python=request.python,
+        snapshot=request.snapshot,
+        submitted=submitted,
+        started=None,
+        ended=None,
+        resumed=None,
+        seconds=0,
+        usd_per_hour=None,
+        usage=UsageSummary(),
+        unfetched=[],
+    )
+
+
+def taken_over(record: JobRecord, head: str, folder: JobFolder) -> JobRecord:
+    """The record of a job that a new agent takes up."""
+    kept_on = record.workers_with_files() if record.state is JobState.RUNNING else record.kept_on
+    # The log may have lost its end, and followers must not go on from beyond it.
+    log_size = whole_length(folder.log) if folder.log.exists() else 0
+    return replace(record, head=head, kept_on=kept_on, resumed=(time.time(), log_size), saved=None)
+
+
+def ended(record: JobRecord, folder: JobFolder, state: JobState, failure: Failure | None, now: float) -> JobRecord:
+    """The record of a job that is over, with what it leaves to be fetched."""
+    unfetched = [] if record.service else [Artifact.RESULT]
+    if record.kept_on or not scan(folder.output).is_empty:
+        unfetched.append(Artifact.OUTPUT)
+    return replace(record, state=state, error=failure, ended=now, unfetched=unfetched)
+
+
+def price_of(slots: Slots, kind: SlotKind, members: list[MemberInfo]) -> float | None:
+    """What a job's share of these nodes costs in USD an hour. None if a node's price is unknown."""
+    total = 0.0
+    for member in members:
+        if member.usd_per_hour is None:
+            return None
+        total += member.usd_per_hour * len(slots[member.name]) / member.slots.of(kind)
+    return total
+
+
+def cause_of(failure: Failure | None) -> str:
+    """A failure in one sentence, for the job's last event."""
+    return f"{failure.subject} {failure.message}" if failure else ""

@@ -1,0 +1,1 @@
+"""What every node does for a job: GPUs, environments, working folders and limits."""

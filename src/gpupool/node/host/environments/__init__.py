@@ -1,0 +1,1 @@
+"""Builds the Python environments and pulls the containers that jobs run in."""

@@ -1,0 +1,208 @@
+"""Builds the environment that a job asks for, once for each recipe."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import cast
+from urllib.parse import quote
+
+from gpupool.node.host.environments import efa, indexes, installing
+from gpupool.node.host.environments.build import Build
+from gpupool.node.host.environments.sent import SentFiles
+from gpupool.protocol.failures import FailureKind, Refused
+from gpupool.protocol.recipe import Recipe
+from gpupool.util.files import digest_of, modified, read_cache, write_json
+from gpupool.util.log import ignoring
+
+__all__ = ["Build", "Environment", "Environments"]
+
+log = logging.getLogger(__name__)
+
+_PROBE = "import json, site, sys; print(json.dumps([sys.executable, site.getsitepackages()]))"
+_ACTIVATE = 'for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$script"; done >/dev/null 2>&1; env -0'
+
+
+@dataclass
+class Environment:
+    """A Python or a container that is ready for jobs."""
+
+    python: str = "python3"
+    variables: dict[str, str] = field(default_factory=dict)
+    site: list[str] = field(default_factory=list)
+    container: str | None = None
+    engine: str = ""
+
+
+class Environments:
+    """A node's environments, each in a folder named by the digest of what it is built from."""
+
+    def __init__(self, root: Path) -> None:
+        self.folder = root / "envs"
+        self._tools = root / "tools"
+        self._blobs = root / "blobs"
+        self._known: dict[str, Environment] = {}
+        self._locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+
+    def prepare(self, asked: Mapping[str, object], build: Build) -> Environment:
+        """The environment of a recipe, which is built first if this node lacks it."""
+        recipe = cast(Recipe, asked)
+        sent = SentFiles(recipe, self._blobs, build.snapshot)
+        stamps = sent.stamps()
+        key = digest_of([recipe, stamps] if stamps else recipe)
+        prefix = self.folder / key
+        with self._locked(key, build):
+            if key not in self._known:
+                self._known[key] = self._make(recipe, sent, prefix, build)
+            # The file's time is the environment's last use. A container or a given Python has no folder here.
+            if recipe["kind"] not in ("given", "container"):
+                with ignoring("noting an environment's use", FileNotFoundError):
+                    os.utime(prefix / "gpupool.json")
+            return self._known[key]
+
+    def prune(self, before: float) -> None:
+        """Remove the environments that were last used before this time."""
+        for prefix in self.folder.glob("*"):
+            if 0 < modified(prefix / "gpupool.json") < before:
+                log.info("Removing the unused environment %s", prefix.name)
+                self._known.pop(prefix.name, None)
+                shutil.rmtree(prefix, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _locked(self, key: str, build: Build) -> Iterator[None]:
+        while not self._locks[key].acquire(timeout=0.2):
+            if build.stopped:
+                raise Refused("was stopped while it waited for its environment", FailureKind.SETUP)
+        try:
+            yield
+        finally:
+            self._locks[key].release()
+
+    def _make(self, recipe: Recipe, sent: SentFiles, prefix: Path, build: Build) -> Environment:
+        if recipe["kind"] == "given":
+            return _probe(os.path.expanduser(recipe["python"]), {})
+        if recipe["kind"] == "container":
+            return _pull(recipe["image"], build)
+        if read_cache(prefix / "gpupool.json", None) is None:
+            if build.secrets_lost:
+                raise Refused(
+                    "has to build the job's environment, and the credentials for that were lost when the head "
+                    "restarted: they are never stored. Submit the job again",
+                    FailureKind.SETUP,
+                )
+            log.info("Building the %s environment %s", recipe["kind"], prefix.name)
+            build.say("Building the environment. Later jobs reuse it.")
+            shutil.rmtree(prefix, ignore_errors=True)
+            self.folder.mkdir(exist_ok=True)
+            self._build(recipe, sent, prefix, build)
+            write_json(prefix / "gpupool.json", recipe)
+            log.info("Built the environment %s", prefix.name)
+        variables = _activated(prefix) if recipe["kind"] == "conda" else {"VIRTUAL_ENV": str(prefix)}
+        return _probe(str(prefix / "bin" / "python"), variables)
+
+    def _build(self, recipe: Recipe, sent: SentFiles, prefix: Path, build: Build) -> None:
+        variables = indexes.for_build(recipe, build.secrets, build.say)
+        no_index = ["--no-index"] if indexes.is_on(variables.get("UV_NO_INDEX")) else []
+        uv = self._uv(build, variables)
+        scripts = Path(__file__).parent
+        if recipe["kind"] == "conda":
+            uv_run = [uv, "run", "--quiet", "--no-project", "--python", sys.executable, *no_index]
+            create: list[str | Path] = ["python", "-I", scripts / "conda.py", prefix, installing.conda_order(recipe)]
+            build.run(*uv_run, "--with", installing.RATTLER, *create, variables=variables)
+        else:
+            build.run(uv, "venv", "--quiet", "--no-project", "--python", recipe["python"], prefix)
+        root = sent.lay_out(prefix)
+        for name, lines in installing.requirement_files(recipe).items():
+            (prefix / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        variables |= {installing.SENT: quote(str(root)), "UV_PROJECT_ENVIRONMENT": str(prefix)}
+        for step in installing.steps(recipe, str(prefix), str(prefix), str(root)):
+            command = [uv, *step.arguments, *no_index]
+            build.run(sys.executable, "-I", scripts / "uv_retry.py", *command, cwd=step.folder, variables=variables)
+        site = next(prefix.glob("lib/python3*/site-packages"))
+        sent.follow_edits(prefix, site)
+        _write_scripts(recipe.get("scripts", {}), prefix)
+        if "newest_cuda" in recipe:
+            _check_torch(site, recipe["newest_cuda"])
+
+    def _uv(self, build: Build, variables: dict[str, str]) -> str:
+        """The path of uv, which is installed first if the node has none."""
+        folders = [os.environ.get("PATH", ""), f"{self._tools}/bin", os.path.expanduser("~/.local/bin")]
+        path = os.pathsep.join(folders)
+        with self._locked("uv", build):
+            if not shutil.which("uv", path=path):
+                log.info("Installing uv")
+                try:
+                    build.run(sys.executable, "-m", "venv", "--clear", self._tools)
+                    install = [self._tools / "bin" / "python", "-m", "pip", "install", "--quiet", "uv"]
+                    build.run(*map(str, install), variables=indexes.for_pip(variables))
+                except Refused as error:
+                    raise Refused(f"needs uv, or python3-venv to get it with. It {error}", FailureKind.SETUP) from None
+        return shutil.which("uv", path=path) or "uv"
+
+
+def _write_scripts(scripts: dict[str, str], prefix: Path) -> None:
+    """Write the commands of packages that travel as files, which no installer saw. The job's PATH finds the Python."""
+    for name, function in scripts.items():
+        path = prefix / "bin" / name
+        path.unlink(missing_ok=True)
+        path.write_text(f"#!/usr/bin/env python\nimport pkgutil, sys\nsys.exit(pkgutil.resolve_name({function!a})())\n")
+        path.chmod(0o755)
+
+
+def _check_torch(site: Path, newest_cuda: int) -> None:
+    """Refuse a torch that cannot use this node's GPUs, as a lock file or an index other than PyTorch's may give."""
+    path = site / "torch" / "version.py"
+    built = re.search(r"(?m)^cuda\b.*= ['\"](\d+)", path.read_text()) if path.is_file() else None
+    if built and int(built[1]) > newest_cuda:
+        raise Refused(
+            f"got a torch that is built for CUDA {built[1]}, and its card or driver runs CUDA {newest_cuda} at most. "
+            "Take torch 2.14 or older from PyTorch's cu126 index",
+            FailureKind.SETUP,
+        )
+
+
+def _probe(python: str, variables: dict[str, str]) -> Environment:
+    """Run a Python, to learn that it works and where its packages are."""
+    try:
+        answer = subprocess.run([python, "-c", _PROBE], capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Refused(f"cannot run {python}: {error}. Check the pool's `python`", FailureKind.SETUP) from None
+    executable, site = json.loads(answer.splitlines()[-1])
+    path = os.pathsep.join([os.path.dirname(executable), variables.get("PATH") or os.environ.get("PATH", "")])
+    return Environment(executable, {**variables, "PATH": path}, site)
+
+
+def _activated(prefix: Path) -> dict[str, str]:
+    """The variables that activating a conda environment sets."""
+    start = {**os.environ, "CONDA_PREFIX": str(prefix), "PATH": f"{prefix}/bin:{os.environ.get('PATH', '')}"}
+    listed = subprocess.run(["bash", "-c", _ACTIVATE], env=start, capture_output=True, check=False).stdout
+    variables = dict(os.fsdecode(item).split("=", 1) for item in listed.split(b"\0") if item)
+    return {name: value for name, value in variables.items() if os.environ.get(name) != value}
+
+
+def _pull(image: str, build: Build) -> Environment:
+    """Find the container engine that has this image, or pull it."""
+
+    def works(*command: str) -> bool:
+        return bool(shutil.which(command[0])) and not subprocess.run(command, capture_output=True).returncode
+
+    engines = [name for name in ("docker", "podman") if works(name, "info")]
+    if not engines:
+        raise Refused("has no working docker or podman, which a container needs. Install one", FailureKind.SETUP)
+    engine = next((name for name in engines if works(name, "image", "inspect", image)), None)
+    if engine is None:
+        engine = engines[0]
+        log.info("Pulling %s with %s", image, engine)
+        build.run(engine, "pull", image)
+    return Environment(container=efa.image_with_plugin(engine, image, build), engine=engine)

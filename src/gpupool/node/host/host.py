@@ -1,0 +1,75 @@
+"""A node's own resources, which the parts of jobs draw on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gpupool.node.host.environments.manager import Environments
+from gpupool.node.host.gpus import GpuMonitor, GpuShare, share_of
+from gpupool.node.host.kept import KeptParts
+from gpupool.node.host.lifetime import Lifetime
+from gpupool.node.host.starter import Starter
+from gpupool.node.host.workdirs import Workdirs
+from gpupool.node.storage.snapshots import SnapshotStore
+from gpupool.protocol.codec import encode, read_stored
+from gpupool.protocol.failures import Refused
+from gpupool.protocol.nodes import Device, NodeSettings, SlotCounts
+from gpupool.util import hardware
+from gpupool.util.files import Corrupt, write_json
+from gpupool.util.log import ignoring
+
+
+class Host:
+    """The node whose folder is `root`: its settings, GPUs, environments, working folders and limits."""
+
+    def __init__(self, root: Path, held_devices: Callable[[], set[Device]]) -> None:
+        """`held_devices` gives the GPUs that this node's own jobs have."""
+        self.root = root
+        self._settings: NodeSettings | None = None
+        with ignoring("reading the settings, which the next client sends again", Corrupt):
+            self._settings = read_stored(NodeSettings, root / "settings.json")
+        self.snapshots = SnapshotStore(root)
+        self.environments = Environments(root)
+        self.workdirs = Workdirs(root, self.snapshots)
+        self.starter = Starter(root)
+        self.kept = KeptParts(root)
+        self.lifetime = Lifetime(root, self._settings)
+        self.leaving = self.lifetime.leaving
+        """What `lifetime.leaving` was when the agent last looked, which it does every second."""
+        self.gpus = GpuMonitor(root, held_devices)
+        self.gpus.refresh()
+
+    @property
+    def is_configured(self) -> bool:
+        """Whether a client has given it its settings."""
+        return self._settings is not None
+
+    @property
+    def settings(self) -> NodeSettings:
+        """What the inventory says of this node."""
+        if self._settings is None:
+            raise Refused("has not been given its settings. Run `gpupool up`")
+        return self._settings
+
+    @property
+    def name(self) -> str:
+        """The node's name in its stack."""
+        return self.settings.name
+
+    def configure(self, settings: NodeSettings) -> None:
+        """Take a client's settings, and store them for the next agent."""
+        if settings != self._settings:
+            write_json(self.root / "settings.json", encode(settings))
+            self._settings = settings
+
+    @property
+    def share(self) -> GpuShare:
+        """The GPUs behind its slots, by the latest survey."""
+        return share_of(self.settings, self.gpus.seen, self.gpus.most_seen)
+
+    @property
+    def slots(self) -> SlotCounts:
+        """How many slots it has."""
+        wanted = self.settings.gpus
+        return SlotCounts(gpu=len(self.share.devices) if wanted is None else wanted, cpu=hardware.cpu_count())

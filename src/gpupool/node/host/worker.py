@@ -1,0 +1,120 @@
+"""What every node does: holds slots, and runs the parts of jobs that a head gives it."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+import threading
+from pathlib import Path
+
+from gpupool.node.host.host import Host
+from gpupool.node.host.part import Part
+from gpupool.node.job.plan import PROGRAM
+from gpupool.protocol.failures import FailureKind, Refused
+from gpupool.protocol.nodes import Device, NodeFacts
+from gpupool.protocol.parts import Go, PartOver, RunPart, Stop
+from gpupool.protocol.wire import LAUNCH_PROTOCOL, PROTOCOL, Link
+from gpupool.util.files import flush
+
+# A survey of the GPUs is trusted for this long, so that a run of short jobs pays for few.
+FRESH_SECONDS = 2
+
+
+class Worker(Host):
+    """A host, with the parts that run on it."""
+
+    def __init__(self, root: Path) -> None:
+        self.parts: dict[str, Part] = {}
+        """By their attempt's token."""
+        super().__init__(root, self._held_devices)
+        self.is_stopping = False
+        self.is_closed = (root / "closed").exists()
+        """It takes no new job, because it is about to be removed."""
+        self._lock = threading.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its parts count as use of the pool."""
+        return any(not part.request.kind.is_service for part in list(self.parts.values()))
+
+    def set_closed(self, closed: bool) -> None:
+        """Close it to new jobs, or open it. A file says so too, since the agent may be restarted meanwhile."""
+        if closed:
+            (self.root / "closed").touch()
+            flush([self.root])
+        else:
+            (self.root / "closed").unlink(missing_ok=True)
+        self.is_closed = closed
+
+    def _held_devices(self) -> set[Device]:
+        return {device for part in list(self.parts.values()) for device in part.devices}
+
+    def occupied_slots(self, older_than: float | None = None) -> list[str]:
+        """The slots whose GPUs other programs are using. With `older_than`, by a survey that is no older."""
+        if self.settings.is_cloud_node or not self.share.devices:
+            return []
+        if older_than is not None:
+            self.gpus.refresh(older_than)
+        return [f"gpu{slot}" for slot, device in enumerate(self.share.devices) if device in self.gpus.occupied]
+
+    def facts(self, port: int | None) -> NodeFacts:
+        """What clients are told of this node, which listens to its peers on `port`."""
+        seen, share, slots = self.gpus.seen, self.share, self.slots
+        own = [card for card in seen.cards if card.index in share.devices] or seen.cards
+        return NodeFacts(
+            protocol=PROTOCOL,
+            launch_protocol=LAUNCH_PROTOCOL,
+            program=os.path.basename(PROGRAM),
+            port=port,
+            platform=f"{sys.platform} {platform.machine()}",
+            cpus=slots.cpu,
+            slots=slots,
+            real_gpus=len(share.devices),
+            devices=seen.devices(),
+            gpu_name=own[0].name if own else None,
+            capability=own[0].capability if own else None,
+            driver=own[0].driver if own else None,
+            driver_fault=seen.fault,
+            unfit=share.unfit,
+            leaving=self.leaving,
+            closed=self.is_closed,
+        )
+
+    def _devices_for(self, order: RunPart) -> list[Device]:
+        numbers = [int(slot.removeprefix("gpu")) for slot in order.slots if slot.startswith("gpu")]
+        if numbers and not order.request.runs_in_place and set(order.slots) & set(self.occupied_slots(FRESH_SECONDS)):
+            raise Refused("has these cards in use by others", FailureKind.BUSY)
+        share = self.share
+        if share.unfit:
+            raise Refused(share.unfit)
+        return [share.devices[number] for number in numbers] if share.devices else []
+
+    def run_part(self, head: Link, order: RunPart) -> PartOver:
+        """Run this node's share of an attempt, reporting to its head, until none of its processes is left."""
+        devices = self._devices_for(order)
+        with self._lock:
+            # A head that lost touch and came back may not know what another head has given out.
+            is_taken = any(set(order.slots) & set(other.order.slots) for other in self.parts.values())
+            if is_taken or self.leaving or self.is_stopping or self.is_closed:
+                raise Refused("has these slots in use", FailureKind.BUSY)
+            part = self.parts[order.token] = Part(self, order, devices)
+        try:
+            return PartOver(kept=part.serve(head))
+        finally:
+            with self._lock:
+                del self.parts[order.token]
+            self.lifetime.renew()
+
+    def order_part(self, token: str, order: Go | Stop) -> None:
+        """Pass an order to a part, if that is still running."""
+        if part := self.parts.get(token):
+            part.obey(order)
+
+    def stop(self) -> None:
+        """End all parts and warm processes, as the agent ends."""
+        with self._lock:
+            self.is_stopping = True
+        for part in list(self.parts.values()):
+            part.obey(Stop(grace=0))
+        self.starter.close()

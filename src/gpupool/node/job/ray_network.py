@@ -1,0 +1,54 @@
+"""Where a job's Ray nodes are, and waiting for them."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpupool.node.job.plan import LaunchPlan
+from gpupool.protocol.failures import FailureKind, Refused
+from gpupool.util import hardware
+
+JOIN_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class RayAddresses:
+    """The IP addresses of this node and of Ray's head, and the head's port."""
+
+    own: str
+    head: str
+    port: int
+
+    @classmethod
+    def of(cls, plan: LaunchPlan) -> RayAddresses:
+        """Look up the plan's hosts."""
+        return cls(_address_of(plan.hosts[plan.node_rank]), _address_of(plan.hosts[0]), plan.port)
+
+    @property
+    def cluster(self) -> str:
+        """The cluster's address, as `ray.init` takes it."""
+        return f"[{self.head}]:{self.port}" if ":" in self.head else f"{self.head}:{self.port}"
+
+    def head_is_listening(self) -> bool:
+        """Whether the head takes connections yet."""
+        with socket.socket(hardware.family_of(self.head)) as probe:
+            return probe.connect_ex((self.head, self.port)) == 0
+
+
+def _address_of(host: str) -> str:
+    """A host's address: an IPv4 one where there is one, since Ray knows those best."""
+    return min(hardware.addresses_of(host), key=lambda address: ":" in address)
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    """Wait for a step of the cluster's start, and fail the job if it does not come."""
+    deadline = time.monotonic() + JOIN_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise Refused(
+                f"waited {JOIN_SECONDS}s for {what}. Check that the nodes reach each other", FailureKind.SETUP
+            )
+        time.sleep(0.02)

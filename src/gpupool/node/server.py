@@ -1,0 +1,151 @@
+"""Accepts an agent's connections: from clients on a Unix socket, and from other nodes over TLS."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gpupool.errors import GpuPoolError
+from gpupool.node.peers import accept_peer, connect_peer, tls_context
+from gpupool.protocol import parts, rpc
+from gpupool.protocol.codec import BadData
+from gpupool.protocol.failures import Refused, failure_of
+from gpupool.protocol.nodes import NodeSettings
+from gpupool.protocol.wire import SILENCE_SECONDS, Link, LinkLost, Message, Refusal, Rpc
+from gpupool.util import hardware
+from gpupool.util.files import read_cache, write_json, write_whole
+from gpupool.util.log import ignoring
+from gpupool.util.threads import in_background
+
+log = logging.getLogger(__name__)
+
+# Of two requests with one `op`, that with more fields is tried first.
+_REQUESTS: list[type[Message]] = sorted(
+    (kind for kind in Rpc.__subclasses__() if kind.__module__ in (rpc.__name__, parts.__name__)),
+    key=lambda kind: -len(kind.__annotations__),
+)
+
+
+class Server:
+    """Gives each connection a thread, which has `answer` handle one request after another."""
+
+    def __init__(self, root: Path, socket_path: str, answer: Callable[[Link, Message], Message]) -> None:
+        self.socket_path = socket_path
+        self.port: int | None = None
+        """Where other nodes reach it, once it listens to them."""
+        self._key = root / "link.pem"
+        self._port_file = root / "port"
+        self._answer = answer
+        self._serving: set[Link] = set()
+        self._last_asked = time.monotonic()
+        self._pinged: dict[Link, tuple[str, float]] = {}
+        """The head at the other end of each link that is still open, and when it was last heard."""
+
+    @property
+    def conversations(self) -> int:
+        """How many requests are being answered now, pings aside."""
+        return len(self._serving)
+
+    @property
+    def quiet_for(self) -> float:
+        """Seconds since a request other than a ping was being answered."""
+        return 0 if self._serving else time.monotonic() - self._last_asked
+
+    def live_heads(self) -> set[str]:
+        """The heads that are pinging this node."""
+        return {head for head, at in list(self._pinged.values()) if time.monotonic() - at < SILENCE_SECONDS}
+
+    def bind(self) -> socket.socket:
+        """Make the Unix socket. Clients can connect from now on, and wait until it is given to `accept`."""
+        Path(self.socket_path).unlink(missing_ok=True)
+        os.makedirs(os.path.dirname(self.socket_path), 0o700, exist_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(self.socket_path)
+        listener.listen(512)
+        return listener
+
+    def listen_to_peers(self, settings: NodeSettings) -> None:
+        """Start to accept other nodes, on the same port as before a restart, where the head expects it."""
+        if self.port or not settings.has_peers:
+            return
+        # Nothing is written twice, so that an agent also starts on a full disk.
+        if not self._key.exists() or self._key.read_bytes() != settings.link_key.encode():
+            write_whole(self._key, [settings.link_key.encode()])
+        host = hardware.addresses_of(settings.host)[0] if hardware.is_loopback(settings.host) else ""
+        last_port = read_cache(self._port_file, 0)
+        try:
+            listener = hardware.listen(host, last_port)
+        except OSError as error:
+            log.warning("Port %d cannot be used again, so the agent takes another: %s", last_port, error)
+            listener = hardware.listen(host)
+        self.port = listener.getsockname()[1]
+        if self.port != last_port:
+            write_json(self._port_file, self.port)
+        in_background(self.accept, listener, tls_context(self._key, server=True))
+
+    def connect_peer(self, host: str, port: int) -> Link:
+        """A link to another node."""
+        return connect_peer(host, port, self._client_tls)
+
+    @functools.cached_property
+    def _client_tls(self) -> ssl.SSLContext:
+        return tls_context(self._key, server=False)
+
+    def accept(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        """Serve a listener's connections for ever."""
+        while True:
+            try:
+                in_background(self._serve, listener.accept()[0], tls)
+            except OSError as error:
+                log.warning("Could not accept a connection: %s", error)
+                time.sleep(0.1)
+
+    def _serve(self, stream: socket.socket, tls: ssl.SSLContext | None) -> None:
+        with stream, ignoring("serving a connection", LinkLost, OSError):
+            link = Link(accept_peer(stream, tls) if tls else stream)
+            with contextlib.closing(link):
+                try:
+                    while request := self._next_request(link):
+                        link.send(self._answer_or_refuse(link, request))
+                finally:
+                    self._pinged.pop(link, None)
+
+    def _next_request(self, link: Link) -> Message | None:
+        """The next request that this agent knows, or None once the other end has left."""
+        while True:
+            try:
+                return link.receive(*_REQUESTS)
+            except LinkLost:
+                return None
+            except BadData as error:
+                log.warning("Refused %s", error)
+                link.send(Refusal("runs another release of gpupool, which does not know that request"))
+
+    def _answer_or_refuse(self, link: Link, request: Message) -> Message:
+        if not isinstance(request, rpc.Ping):
+            self._serving.add(link)
+        try:
+            answer = self._answer(link, request)
+            if isinstance(request, rpc.Ping) and request.sender:
+                self._pinged[link] = request.sender, time.monotonic()
+            return answer
+        except LinkLost:
+            raise
+        except Exception as error:
+            if isinstance(error, Refused | GpuPoolError):
+                log.info("Refused %s: %s", request.op, error)
+            else:
+                log.exception("A fault while answering %s", request.op)
+            failure = failure_of(error)
+            return Refusal(failure.message, failure.kind)
+        finally:
+            if link in self._serving:
+                self._serving.discard(link)
+                self._last_asked = time.monotonic()

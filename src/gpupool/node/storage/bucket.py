@@ -1,0 +1,167 @@
+"""A stack's folder in a bucket of S3 or Cloud Storage. obstore makes the requests, in a process of its own."""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import io
+import json
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from gpupool.node import watchdog
+from gpupool.node.storage.bucket_process import (
+    AccessKeys,
+    Action,
+    BucketEndpoint,
+    BucketError,
+    BucketProcess,
+    BucketReply,
+    BucketRequest,
+    NoSuchObject,
+    UploadPiece,
+    is_usable_key,
+)
+from gpupool.protocol.transfer import Changed, keep_status
+from gpupool.util.files import Corrupt, replacing
+from gpupool.util.log import ignoring
+from gpupool.util.web import bundled_certificates
+
+__all__ = ["Bucket", "BucketError", "Check", "Credentials", "open_bucket"]
+
+PIECE_BYTES = 1 << 20
+Credentials = Callable[[], AccessKeys]
+"""Gives keys that are valid now. It is called often, so it keeps them until they are about to expire."""
+Check = Callable[[], None]
+"""Called before an upload, and as its bytes are read. If it raises, the object stays as it was."""
+
+
+class Bucket:
+    """The objects under one `s3://` or `gs://` URL, by their keys below it. Its failures are BucketError."""
+
+    def __init__(self, url: str, region: str | None, credentials: Credentials | None) -> None:
+        self.url = url
+        scheme, _, path = url.partition("://")
+        self.name, _, folder = path.partition("/")
+        self.prefix = f"{folder.strip('/')}/" if folder.strip("/") else ""
+        self._credentials = credentials or functools.partial(_node_credentials, scheme)
+        address = BucketEndpoint(url, scheme, self.name, region, _endpoint(scheme, region), _certificate_files())
+        self._process = BucketProcess(address)
+
+    @property
+    def is_the_stacks_own(self) -> bool:
+        """Whether the whole bucket is the stack's. In a bucket of the user's, a stack has a folder."""
+        return not self.prefix
+
+    def _ask(
+        self, action: Action, key: str, size: int = 0, pieces: Iterable[UploadPiece] = ()
+    ) -> Iterator[BucketReply]:
+        return self._process.call(BucketRequest(action, self.prefix + key, self._credentials(), size), pieces)
+
+    def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None:
+        """Store a file as far as it reaches now, whole or not at all. Raises Changed if it shrinks meanwhile."""
+        if self.prefix and not is_usable_key(self.prefix[:-1]):
+            raise BucketError(f"{self.url} takes no uploads. Set `storage` to a folder with no `//`, `.` or `..` part.")
+        if check:
+            check()
+        size = file.seek(0, os.SEEK_END)
+        list(self._ask("put", key, size, self._pieces(file, size, check)))
+
+    def _pieces(self, file: IO[bytes], size: int, check: Check | None) -> Iterator[UploadPiece]:
+        file.seek(0)
+        left = size
+        while left:
+            data = file.read(min(left, PIECE_BYTES))
+            if not data:
+                raise Changed
+            if check:
+                check()
+            left -= len(data)
+            yield UploadPiece(data, self._credentials())
+        yield UploadPiece(b"", self._credentials())
+
+    def put_bytes(self, key: str, data: bytes) -> None:
+        """Store a small object."""
+        self.put(key, io.BytesIO(data))
+
+    def read_json(self, key: str) -> Any:
+        """The value that an object holds as JSON, or None if there is no such object."""
+        try:
+            content = b"".join(reply.data for reply in self._ask("get", key))
+        except NoSuchObject:
+            return None
+        try:
+            return json.loads(content)
+        except ValueError:
+            raise Corrupt(f"{self.url.rstrip('/')}/{key}") from None
+
+    def download(self, key: str, path: Path, status: tuple[int, int] | None = None) -> None:
+        """Write an object to the disk. `status` is the file's mode, and its time of modification."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, 0o644) as file:
+            for reply in self._ask("get", key):
+                file.write(reply.data)
+            file.flush()
+            if status:
+                keep_status(file.fileno(), *status)
+            os.fsync(file.fileno())
+
+    def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
+        """The keys that start with `prefix`, without it, each with its object's size."""
+        for reply in self._ask("list", prefix):
+            for key, size in reply.sizes:
+                yield key.removeprefix(self.prefix + prefix), size
+
+    def names(self, prefix: str) -> Iterator[str]:
+        """The keys that start with `prefix`, without it."""
+        return (name for name, _ in self.sizes(prefix))
+
+    def delete(self, key: str) -> None:
+        """Remove an object, if there is one."""
+        with ignoring("deleting an object", NoSuchObject):
+            list(self._ask("delete", key))
+
+    def let_expire(self, key: str) -> None:
+        """Mark an object as fetched, so that the bucket's rule deletes it in time."""
+        list(self._ask("let_expire", key))
+
+
+def _endpoint(scheme: str, region: str | None) -> str:
+    """The service's address, or the one that its own SDK's settings put in its place."""
+    if scheme == "gs":
+        return (os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com").rstrip("/")
+    custom = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    return (custom or f"https://s3.{region}.amazonaws.com").rstrip("/")
+
+
+def _certificate_files() -> list[str]:
+    """certifi's authorities, and Python's: SSL_CERT_FILE, or else its own file. On macOS obstore finds neither."""
+    return [path for path in (bundled_certificates(), ssl.get_default_verify_paths().cafile) if path]
+
+
+def _node_credentials(scheme: str) -> AccessKeys:
+    """The keys of this node's own role."""
+    for pause in (0, 0.5, 2):
+        time.sleep(pause)
+        try:
+            return _role_keys(scheme, time.time() // 60)
+        except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
+            failure = error
+    raise BucketError(f"this node's metadata service gave no credentials for the bucket: {failure}")
+
+
+@functools.lru_cache(1)
+def _role_keys(scheme: str, _minute: float) -> AccessKeys:
+    """Keys are kept for a minute. Both clouds hand out new ones five minutes or more before the old ones expire."""
+    if scheme == "gs":
+        return {"Token": watchdog.google_token()}
+    return watchdog.aws_keys()
+
+
+def open_bucket(storage: Mapping[str, str | None], credentials: Credentials | None = None) -> Bucket:
+    """The bucket at `storage`'s `url` and `region`. With no credentials, it uses the node's own role."""
+    return Bucket(str(storage["url"]), storage.get("region"), credentials)

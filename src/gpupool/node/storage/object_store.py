@@ -1,0 +1,211 @@
+"""What runs in a bucket's process: obstore, serving the calls of `bucket_process`."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import re
+import socket
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from obstore.store import GCSStore, S3Store
+
+from gpupool.node.storage.bucket_process import (
+    AccessKeys,
+    BucketEndpoint,
+    BucketError,
+    BucketReply,
+    BucketRequest,
+    NoSuchObject,
+    UploadPiece,
+    is_usable_key,
+)
+from gpupool.node.storage.plain_requests import PlainRequests, Sizes
+from gpupool.util.log import ignoring
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig, GCSCredential, RetryConfig, S3Credential
+
+# An upload holds about `PARTS_AT_ONCE` + 1 parts in memory. Its parts grow only when there would be too many.
+PART_BYTES = 16 << 20
+PARTS_AT_ONCE = 4
+MOST_PARTS = 10_000
+# How obstore says that a listing has a key that it refuses, or that XML cannot hold. It has no class for either.
+_UNREADABLE_PAGE = re.compile("invalid path|Could not parse path|invalid list response")
+# obstore's default would try for three minutes.
+_RETRIES: RetryConfig = {
+    "max_retries": 3,
+    "backoff": {"init_backoff": datetime.timedelta(seconds=1), "max_backoff": datetime.timedelta(seconds=5), "base": 3},
+}
+
+
+class ObjectStore:
+    """One bucket, under the access keys that came last."""
+
+    def __init__(self, address: BucketEndpoint) -> None:
+        self._address = address
+        self._access: AccessKeys = {}
+        self._opened: S3Store | GCSStore | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def _store(self) -> S3Store | GCSStore:
+        with self._lock:
+            if self._opened is None:
+                self._opened = self._open()
+            return self._opened
+
+    def _open(self) -> S3Store | GCSStore:
+        address = self._address
+        options: ClientConfig = {
+            "allow_http": address.endpoint.startswith("http://"),
+            "connect_timeout": "20s",
+            "read_timeout": "60s",
+            # A download may take as long as it makes progress.
+            "timeout": "7days",
+        }
+        if address.certificates:
+            options["root_certificate"] = b"\n".join(Path(path).read_bytes() for path in address.certificates)
+        if address.scheme == "gs":
+            return GCSStore(
+                address.name,
+                base_url=address.endpoint,
+                credential_provider=self._google_credential,
+                client_options=options,
+                retry_config=_RETRIES,
+            )
+        return S3Store(
+            address.name,
+            endpoint=address.endpoint,
+            region=str(address.region),
+            # TLS protects the content, and hashing it too would take a core from the job.
+            unsigned_payload=True,
+            disable_bulk_delete=True,
+            credential_provider=self._aws_credential,
+            client_options=options,
+            retry_config=_RETRIES,
+        )
+
+    # Both credentials expire at once, so that obstore asks again for each request.
+
+    def _google_credential(self) -> GCSCredential:
+        return {"token": self._access["Token"], "expires_at": datetime.datetime.now(datetime.timezone.utc)}
+
+    def _aws_credential(self) -> S3Credential:
+        access = self._access
+        return {
+            "access_key_id": access["AccessKeyId"],
+            "secret_access_key": access["SecretAccessKey"],
+            "token": access.get("Token"),
+            "expires_at": datetime.datetime.now(datetime.timezone.utc),
+        }
+
+    def serve(self, connection: Connection) -> None:
+        """Answer one call."""
+        with connection, ignoring("answering a caller that has left", EOFError, ConnectionError):
+            request: BucketRequest = connection.recv()
+            self._access = request.access
+            try:
+                for reply in self._answer(request, connection):
+                    connection.send(reply)
+            except FileNotFoundError:
+                connection.send(self._absence(request))
+            except Exception as error:
+                connection.send(BucketError(f"{self._address.url}: {_cause(error)}"))
+            else:
+                connection.send(None)
+
+    def _absence(self, request: BucketRequest) -> BucketError:
+        if request.action in ("put", "list"):
+            return BucketError(f"{self._address.url} answered 404: there is no such bucket")
+        return NoSuchObject(f"{self._address.url} answered 404: it has no {request.key}")
+
+    def _answer(self, request: BucketRequest, connection: Connection) -> Iterator[BucketReply]:
+        plain = PlainRequests(self._address, request.access)
+        key = request.key
+        if request.action == "get":
+            chunks = self._store.get(key).stream(min_chunk_size=1 << 20) if is_usable_key(key) else plain.get(key)
+            for chunk in chunks:
+                yield BucketReply(data=bytes(chunk))
+        elif request.action == "list":
+            for sizes in self._list(key, plain):
+                yield BucketReply(sizes=tuple(sizes))
+        elif request.action == "put":
+            self._put(request, self._receive_upload(connection))
+        elif request.action == "delete":
+            deleter = self._store if is_usable_key(key) else plain
+            deleter.delete(key)
+        else:
+            plain.mark_fetched(key)
+
+    def _receive_upload(self, connection: Connection) -> Iterator[bytes]:
+        """An upload's bytes. If the caller leaves before its last piece, this raises, and nothing is stored."""
+        while True:
+            piece: UploadPiece = connection.recv()
+            self._access = piece.access
+            if not piece.data:
+                return
+            yield piece.data
+
+    def _put(self, request: BucketRequest, content: Iterator[bytes]) -> None:
+        self._store.put(
+            request.key,
+            content,
+            use_multipart=request.size > PART_BYTES,
+            chunk_size=max(PART_BYTES, request.size // MOST_PARTS + 1),
+            max_concurrency=PARTS_AT_ONCE,
+        )
+
+    def _list(self, prefix: str, plain: PlainRequests) -> Iterator[Sizes]:
+        """The objects whose keys start with `prefix`. From a page that obstore refuses, `plain` goes on."""
+        last = ""
+        try:
+            for sizes in self._pages(prefix):
+                yield sizes
+                if sizes:
+                    last = sizes[-1][0]
+        except Exception as error:
+            if not _UNREADABLE_PAGE.search(str(error)):
+                raise
+            for sizes in plain.pages(prefix):
+                yield [(key, size) for key, size in sizes if key > last]
+
+    def _pages(self, prefix: str) -> Iterator[Sizes]:
+        """obstore's listing, which is only of whole folders, in the order of the keys."""
+        folder, _, stem = prefix.rpartition("/")
+        # The listing starts after this key. obstore refuses one that ends in `.` or `..`.
+        offset = prefix[:-1] if stem[:-1].strip(".") else None
+        for page in self._store.list(folder or None, offset=offset, chunk_size=1000):
+            yield [(each["path"], each["size"]) for each in page if each["path"].startswith(prefix)]
+            if page and page[-1]["path"][: len(prefix)] > prefix:
+                return
+
+
+def _cause(error: Exception) -> str:
+    """An error's text on one line, without what differs between two failures of one cause."""
+    text, _, details = str(error).partition("Debug source:")
+    text = re.sub(r"Generic \w+ error: |Error performing \w+ \S+ in [\d.]+\w+(, after .*?)? - ", "", text)
+    # Only the details say why a request could not be sent.
+    if reason := re.search(r'message: "(.+)"|(InvalidCertificate|TimedOut|dns error)', details):
+        text = f"{text.strip()}: {reason[1] or reason[2]}"
+    text = re.sub(r"<(RequestId|HostId)>.*?</\1>|<\?xml.*?\?>", "", text)
+    return " ".join(text.split())[:400] or type(error).__name__
+
+
+def main(address: str) -> None:
+    """Serve each socket that arrives on the standard input in a thread, until that input closes."""
+    store = ObjectStore(BucketEndpoint(**json.loads(address)))
+    control = socket.socket(fileno=0)
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not message:
+            # An interpreter's usual exit would wait for requests that nobody waits for.
+            os._exit(0)
+        control.sendall(b".")
+        for descriptor in descriptors:
+            threading.Thread(target=store.serve, args=[Connection(descriptor)]).start()

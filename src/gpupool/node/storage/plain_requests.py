@@ -1,0 +1,146 @@
+"""The requests that obstore cannot make, made with urllib. AWS's own library signs those for S3.
+
+obstore cannot mark an existing object for expiry. It also refuses some keys that release 0.1.0 stored, even to
+presign them, and fails any page of a listing that has one.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import http.client
+import json
+import time
+import urllib.error
+from collections.abc import Iterator
+from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+from urllib.request import Request
+from xml.etree import ElementTree
+
+from gpupool.node.storage.bucket_process import AccessKeys, BucketEndpoint
+from gpupool.util.web import opener
+
+_FETCHED = b"<Tagging><TagSet><Tag><Key>gpupool-fetched</Key><Value>true</Value></Tag></TagSet></Tagging>"
+_PAUSES = (0.5, 2, 4.5)
+_opener = functools.cache(opener)
+
+Sizes = list[tuple[str, int]]
+"""Keys, each with its object's size."""
+
+
+class PlainRequests:
+    """Requests to S3's API or Cloud Storage's JSON API. A missing object is FileNotFoundError."""
+
+    def __init__(self, address: BucketEndpoint, access: AccessKeys) -> None:
+        self._address = address
+        self._access = access
+        self._on_google = address.scheme == "gs"
+
+    def mark_fetched(self, key: str) -> None:
+        """Set what the bucket's rule for expiry looks for: a tag on S3, and a custom time on Cloud Storage."""
+        if self._on_google:
+            body = json.dumps({"customTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}).encode()
+            self._send("PATCH", key, {}, body).close()
+        else:
+            self._send("PUT", key, {"tagging": ""}, _FETCHED).close()
+
+    def get(self, key: str) -> Iterator[bytes]:
+        """An object's content, in pieces."""
+        with self._send("GET", key, {"alt": "media"} if self._on_google else {}) as reply:
+            while piece := reply.read(1 << 20):
+                yield piece
+            if reply.length:
+                raise OSError(f"the download of {key!r} broke off")
+
+    def delete(self, key: str) -> None:
+        """Remove an object."""
+        self._send("DELETE", key, {}).close()
+
+    def pages(self, prefix: str) -> Iterator[Sizes]:
+        """The objects whose keys start with `prefix`, in the order of the keys."""
+        read_page = self._google_page if self._on_google else self._s3_page
+        following: dict[str, str] | None = {}
+        while following is not None:
+            sizes, following = read_page({"prefix": prefix, **following})
+            yield sizes
+
+    def _google_page(self, query: dict[str, str]) -> tuple[Sizes, dict[str, str] | None]:
+        """One page of a listing, and the query for the next if there is one."""
+        with self._send("GET", "", query) as reply:
+            page = json.load(reply)
+        token = page.get("nextPageToken")
+        sizes = [(item["name"], int(item["size"])) for item in page.get("items", [])]
+        return sizes, {"pageToken": token} if token else None
+
+    def _s3_page(self, query: dict[str, str]) -> tuple[Sizes, dict[str, str] | None]:
+        # XML cannot hold most control characters, so the keys are asked for in URL encoding.
+        with self._send("GET", "", {"list-type": "2", "encoding-type": "url", **query}) as reply:
+            page = ElementTree.parse(reply)
+        token = page.findtext("{*}NextContinuationToken")
+        sizes = [
+            (unquote_plus(item.findtext("{*}Key", "")), int(item.findtext("{*}Size", "")))
+            for item in page.findall("{*}Contents")
+        ]
+        return sizes, {"continuation-token": token} if token else None
+
+    def _send(self, verb: str, key: str, query: dict[str, str], body: bytes | None = None) -> http.client.HTTPResponse:
+        """Make a request. A failure that may pass is tried again."""
+        pauses = list(_PAUSES)
+        while True:
+            try:
+                reply: http.client.HTTPResponse = _opener().open(self.request(verb, key, query, body), timeout=60)
+                return reply
+            except urllib.error.HTTPError as refusal:
+                if refusal.code == 404:
+                    raise FileNotFoundError(key) from None
+                if not pauses or (refusal.code < 500 and refusal.code != 429):
+                    raise OSError(f"it answered {refusal.code}: {refusal.read(300).decode(errors='replace')}") from None
+            except (OSError, http.client.HTTPException):
+                if not pauses:
+                    raise
+            time.sleep(pauses.pop(0))
+
+    def request(self, verb: str, key: str, query: dict[str, str], body: bytes | None = None) -> Request:
+        """An authorized request about an object, or with an empty key about all of them."""
+        address = self._address
+        if self._on_google:
+            url = f"{address.endpoint}/storage/v1/b/{address.name}/o"
+        else:
+            url = f"{address.endpoint}/{address.name}"
+        if key:
+            url += "/" + quote(key, safe="" if self._on_google else "/")
+        if query:
+            url += "?" + urlencode(query, quote_via=quote)
+        if self._on_google:
+            headers = {"Authorization": f"Bearer {self._access['Token']}", "Content-Type": "application/json"}
+        else:
+            headers = self._signed_headers(verb, url, body or b"")
+        return Request(url, body, headers, method=verb)
+
+    def _signed_headers(self, verb: str, url: str, body: bytes) -> dict[str, str]:
+        # Only a node that has a bucket on S3 is given awscrt.
+        from awscrt import auth
+        from awscrt.http import HttpHeaders, HttpRequest
+
+        parts = urlsplit(url)
+        headers = HttpHeaders([("Host", parts.netloc)])
+        if body:
+            headers.add("Content-MD5", base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode())
+            headers.add("Content-Type", "application/xml")
+        signing = auth.AwsSigningConfig(
+            algorithm=auth.AwsSigningAlgorithm.V4,
+            signature_type=auth.AwsSignatureType.HTTP_REQUEST_HEADERS,
+            credentials_provider=auth.AwsCredentialsProvider.new_static(
+                self._access["AccessKeyId"], self._access["SecretAccessKey"], self._access.get("Token")
+            ),
+            region=self._address.region,
+            service="s3",
+            signed_body_value=hashlib.sha256(body).hexdigest(),
+            signed_body_header_type=auth.AwsSignedBodyHeaderType.X_AMZ_CONTENT_SHA_256,
+            # S3, unlike AWS's other services, signs a path as it is sent.
+            use_double_uri_encode=False,
+            should_normalize_uri_path=False,
+        )
+        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        return dict(auth.aws_sign_request(HttpRequest(verb, target, headers), signing).result().headers)

@@ -1,0 +1,41 @@
+"""What has happened to a stack's nodes and jobs, as `gpupool events` shows it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpupool.protocol.codec import StrEnum
+
+EVENT_FORMAT = 1
+
+
+class EventKind(StrEnum):
+    """What can happen. The first five happen to nodes, and the others to jobs."""
+
+    AGENT_STARTED = "agent started"
+    AVAILABLE = "available"
+    UNAVAILABLE = "unavailable"
+    REMOVED = "removed"
+    LEAVING = "leaving"
+
+    QUEUED = "queued"
+    WAITING = "waiting"
+    STARTED = "started"
+    RETRYING = "retrying"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Event:
+    """One line of a node's `events.jsonl`."""
+
+    at: float
+    kind: EventKind
+    subject: str
+    """A node's name, or a job's id."""
+    detail: str
+    """Why, or with what."""
+    format: int = EVENT_FORMAT

@@ -1,0 +1,152 @@
+"""The versioned model of a stack's outputs: all that provisioning and the runner share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from gpupool.catalog.kinds import KindName, PoolKind, kind_of
+from gpupool.errors import GpuPoolError
+
+FORMAT = 1
+OUTPUT = "inventory"
+
+
+class StoredModel(BaseModel):
+    """A model of stored data. It ignores keys that it does not know, so that a release can add some."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Node(StoredModel):
+    """One node: how to reach it, where its folder is, and on a cloud what it is and costs."""
+
+    name: str
+    root: str
+    """The node's folder. A relative one lies under the login's home."""
+    host: str | None = None
+    """Where SSH reaches it. None is this machine."""
+    port: int | None = None
+    user: str | None = None
+    host_key: str | None = None
+    """None leaves the check to the user's own known_hosts."""
+    private_host: str = "127.0.0.1"
+    """Where the other nodes reach it."""
+    region: str | None = None
+    zone: str | None = None
+    instance_id: str | None = None
+    usd_per_hour: float | None = None
+    ceiling_usd_per_hour: float | None = None
+    """What a budget counts for it: no less than it costs in its region, with its disk and address."""
+    capacity: str | None = None
+    launch_id: str | None = None
+    """Tells a cloud node from one that replaced it. The two may have the same `instance_id`."""
+    backstop_seconds: float | None = None
+    """How long after its start the cloud itself deletes it, if its kind `has_run_limit`."""
+    capacity_ends: float | None = None
+    """When the cloud starts to take back the reserved capacity that it stands in, in seconds since the epoch."""
+    generation: str | None = None
+    """Tells a local or ssh node from an earlier one that had the same folder."""
+    first_device: int = 0
+    """Where a local node's share of this machine's GPUs starts."""
+
+
+class Pool(StoredModel):
+    """Like nodes, with the GPUs and the environment that each has."""
+
+    name: str
+    cloud: KindName
+    nodes: list[Node]
+    gpu: str | None = None
+    gpus_per_node: int | None = 0
+    """None is all that each host has."""
+    devices: list[str] = []
+    """The only cards to use on each host, as CUDA_VISIBLE_DEVICES names them. Empty is all."""
+    machine_type: str | None = None
+    reservation: str | None = None
+    project: str | None = None
+    image: dict[str, Any] | None = None
+    python: str | None = None
+    """An interpreter on the nodes to use as it is, in place of a built environment."""
+    identity_file: str | None = None
+    jump: str | None = None
+    idle_seconds: float | None = None
+
+    @property
+    def kind(self) -> PoolKind:
+        """The facts about its kind of pool."""
+        return kind_of(self.cloud)
+
+    @property
+    def on_cloud(self) -> bool:
+        """Whether its nodes are rented machines."""
+        return self.kind.on_cloud
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its nodes are folders on the caller's own machine."""
+        return self.kind.is_local
+
+
+class Keys(StoredModel):
+    """A stack's secrets."""
+
+    client: str = Field(repr=False)
+    """The OpenSSH private key that cloud nodes let in."""
+    link: str = Field(repr=False)
+    """A private key and its certificate, in PEM, with which nodes prove themselves to each other."""
+
+
+class Storage(StoredModel):
+    """The folder in a bucket where a stack's results outlive its nodes."""
+
+    url: str
+    """`s3://bucket/prefix` or `gs://bucket/prefix`."""
+    region: str | None = None
+
+
+class Limits(StoredModel):
+    """What ends a stack's nodes, whatever runs. None is no limit."""
+
+    ttl_seconds: float | None = None
+    budget_usd: float | None = None
+    backstop_seconds: float | None = None
+    """Where release 0.1.0 kept `Node.backstop_seconds`, for all the nodes that have one."""
+
+
+class Inventory(StoredModel):
+    """A stack's pools, keys, buckets and limits: all that a runner needs to use it."""
+
+    format: int = FORMAT
+    name: str
+    id: str
+    """Tells this stack from every other of the same name. Cloud resources are tagged with it."""
+    pools: list[Pool]
+    keys: Keys
+    storage: dict[str, Storage] = {}
+    """The bucket on each cloud."""
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _give_nodes_their_backstop(self) -> Inventory:
+        for pool in self.pools:
+            if pool.kind.has_run_limit:
+                for node in pool.nodes:
+                    node.backstop_seconds = node.backstop_seconds or self.limits.backstop_seconds
+        return self
+
+    @classmethod
+    def load(cls, stored: dict[str, Any]) -> Inventory:
+        """Read a stored inventory. One of a later format is refused."""
+        if stored.get("format", FORMAT) > FORMAT:
+            raise GpuPoolError(
+                f"This stack's inventory has format {stored['format']}, and this gpupool reads up to {FORMAT}. "
+                "Upgrade gpupool."
+            )
+        return cls.model_validate(stored)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes of all pools."""
+        return [node for pool in self.pools for node in pool.nodes]

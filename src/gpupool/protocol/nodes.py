@@ -1,0 +1,167 @@
+"""What is said of a node: its settings, what it has, its limits, and how its head sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gpupool.protocol.codec import stored_as
+from gpupool.protocol.failures import Failure
+from gpupool.protocol.request import SlotKind
+from gpupool.protocol.wire import LAUNCH_PROTOCOL, Message
+
+Device = int | str
+"""A GPU as CUDA_VISIBLE_DEVICES takes it: its index in PCI order, or a MIG instance's name."""
+
+
+@dataclass(frozen=True)
+class BucketAddress:
+    """Where a stack keeps its results on one cloud."""
+
+    url: str
+    region: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings:
+    """What the inventory says of a node. Each client sends it, and the agent stores it as `settings.json`."""
+
+    name: str
+    pool: str
+    host: str
+    """Where the other nodes reach it."""
+    has_peers: bool = field(metadata=stored_as("peers"))
+    link_key: str = field(metadata=stored_as("key"), repr=False)
+
+    is_cloud_node: bool = field(metadata=stored_as("boots"))
+    """It was booted for this stack, so it has a watchdog and nobody else uses its GPUs."""
+    is_local: bool = True
+    """It shares the caller's machine, and its ranks run on the CPU if that has too few GPUs."""
+    gpus: int | None
+    """None is all that it has."""
+    devices: list[str] = field(default_factory=list)
+    """The only GPUs to use. Empty is all."""
+    first_device: int
+    """Where this node's share of the machine's GPUs starts."""
+    machine_gpus: int | None
+    """What all the nodes on this machine ask for together."""
+
+    storage: BucketAddress | None
+    lifetime: float | None
+    idle_seconds: float | None
+    usd_per_hour: float | None
+
+
+@dataclass(frozen=True)
+class SlotCounts:
+    """How many slots of each kind a node has."""
+
+    gpu: int
+    cpu: int
+
+    def of(self, kind: SlotKind) -> int:
+        """The number of one kind."""
+        return self.gpu if kind is SlotKind.GPU else self.cpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFacts(Message):
+    """What an agent says of its node."""
+
+    protocol: int
+    launch_protocol: int | None = None
+    program: str | None = None
+    """The digest of the copy of gpupool that it runs."""
+    port: int | None
+    """Where it listens to the other nodes."""
+    platform: str = ""
+    cpus: int
+    slots: SlotCounts
+
+    real_gpus: int
+    """How many of its GPU slots have a GPU behind them."""
+    devices: list[Device]
+    gpu_name: str | None = None
+    capability: float | None = None
+    driver: int | None = None
+    driver_fault: str | None = None
+
+    unfit: str | None = None
+    """Why its GPUs keep it from taking work."""
+    leaving: Failure | None
+    """What its jobs fail with, once it is on its way out."""
+    closed: bool | None = None
+    """Whether a `down` has closed it to new jobs. None if it cannot be closed."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its agent starts jobs the way that this release does."""
+        return self.launch_protocol == LAUNCH_PROTOCOL
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberInfo:
+    """What a head has to know of one of its nodes. It stores them as `members.json`."""
+
+    name: str
+    id: str
+    """Tells the node from an earlier one of its name."""
+    host: str
+    port: int | None
+    slots: SlotCounts
+    real_gpus: int
+    usd_per_hour: float | None
+    launch_protocol: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberStatus(MemberInfo):
+    """One of a head's nodes, and whether it takes work now."""
+
+    unavailable: str | None = field(metadata=stored_as("trouble"))
+    """Why it does not."""
+
+    @property
+    def info(self) -> MemberInfo:
+        """The part that does not change."""
+        return MemberInfo(**{name: value for name, value in vars(self).items() if name != "unavailable"})
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    """One node of a stack's run, as its budget counts it."""
+
+    node: str
+    start: float
+    price: float
+    end: float | None
+    """When it was first seen to be gone, which is no sooner than it went."""
+
+
+@dataclass(frozen=True)
+class BackstopStatus:
+    """When the cloud itself ends a node, and whether it refuses to let the node put that off."""
+
+    expires: float | None = None
+    denied: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitsStatus(Message):
+    """A node's `limits.json`, and how long it has been idle. Times are by the node's clock."""
+
+    started: float
+    deadline: float | None
+    extension: float
+    """The seconds that `extend` has added to the deadline."""
+    latest: float | None = None
+    """No extension goes past this."""
+    idle_seconds: float | None
+    ledger: dict[str, LedgerEntry] = field(default_factory=dict)
+    idle_for: float = 0
+    backstop: BackstopStatus | None = None
+
+    @property
+    def end(self) -> float | None:
+        """When the node ends, whatever runs."""
+        ends = [self.deadline and self.deadline + self.extension, self.latest]
+        return min(filter(None, ends), default=None)

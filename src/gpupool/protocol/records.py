@@ -1,0 +1,150 @@
+"""A job's record: its state and what it has used. The head stores it as `record.json`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpupool.protocol.codec import BadData, StrEnum, decode
+from gpupool.protocol.failures import Failure, Refused
+from gpupool.protocol.request import JobKind
+from gpupool.util.files import Corrupt
+
+RECORD_FORMAT = 1
+
+
+class JobState(StrEnum):
+    """Where a job stands."""
+
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+    """Its head went, and it could not run again."""
+    UNKNOWN = "unknown"
+    """Its head cannot be asked. Only a client says so, and it is never stored."""
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it is queued or running."""
+        return self in (JobState.QUEUED, JobState.RUNNING)
+
+    @property
+    def is_headless(self) -> bool:
+        """Whether its head may yet come back, or another take it over."""
+        return self in (JobState.LOST, JobState.UNKNOWN)
+
+
+class Artifact(StrEnum):
+    """What a job leaves, and what is kept until it has been fetched."""
+
+    RESULT = "result"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class GpuSample:
+    """One reading of one GPU."""
+
+    index: int
+    use: float
+    """Per cent."""
+    memory: int
+    """In bytes, as is the total."""
+    memory_total: int
+
+
+@dataclass(frozen=True)
+class UsageSample:
+    """One reading of one node. A job's `usage.jsonl` has one on each line."""
+
+    node: str
+    at: float
+    cpu: float
+    """Per cent of the whole machine."""
+    gpus: list[GpuSample]
+
+
+@dataclass(frozen=True)
+class UsageSummary:
+    """A job's latest reading on each node, and its mean use of its GPUs in per cent."""
+
+    now: dict[str, UsageSample] = field(default_factory=dict)
+    mean_gpu: float | None = None
+
+
+@dataclass(frozen=True)
+class SyncStatus:
+    """When a worker last copied its files to the head, and the first few that it could not, each with the reason."""
+
+    at: float
+    missing: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    """What is known of a job at one moment. Times are in seconds since the epoch. A new field needs a default."""
+
+    format: int = RECORD_FORMAT
+    id: str
+    name: str
+    kind: JobKind
+    service: bool
+    state: JobState
+    error: Failure | None
+    withdrawn: Failure | None = None
+    """Why it is being stopped for good. It is stored, so that the next agent does not retry the job."""
+
+    pool: str
+    head: str
+    nodes: list[str]
+    """Those of its latest attempt, in the order of their ranks."""
+    gpus: int
+    ranks: int
+    attempt: int
+    retries: int
+    python: str | None
+    """The version that pickled its call and its results. None for a command."""
+    snapshot: str | None
+
+    submitted: float
+    started: float | None
+    ended: float | None
+    resumed: tuple[float, int] | None
+    """When another agent last took it up, and how long its log was then."""
+    saved: float | None = None
+    """When its copy in the bucket was made. Only that copy says."""
+    seconds: float
+    """How long its finished attempts ran."""
+    usd_per_hour: float | None
+    usage: UsageSummary
+
+    unfetched: list[Artifact]
+    kept_on: list[str] = field(default_factory=list)
+    """The workers that may hold files of it which the head lacks."""
+    synced: dict[str, SyncStatus] = field(default_factory=dict)
+
+    def after_fetching(self, fetched: Collection[Artifact]) -> JobRecord:
+        """The same record, with these no longer waiting to be fetched."""
+        return dataclasses.replace(self, unfetched=[each for each in self.unfetched if each not in fetched])
+
+    def workers_with_files(self) -> list[str]:
+        """`kept_on`, for a job whose head went in the middle of an attempt."""
+        return sorted({*self.kept_on, *self.nodes} - {self.head})
+
+
+def load_record(stored: object, place: Path | str) -> JobRecord | None:
+    """The record in the JSON that was read from `place`, if there was any. Raises Corrupt."""
+    if stored is None:
+        return None
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > RECORD_FORMAT:
+        raise Refused(f"The record {place} has format {version}, from a newer gpupool. Upgrade gpupool.")
+    try:
+        return decode(JobRecord, stored)
+    except BadData:
+        raise Corrupt(place) from None

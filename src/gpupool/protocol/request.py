@@ -1,0 +1,169 @@
+"""A job's request: all that its nodes need to know of it. The head stores it as `request.json`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpupool.protocol.codec import StrEnum, stored_as
+from gpupool.protocol.recipe import Recipe
+
+REQUEST_FORMAT = 1
+
+
+class JobKind(StrEnum):
+    """How many processes run the user's code, and how they are joined."""
+
+    DISTRIBUTED = "distributed"
+    """One rank for each slot."""
+    RAY = "ray"
+    """One driver, on a Ray cluster of its own."""
+    FUNCTION = "function"
+    """One process."""
+    SERVICE = "service"
+    """One process that serves until it is cancelled."""
+    WORKERS = "workers"
+    """One such process on each node."""
+
+    @property
+    def is_service(self) -> bool:
+        """Whether it has no result, and does not keep its pool from going idle."""
+        return self in (JobKind.SERVICE, JobKind.WORKERS)
+
+    @property
+    def is_one_process(self) -> bool:
+        """Whether it runs on one node, whatever the pool has."""
+        return self in (JobKind.FUNCTION, JobKind.SERVICE)
+
+
+class Launcher(StrEnum):
+    """What starts a job's ranks on a node."""
+
+    ELASTIC = "elastic"
+    RAY = "ray"
+    PLAIN = "plain"
+    """The supervisor itself."""
+
+
+class SlotKind(StrEnum):
+    """What the queue hands out. A node has a slot for each of its GPUs, and one for each CPU."""
+
+    GPU = "gpu"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The slots that a job takes."""
+
+    slot: SlotKind
+    count: int
+    nodes: int | None
+    """None is as few as hold them."""
+
+
+@dataclass(frozen=True)
+class ConsoleHandler:
+    """A logging handler of the caller's, as one that writes to the rank's log."""
+
+    stdout: bool
+    level: int
+    format: str | None
+    date_format: str | None
+    style: Literal["%", "{", "$"]
+
+
+@dataclass(frozen=True)
+class LoggerSetup:
+    """One of the caller's loggers."""
+
+    level: int
+    propagate: bool
+    consoles: list[ConsoleHandler]
+
+
+@dataclass(frozen=True)
+class LoggingSetup:
+    """The caller's logging levels and formats, for a function's ranks."""
+
+    loggers: dict[str, LoggerSetup]
+    """By name. The root's is empty."""
+    disabled_up_to: int
+    level_names: list[tuple[int, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobPolicy:
+    """The job options that reach the nodes as they are. Each has the name that it has in `Options`."""
+
+    timeout: float | None = None
+    retries: int = 0
+    retry_on_error: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRequest(JobPolicy):
+    """What to run, where, and in which environment. It holds no secret. A new field needs a default."""
+
+    format: int = REQUEST_FORMAT
+    name: str
+    kind: JobKind
+    launcher: Launcher
+
+    slot: SlotKind
+    count: int
+    nodes: int | None
+
+    command: list[str] | None = field(metadata=stored_as("target"))
+    """None runs the pickled call in the job's folder."""
+    python: str | None
+    """The version that pickled the call."""
+    script: str | None = None
+    """The caller's main script, or the one that the command names."""
+    snapshot: str | None
+    """The digest of the job's files. With none it runs in place: in the caller's own folder, on the same machine."""
+    project: str = ""
+    """Jobs with the same value reuse each other's working folders."""
+    cwd: str
+    path: list[str]
+    """The start of `sys.path`. These, `cwd` and `script` are names in the snapshot, if there is one."""
+
+    environment: Recipe
+    env: dict[str, str]
+    node_env: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Further variables for each node, by its name."""
+    preload: list[str]
+    """The libraries that the warm process imports. With none, each rank is a new interpreter."""
+    logging: LoggingSetup | None = None
+    starts_ray_itself: bool = False
+    """Its code calls `ray.init`."""
+
+    has_secrets: bool = False
+    has_build_secrets: bool = True
+    """A stored request that does not say may have had some."""
+    masked: list[str] = field(default_factory=list)
+    """The names of the secrets to take out of its log and errors."""
+
+    @property
+    def shape(self) -> Shape:
+        """The slots that it takes."""
+        return Shape(self.slot, self.count, self.nodes)
+
+    @property
+    def runs_in_place(self) -> bool:
+        """Whether it runs in its caller's own folder. Such a job may use the GPUs that its caller is using."""
+        return not self.snapshot
+
+    def ranks_for(self, slots: int) -> int:
+        """How many ranks run on that many of its slots."""
+        return slots if self.kind is JobKind.DISTRIBUTED else 1
+
+
+@dataclass(frozen=True)
+class JobSecrets:
+    """A job's variables that are held only in memory."""
+
+    job: dict[str, str] = field(repr=False)
+    """For its ranks."""
+    build: dict[str, str] | None = field(repr=False)
+    """For building its environment. None if there were some, and a restart has lost them."""

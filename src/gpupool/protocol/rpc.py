@@ -1,0 +1,375 @@
+"""The requests that an agent answers, each beside its answer. `node/handlers.py` says what it does for each.
+
+An agent of an earlier release stays for as long as it has jobs, and refuses a key that it does not know. So in the
+requests that follow, cancel and fetch jobs, a new field must default to None, and a new field of an answer needs a
+default.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gpupool.protocol.codec import encode, stored_as
+from gpupool.protocol.events import Event
+from gpupool.protocol.failures import Failure
+from gpupool.protocol.nodes import LedgerEntry, LimitsStatus, MemberInfo, MemberStatus, NodeFacts, NodeSettings
+from gpupool.protocol.records import Artifact, JobRecord
+from gpupool.protocol.request import JobRequest, JobSecrets
+from gpupool.protocol.tree import Layout
+from gpupool.protocol.wire import Empty, Message, Rpc
+
+# About the node itself.
+
+
+@dataclass(frozen=True)
+class Upgrading(Message):
+    """The agent is idle and of another release, so it leaves to make way for the client's."""
+
+    leaving_for_upgrade: bool
+
+
+@dataclass(frozen=True)
+class Hello(Rpc[NodeFacts | Upgrading]):
+    """Give a node its settings, and ask what it has."""
+
+    op = "hello"
+    settings: NodeSettings
+    program: str | None
+    """The digest of the client's own copy of gpupool. With None, any agent stays."""
+    revive: bool = field(metadata=stored_as("afresh"))
+    """Bring back a node that was closed, or that a limit has ended while its machine stayed on."""
+
+
+@dataclass(frozen=True)
+class GetLimits(Rpc[LimitsStatus]):
+    """Read a node's limits."""
+
+    op = "limits"
+    in_use: bool = False
+    """Count this moment as use."""
+
+
+@dataclass(frozen=True)
+class SetLimits(Rpc[LimitsStatus]):
+    """Change a node's limits. The fields are those of `LimitsStatus`."""
+
+    op = "limits"
+    deadline: float | None
+    extension: float
+    latest: float | None
+    idle_seconds: float | None
+    ledger: dict[str, LedgerEntry]
+
+    @classmethod
+    def keeping(cls, held: LimitsStatus) -> SetLimits:
+        """The request that changes nothing of these limits."""
+        return cls(held.deadline, held.extension, held.latest, held.idle_seconds, held.ledger)
+
+    def as_stored(self) -> dict[str, object]:
+        """The keys of `limits.json` that it sets."""
+        return {key: value for key, value in encode(self).items() if key != "op"}
+
+
+@dataclass(frozen=True)
+class YesOrNo(Message):
+    """The answer to a question."""
+
+    yes: bool
+
+
+@dataclass(frozen=True)
+class CanReach(Rpc[YesOrNo]):
+    """Ask whether the node can connect to a port."""
+
+    op = "can_reach"
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class SetClosed(Rpc[Empty]):
+    """Close a node to new jobs, or open it again."""
+
+    op = "set_closed"
+    closed: bool
+
+
+@dataclass(frozen=True)
+class SaveNow(Rpc[YesOrNo]):
+    """Save all that is due, since the node is about to go. Yes means that nothing would be lost with its disk."""
+
+    op = "save"
+
+
+@dataclass(frozen=True)
+class EndNode(Rpc[Empty]):
+    """End the agent of a node whose machine stays on. Its jobs' folders stay."""
+
+    op = "end"
+
+
+@dataclass(frozen=True)
+class EventList(Message):
+    """Events, oldest first."""
+
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class GetEvents(Rpc[EventList]):
+    """Read the `last` of the events that a node has recorded, of one subject or of all."""
+
+    op = "events"
+    subject: str | None
+    last: int
+
+
+# From a client to a head, about its nodes.
+
+
+@dataclass(frozen=True)
+class MemberList(Message):
+    """A head's nodes."""
+
+    members: list[MemberStatus]
+    other_heads: list[str] = field(default_factory=list)
+    """Those that still have jobs from a time when they were head."""
+
+
+@dataclass(frozen=True)
+class UpdateMembers(Rpc[MemberList]):
+    """Tell a head of nodes."""
+
+    op = "enlist"
+    keep_only: list[tuple[str, str]] | None = field(metadata=stored_as("roster"))
+    """The name and id of each member that stays. None keeps all."""
+    add: list[MemberInfo] = field(metadata=stored_as("arrivals"))
+
+
+@dataclass(frozen=True)
+class OccupiedSlots(Message):
+    """The slots whose GPUs other programs are using, by node."""
+
+    slots: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class SurveyPool(Rpc[OccupiedSlots]):
+    """Have all of a head's nodes look at their GPUs now."""
+
+    op = "survey_pool"
+
+
+@dataclass(frozen=True)
+class JobIds(Message):
+    """Jobs, by their ids."""
+
+    jobs: list[str]
+
+
+@dataclass(frozen=True)
+class ListActive(Rpc[JobIds]):
+    """Ask for the jobs that are queued or running."""
+
+    op = "list_active"
+
+
+@dataclass(frozen=True)
+class FailStranded(Rpc[JobIds]):
+    """End the queued jobs that the pool has become too small for. Only `up` asks, once all nodes are members."""
+
+    op = "fail_stranded"
+
+
+@dataclass(frozen=True)
+class AdoptJobs(Rpc[Empty]):
+    """Take over from the bucket the retryable jobs of heads that are gone."""
+
+    op = "adopt"
+    absent: list[str]
+
+
+# From a client, about jobs.
+
+
+@dataclass(frozen=True)
+class JobUpdate(Message):
+    """A job's record, or the next stretch of its log."""
+
+    record: JobRecord | None = None
+    offset: int | None = None
+    """In the first update: where in the log the stretches start."""
+    last: bool = False
+    body: bytes = b""
+
+
+@dataclass(frozen=True)
+class Accepted(Message):
+    """The job is on the head's disk."""
+
+    record: JobRecord
+
+
+@dataclass(frozen=True)
+class Submit(Rpc[Accepted]):
+    """Queue a job. Its snapshot and its files follow. Sending it twice does no harm, since the client chose the id."""
+
+    op = "submit"
+    job: str
+    request: JobRequest
+    secrets: JobSecrets
+
+
+@dataclass(frozen=True)
+class Follow(Rpc[JobUpdate]):
+    """Ask for a job's updates until the `last`: with `wait`, until it is over."""
+
+    op = "follow"
+    job: str
+    offset: int | None
+    """Where in the log to start. None sends no log."""
+    wait: bool
+    resumed: tuple[float, int] | None
+    """That of the record which the client has. If the job was resumed since, its log may have lost its end."""
+
+
+@dataclass(frozen=True)
+class Cancel(Rpc[Empty]):
+    """Begin to end a job."""
+
+    op = "cancel"
+    job: str
+
+
+@dataclass(frozen=True)
+class RecordList(Message):
+    """The records that one or more nodes hold."""
+
+    own: list[JobRecord]
+    copies: list[JobRecord]
+    """Of other heads' jobs."""
+    corrupt: list[str] = field(default_factory=list)
+    """An error for each record that cannot be read."""
+    silent: list[str] = field(default_factory=list)
+    """The members that did not answer."""
+    unasked: list[str] = field(default_factory=list)
+    """The heads that ping this node, so are alive, and whose records are not here."""
+
+
+@dataclass(frozen=True)
+class GetNodeRecords(Rpc[RecordList]):
+    """Ask for the records on this node, of one job or of all."""
+
+    op = "known"
+    job: str | None = None
+
+
+@dataclass(frozen=True)
+class GetPoolRecords(Rpc[RecordList]):
+    """Ask a head for the records on all its nodes, since any of them may have been head."""
+
+    op = "records"
+    job: str | None = None
+
+
+@dataclass(frozen=True)
+class FilesSent(Message):
+    """Follows the files of a folder."""
+
+    layout: Layout | None = None
+    missing: dict[str, str] = field(default_factory=dict)
+    """What was not sent, each with the reason."""
+
+
+@dataclass(frozen=True)
+class GetFiles(Rpc[FilesSent]):
+    """Ask for one file of a job's folder, or for what is finished in one of its folders."""
+
+    op = "files"
+    job: str
+    name: str
+
+
+@dataclass(frozen=True)
+class MarkFetched(Rpc[Empty]):
+    """Let a head prune these of a job's."""
+
+    op = "mark_fetched"
+    job: str
+    what: list[Artifact]
+
+
+@dataclass(frozen=True)
+class KeptPartList(Message):
+    """The parts of a job that a worker keeps."""
+
+    parts: dict[str, dict[str, list[int]]]
+    """For each part, the size and time of each file that its head has confirmed."""
+    running: bool
+    """A further part has not ended yet."""
+
+
+@dataclass(frozen=True)
+class ListKeptParts(Rpc[KeptPartList]):
+    """Ask a worker what it keeps of a job."""
+
+    op = "kept"
+    job: str
+
+
+@dataclass(frozen=True)
+class GetKeptFiles(Rpc[FilesSent]):
+    """Ask a worker for the output of a part that it keeps."""
+
+    op = "kept_files"
+    job: str
+    part: str
+
+
+@dataclass(frozen=True)
+class MarkKeptFetched(Rpc[Empty]):
+    """Let a worker prune what it keeps of a job."""
+
+    op = "mark_kept_fetched"
+    job: str
+
+
+# From a head to its nodes. Those that run a job are in `parts.py`.
+
+
+@dataclass(frozen=True)
+class Pong(Message):
+    """How a node is. `NodeFacts` explains the fields that it has too."""
+
+    idle_for: float
+    leaving: Failure | None
+    launch_protocol: int | None = None
+    closed: bool = False
+    unfit: str | None = None
+    is_a_head: bool = False
+    occupied: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ping(Rpc[Pong]):
+    """Check on the node called `name`. Each side takes the shorter idle time, so one busy node keeps all of them."""
+
+    op = "ping"
+    name: str
+    idle_for: float
+    sender: str | None = None
+
+
+@dataclass(frozen=True)
+class SurveyNode(Rpc[OccupiedSlots]):
+    """Have a node look at its GPUs now."""
+
+    op = "survey_node"
+
+
+@dataclass(frozen=True)
+class KeepCopies(Rpc[Empty]):
+    """Give a node its head's records, so that those jobs can be reported if the head is lost."""
+
+    op = "keep_copies"
+    records: list[JobRecord]

@@ -1,0 +1,1 @@
+"""Builds a job's request, submits it, follows it and fetches its results."""

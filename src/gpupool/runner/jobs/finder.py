@@ -1,0 +1,173 @@
+"""Finds a stack's jobs: on its heads, in the copies on other nodes, and in its buckets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from gpupool.errors import CouldNotLook, NodeError
+from gpupool.protocol.failures import Failure, FailureKind
+from gpupool.protocol.inventory import Inventory
+from gpupool.protocol.records import Artifact, JobRecord, JobState, load_record
+from gpupool.protocol.rpc import GetNodeRecords, GetPoolRecords, RecordList
+from gpupool.runner.jobs.sources import InBucket, Nowhere, OnNode, Source, bucket_errors
+from gpupool.runner.nodes.client import AgentClient
+from gpupool.runner.nodes.errors import Ended, NotSetUp
+from gpupool.runner.nodes.group import CloudView, NodeGroup, on_each
+from gpupool.util.files import Corrupt
+
+if TYPE_CHECKING:
+    from gpupool.node.storage.bucket import Bucket
+
+
+@dataclass
+class FoundJob:
+    """A job's record, and where its files can be read."""
+
+    record: JobRecord
+    source: Source
+
+
+@dataclass
+class JobSearch:
+    """The jobs that were found, and the places that could not be looked at."""
+
+    found: dict[str, FoundJob] = field(default_factory=dict)
+    silent: dict[str, NodeError] = field(default_factory=dict)
+    """The nodes that could not be asked, and that may still be there."""
+    ended: list[NodeError] = field(default_factory=list)
+    """An error for each pool that is known to hold no job: it is gone, or was never set up."""
+    unreadable: list[str] = field(default_factory=list)
+    """The buckets and records that could not be read."""
+
+    @property
+    def problems(self) -> list[str]:
+        """A sentence for each place that could not be looked at."""
+        return [*dict.fromkeys(map(str, self.silent.values())), *self.unreadable]
+
+    def require_complete(self) -> None:
+        """Raise CouldNotLook if there may be more than was found."""
+        if self.problems:
+            raise CouldNotLook("\n".join(self.problems))
+
+
+class JobFinder:
+    """All the places that hold a stack's jobs."""
+
+    def __init__(self, inventory: Inventory, groups: list[NodeGroup], cloud: CloudView | None) -> None:
+        self.inventory = inventory
+        self.groups = groups
+        self.cloud = cloud
+        self._groups = {agent.node.name: group for group in groups for agent in group.agents}
+        self.agents: dict[str, AgentClient] = {agent.node.name: agent for group in groups for agent in group.agents}
+
+    def group_of(self, node: str) -> NodeGroup | None:
+        """The group of a node, if the stack has one of that name."""
+        return self._groups.get(node)
+
+    def is_gone(self, node: str) -> bool:
+        """Whether a node is known to be no more: it has left the stack, or its cloud says so."""
+        group = self.group_of(node)
+        return group is None or group.gone(self.agents[node])
+
+    @functools.cached_property
+    def buckets(self) -> list[Bucket]:
+        """The stack's buckets, opened with the user's credentials."""
+        if not (self.cloud and self.inventory.storage):
+            return []
+        from gpupool.node.storage.bucket import open_bucket
+
+        return [
+            open_bucket(storage.model_dump(), functools.partial(self.cloud.credentials, name))
+            for name, storage in self.inventory.storage.items()
+        ]
+
+    def search(self, job: str | None = None) -> JobSearch:
+        """Look for one job or all, as each pool's head knows them from its nodes."""
+        search, answers = JobSearch(), []
+        for group in self.groups:
+            try:
+                known = group.ask(GetPoolRecords(job))
+                answers.append(known)
+            except (Ended, NotSetUp) as error:
+                search.ended.append(error)
+            except NodeError as error:
+                search.silent |= {agent.node.name: error for agent in group.agents if not group.gone(agent)}
+            else:
+                if any(record.id == job for record in known.own):
+                    return self._gather(JobSearch(), [known], buckets=[])
+                # A host that nothing can reach or hear from counts as lost. A cloud can say better.
+                up = [node for node in known.silent if group.pool.on_cloud and not self.is_gone(node)]
+                for node in [*up, *known.unasked]:
+                    search.silent[node] = CouldNotLook(f"Node {node} is up, and cannot be reached.")
+        return self._gather(search, answers, self.buckets, job)
+
+    def search_nodes(
+        self,
+        agents: Iterable[AgentClient],
+        first: Callable[[AgentClient], None] | None = None,
+        with_buckets: bool = True,
+    ) -> JobSearch:
+        """Look for all jobs, as each of these nodes knows them once `first` was done to it. None speaks for another."""
+
+        def known(agent: AgentClient) -> RecordList:
+            if group := self.group_of(agent.node.name):
+                group.reach(agent)
+            if first:
+                first(agent)
+            answer = agent.ask(GetNodeRecords())
+            return replace(answer, corrupt=[f"Node {agent.node.name}: {text}" for text in answer.corrupt])
+
+        search, answers = JobSearch(), []
+        for agent, answer in on_each(agents, known).items():
+            if not isinstance(answer, NodeError):
+                answers.append(answer)
+            elif not isinstance(answer, Ended | NotSetUp):
+                search.silent[agent.node.name] = answer
+        return self._gather(search, answers, self.buckets if with_buckets else [])
+
+    def _gather(
+        self, search: JobSearch, answers: list[RecordList], buckets: list[Bucket], job: str | None = None
+    ) -> JobSearch:
+        """Add the records to a search. A head's own counts before the bucket's, and that before another node's copy."""
+        live = {}
+        for answer in answers:
+            search.unreadable += answer.corrupt
+            for record in answer.copies:
+                search.found[record.id] = FoundJob(self.without_head(record, search), Nowhere())
+            for record in answer.own:
+                agent = self.agents.get(record.head)
+                live[record.id] = FoundJob(record, OnNode(agent) if agent else Nowhere())
+        for bucket in buckets:
+            try:
+                for record in self._stored(bucket, job, live, search):
+                    search.found[record.id] = FoundJob(self.without_head(record, search), InBucket(bucket))
+            except CouldNotLook as error:
+                search.unreadable.append(str(error))
+        search.found |= live
+        return search
+
+    def _stored(self, bucket: Bucket, job: str | None, skip: dict[str, FoundJob], search: JobSearch) -> list[JobRecord]:
+        def read(name: str) -> JobRecord | None:
+            try:
+                return load_record(bucket.read_json(f"records/{name}"), f"{bucket.url.rstrip('/')}/records/{name}")
+            except Corrupt as error:
+                search.unreadable.append(str(error))
+                return None
+
+        with bucket_errors(), ThreadPoolExecutor(16) as threads:
+            names = [name for name in ([job] if job else bucket.names("records/")) if name not in skip]
+            return [*filter(None, threads.map(read, names))]
+
+    def without_head(self, record: JobRecord, search: JobSearch) -> JobRecord:
+        """The record of a job whose head did not give it. If it had not ended, it is `lost`, or else `unknown`."""
+        if record.ended:
+            return record
+        record = replace(record, unfetched=list(Artifact), kept_on=record.workers_with_files())
+        if record.head in search.silent:
+            return replace(record, state=JobState.UNKNOWN, error=None)
+        error = Failure(FailureKind.NODE, "was the job's head, and is gone", record.head)
+        return replace(record, state=JobState.LOST, error=error)

@@ -1,0 +1,270 @@
+"""A job, as its client sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Generic, NoReturn, TypeVar, cast
+
+from gpupool.errors import CouldNotLook, GpuPoolError, JobError, NodeError, SpecError
+from gpupool.protocol.codec import decode, encode
+from gpupool.protocol.failures import NODE_FAULTS, Failure, FailureKind
+from gpupool.protocol.pickles import StoredUnpickler
+from gpupool.protocol.records import Artifact, JobRecord, JobState, UsageSample
+from gpupool.protocol.request import JobKind
+from gpupool.protocol.wire import LinkLost
+from gpupool.runner.jobs.fetching import Fetch, Fetched
+from gpupool.runner.jobs.finder import FoundJob, JobFinder
+from gpupool.runner.jobs.hooks import client_hooks
+from gpupool.runner.jobs.printing import Printer
+from gpupool.runner.jobs.sources import Nowhere
+from gpupool.runner.jobs.summary import failure_text, summary
+from gpupool.runner.jobs.tracker import JobTracker
+from gpupool.runner.packing.hints import missing_file_hint
+from gpupool.runner.packing.project import RUNS
+from gpupool.runner.packing.recipes import PYTHON
+from gpupool.util.files import flush, write_whole
+from gpupool.util.log import ignoring
+from gpupool.util.terminal import printable, say
+
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GpuPoolError(f"Cannot write to {folder}: {error.strerror}. Fetch to another folder.") from None
+
+
+class Job(Generic[R]):
+    """A job on a stack. It goes on whether or not this object does, and `runner.job(job.id)` finds it again."""
+
+    def __init__(self, finder: JobFinder, found: FoundJob) -> None:
+        self._finder = finder
+        self.tracker = JobTracker(finder, found)
+        self.id: str = self.record.id
+        self._log_tail = ""
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {printable(self.record.name)}: {self.record.state}>"
+
+    def _repr_html_(self) -> str:
+        from gpupool.runner.jobs.report import job_html
+
+        return job_html(self.record, self.usage(), whole_page=False)
+
+    @property
+    def record(self) -> JobRecord:
+        """What its head last said of it."""
+        return self.tracker.record
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it was queued or running when its head was last asked."""
+        return self.record.state.is_active
+
+    def status(self) -> str:
+        """Ask for its state: queued, running, succeeded, failed, cancelled or lost.
+
+        Raises CouldNotLook if its head cannot be asked.
+        """
+        return self.tracker.follow(None, wait=False).value
+
+    def wait(self) -> str:
+        """Wait until it is over, and return its state."""
+        return self.tracker.follow(None, wait=True).value
+
+    def logs(self, rank: int | None = None) -> str:
+        """Return the log so far as text, of one rank or of all. `follow` and `gpupool logs` give the exact bytes.
+
+        While the job runs, it ends in a line break only if no rank is in the middle of a line.
+        """
+        into = io.BytesIO()
+        self.follow(rank, wait=False, into=into)
+        return into.getvalue().decode(errors="replace")
+
+    def follow(self, rank: int | None = None, wait: bool = True, into: IO[bytes] | None = None) -> str:
+        """Print the log from its start, or write it `into` a file, until the job is over. Returns its state."""
+        # A Ray job has one more log for each further node.
+        last = max(self.record.ranks, len(self.record.nodes)) - 1
+        if rank is not None and not 0 <= rank <= last:
+            raise SpecError(f"Job {self.id} has no rank {rank}. Choose from 0 to {last}.")
+        printer = Printer(into, rank)
+        state = self.tracker.follow(printer, wait)
+        self._log_tail = printer.tail.decode(errors="replace")
+        return state.value
+
+    def cancel(self) -> None:
+        """End it, and return when its processes are gone. Cancelling a job that is over does nothing."""
+        self.tracker.use(lambda source: source.cancel(self.id))
+        if self.record.state is JobState.UNKNOWN:
+            self.status()
+        self.wait()
+
+    def result(self) -> R:
+        """Wait until it is over, and return one result a rank, or the function's one result. A script gives None.
+
+        Raises JobError if its code failed or it was cancelled, and NodeError if its nodes were lost.
+        """
+        if self.is_active or self.record.state.is_headless:
+            self.wait()
+        if self.record.error:
+            self._raise(self.record.error)
+        results = self._load_results() if self.record.python else None
+        self._mark(Artifact.RESULT)
+        return cast(R, results)
+
+    def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Copy the job's output here, by default into gpupool_runs/ID. Says how old the copy is, and what it lacks."""
+        target, fetched = self.copy_output(folder)
+        for line in fetched.lines():
+            say(line)
+        return target
+
+    def copy_output(self, folder: str | os.PathLike[str] | None = None) -> tuple[Path, Fetched]:
+        """Like `fetch`, but returns what there is to say. Only a whole copy of an ended job counts as fetched."""
+        target = Path(folder or Path(RUNS, self.id))
+        self.tracker.refresh()
+        is_over = not self.is_active
+        fetch = Fetch(self._finder, self.tracker, target)
+        with _writing_to(target):
+            target.mkdir(parents=True, exist_ok=True)
+            fetched = fetch.run()
+            for hooks in client_hooks():
+                hooks.after_fetch(target)
+            flush([target, target.parent])
+        if is_over and not fetched.unseen:
+            with ignoring("letting the workers prune what they kept", CouldNotLook):
+                fetch.release_kept_parts()
+            # A command has no result but its output.
+            artifacts = [Artifact.OUTPUT] if self.record.python else list(Artifact)
+            self._mark(*artifacts)
+        return target, fetched
+
+    def dismiss(self) -> None:
+        """Give up a job's results unfetched. `down` no longer brings them home, and in time they expire."""
+        self.status()
+        if self.is_active:
+            raise SpecError(f"Job {self.id} is not over. Cancel it first.")
+        record = replace(self.record, ended=self.record.ended or time.time())
+        self.tracker.source.mark_fetched(record, list(Artifact))
+        self.tracker.record = record.after_fetching(list(Artifact))
+
+    def usage(self) -> list[UsageSample]:
+        """Return its nodes' readings of their CPUs and GPUs."""
+        self.tracker.refresh()
+        found = self._read("usage.jsonl", lambda file: file.read())
+        return [decode(UsageSample, json.loads(line)) for text in found.values() for line in text.split(b"\n")[:-1]]
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write a self-contained page that plots the job's use of its nodes."""
+        from gpupool.runner.jobs.report import default_path, job_html
+
+        samples = self.usage()
+        target = Path(path) if path else default_path(Path(RUNS, self.id))
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_text(job_html(self.record, samples, whole_page=True), encoding="utf-8")
+        except OSError as error:
+            raise GpuPoolError(f"Cannot write to {target}: {error.strerror}. Name another file.") from None
+        return target
+
+    def attend(self) -> R:
+        """Do what a blocking call does: show the log, cancel on Ctrl-C, and `collect`."""
+        if self.record.state is JobState.QUEUED:
+            say(f"Job {self.id} is queued.")
+        try:
+            self.follow()
+        except KeyboardInterrupt:
+            say(f"Cancelling job {self.id} ...")
+            self.cancel()
+            raise
+        say(summary(self.record))
+        return self.collect()
+
+    def collect(self) -> R:
+        """Bring home the output of a job that is over, and return its result."""
+        if Artifact.OUTPUT in self.record.unfetched and self.record.state is not JobState.LOST:
+            say(f"Its output is in {self.fetch()}")
+        return self.result()
+
+    def rescue(self) -> tuple[Path, Fetched]:
+        """Bring home the output, and beside it the record, the log and the pickled results."""
+        kept = Path(RUNS, self.id, "gpupool-job")
+        if isinstance(self.tracker.source, Nowhere):
+            return self.copy_output()
+        with _writing_to(kept.parent):
+            kept.mkdir(parents=True, exist_ok=True)
+            with (kept / "log.txt").open("wb") as log:
+                self.tracker.refresh(Printer(log))
+            self.tracker.use(lambda source: source.copy(self.id, "results", kept / "results"))
+            if self.record.state is JobState.UNKNOWN:
+                raise CouldNotLook(f"Its head, {self.record.head}, stopped answering.")
+            flush([kept / "log.txt"])
+            text = json.dumps(encode(self.record), indent=2)
+            write_whole(kept / "record.json", [text.encode()], 0o644, durable=True)
+        target, fetched = self.copy_output()
+        if not fetched.unseen:
+            self._mark(Artifact.RESULT)
+        return target, fetched
+
+    def _read(self, name: str, reader: Callable[[IO[bytes]], T]) -> dict[str, T]:
+        return self.tracker.use(lambda source: source.read(self.id, name, reader))
+
+    def _load_results(self) -> object:
+        record = self.record
+        if record.python != PYTHON:
+            raise GpuPoolError(f"Job {self.id}'s result was pickled by Python {record.python}. Load it with that.")
+        by_rank = self._read("results", self._unpickle)
+        results = [by_rank[rank] for rank in sorted(by_rank, key=int)]
+        if len(results) != record.ranks:
+            raise NodeError(f"Job {self.id} has {len(results)} of its {record.ranks} results left.")
+        return results if record.kind is JobKind.DISTRIBUTED else results[0]
+
+    def _unpickle(self, file: IO[bytes]) -> object:
+        try:
+            return StoredUnpickler(file).load()
+        except LinkLost:
+            raise
+        except Exception as error:
+            raise GpuPoolError(
+                f"Job {self.id}'s result cannot be loaded here: {error!r}. It is kept: install what it needs, "
+                "and call result() again."
+            ) from error
+
+    def _raise(self, failure: Failure) -> NoReturn:
+        lines = [failure_text(self.id, failure)]
+        cause = None
+        if failure.kind is FailureKind.RAISED and self.record.python in (None, PYTHON):
+            cause = self._load_exception()
+            if cause is None:
+                lines.append("The exception itself could not be rebuilt here.")
+        if failure.kind in (FailureKind.RAISED, FailureKind.EXITED):
+            lines.append(missing_file_hint(failure.traceback or self._log_tail))
+        with ignoring(f"marking job {self.id} as fetched", NodeError):
+            self._mark(Artifact.RESULT)
+        text = "\n".join(filter(None, lines))
+        if failure.kind in (*NODE_FAULTS, FailureKind.ENDED):
+            raise NodeError(text)
+        raise JobError(text, failure.rank, failure.node, failure.exit_code) from cause
+
+    def _load_exception(self) -> BaseException | None:
+        loaded = None
+        with ignoring(f"loading the exception of job {self.id}", GpuPoolError):
+            loaded = self._read("exception", self._unpickle).get("exception")
+        return loaded if isinstance(loaded, BaseException) else None
+
+    def _mark(self, *fetched: Artifact) -> None:
+        if set(fetched) & set(self.record.unfetched):
+            with ignoring(f"marking job {self.id} as fetched", CouldNotLook):
+                self.tracker.source.mark_fetched(self.record, list(fetched))
+            self.tracker.record = self.record.after_fetching(fetched)

@@ -1,0 +1,45 @@
+"""A job's record, in words."""
+
+from __future__ import annotations
+
+import time
+
+from gpupool.protocol.failures import Failure, FailureKind
+from gpupool.protocol.records import JobRecord, JobState
+from gpupool.util.terminal import printable
+from gpupool.util.units import show_duration, show_usd
+
+_HINTS = {
+    FailureKind.TIMEOUT: " Each rank's stack is in the log, and under stacks/ in its output.",
+    FailureKind.NODE: " With retries=, a job runs again after such a fault.",
+}
+
+
+def seconds_run(record: JobRecord) -> float:
+    """How long a job has run so far, in all its attempts."""
+    if record.state is JobState.RUNNING and record.started:
+        return record.seconds + time.time() - record.started
+    return record.seconds
+
+
+def cost(record: JobRecord) -> float | None:
+    """The list price of a job's share of the nodes, for as long as it ran."""
+    return None if record.usd_per_hour is None else record.usd_per_hour * seconds_run(record) / 3600
+
+
+def summary(record: JobRecord) -> str:
+    """One line on how a job went."""
+    facts = [f"{record.state} in {show_duration(seconds_run(record))}"]
+    if record.usd_per_hour != 0:
+        facts.append(f"cost {show_usd(cost(record))}")
+    if record.usage.mean_gpu is not None:
+        facts.append(f"mean GPU use {record.usage.mean_gpu:.0f}%")
+    return f"Job {record.id} ({printable(record.name)}) {', '.join(facts)}."
+
+
+def failure_text(job: str, failure: Failure) -> str:
+    """Why a job failed, with the traceback if there is one."""
+    text = f"Job {job}: {failure.subject} {failure.message.rstrip('.')}.{_HINTS.get(failure.kind, '')}"
+    if failure.traceback:
+        text += f"\n\n{failure.traceback.rstrip()}"
+    return printable(text, keep="\n\t")

@@ -1,0 +1,270 @@
+"""Talks to one node's agent, over a connection that is opened again when it drops."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from gpupool.errors import NodeError
+from gpupool.protocol.failures import FailureKind, Refused
+from gpupool.protocol.inventory import Inventory, Node, Pool
+from gpupool.protocol.nodes import BucketAddress, MemberInfo, NodeFacts, NodeSettings
+from gpupool.protocol.rpc import Hello, Upgrading
+from gpupool.protocol.wire import PROTOCOL, Link, LinkLost, LinkPool, Rpc
+from gpupool.runner.nodes import program, wheels
+from gpupool.runner.nodes.connection import Connection
+from gpupool.runner.nodes.errors import Dropped, Ended, Misfit, UnknownJob, Unreachable
+from gpupool.util import forks
+from gpupool.util.log import ignoring
+from gpupool.util.terminal import say_once
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 120
+CONNECT_TRIES = 3
+UPGRADE_TRIES = 50
+
+_ERRORS = {FailureKind.ENDED: Ended, FailureKind.UNKNOWN_JOB: UnknownJob, FailureKind.TOO_LARGE: Misfit}
+
+
+class _Open(NamedTuple):
+    """A connection, and the links that it carries."""
+
+    connection: Connection
+    links: LinkPool
+
+
+class AgentClient:
+    """The client of one node's agent. Threads may share it, and a forked child makes its own connection."""
+
+    def __init__(self, inventory: Inventory, pool: Pool, node: Node, wait_for_boot: bool = True) -> None:
+        self.inventory = inventory
+        self.pool = pool
+        self.node = node
+        self.wait_for_boot = wait_for_boot
+        self.may_upgrade: Callable[[], bool] = lambda: True
+        """Asked before an idle agent of an earlier release is replaced."""
+        self.upgrade_obstacle: str | None = None
+        """Why this release's agent could not start on the node, if that is why another release's was kept."""
+        self.last_facts: NodeFacts | None = None
+        """What the agent last said of its node, if it has ever answered."""
+        self._open: _Open | None = None
+        self._login_is_noisy = False
+        # Each tunnel's port, and the host and port that it leads to. A new connection opens them again.
+        self._forwards: dict[int, tuple[str, int]] = {}
+        self._reverses: dict[int, tuple[str, int]] = {}
+        self._lock = forks.Lock()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """Let go of the parent's connection and tunnels."""
+        self._open = None
+        self._forwards = {}
+        self._reverses = {}
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is connected."""
+        return self._open is not None
+
+    @property
+    def facts(self) -> NodeFacts:
+        """What the agent last said of its node. It is asked if it has never answered."""
+        return self.last_facts or self.greet()
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """The node's name, and what tells it from an earlier node of that name."""
+        return self.node.name, f"{self.node.instance_id or self.node.private_host}/{self.pool.gpus_per_node}"
+
+    def member_info(self) -> MemberInfo:
+        """What a head has to know of this node."""
+        self.open()
+        return MemberInfo(
+            name=self.node.name,
+            id=self.identity[1],
+            host=self.node.private_host,
+            port=self.facts.port,
+            slots=self.facts.slots,
+            real_gpus=self.facts.real_gpus,
+            usd_per_hour=self.node.usd_per_hour,
+            launch_protocol=self.facts.launch_protocol,
+        )
+
+    def talk(self, dialogue: Callable[[Link], T]) -> T:
+        """Hold a conversation with the agent. It is repeated once on a new connection, so that must be safe."""
+        for _ in range(2):
+            opened = self.open()
+            try:
+                with opened.links.conversation() as link:
+                    return dialogue(link)
+            except LinkLost as lost:
+                log.info("Lost the link to node %s: %s", self.node.name, lost)
+                cause = lost
+                with self._lock:
+                    if opened is self._open:
+                        self.close()
+            except Refused as refusal:
+                raise self._error_for(refusal) from None
+        raise Unreachable(f"Node {self.node.name} stopped answering: {cause}. Check that it is up.")
+
+    def _error_for(self, refusal: Refused) -> NodeError:
+        text = str(refusal) if refusal.kind is FailureKind.UNKNOWN_JOB else f"Node {self.node.name} {refusal}"
+        return _ERRORS.get(refusal.kind, NodeError)(text.rstrip(".") + ".")
+
+    def ask(self, rpc: Rpc[T]) -> T:
+        """Send a request that has one answer, and return that."""
+        return self.talk(lambda link: link.ask(rpc))
+
+    def greet(self, revive: bool = False) -> NodeFacts:
+        """Ask for the node's facts again. `revive` brings back a host that was closed, or that a limit has ended."""
+
+        def dialogue(link: Link) -> NodeFacts:
+            link.send(Hello(self._settings(), program=None, revive=revive))
+            return link.receive(NodeFacts)
+
+        self.last_facts = self.talk(dialogue)
+        return self.last_facts
+
+    def open(self) -> _Open:
+        """Connect, unless it is connected. That starts the agent if there is none, or replaces an idle older one."""
+        with self._lock:
+            if self._open and self._open.connection.has_ended:
+                self.close()
+            for attempt in range(1, UPGRADE_TRIES + 1):
+                try:
+                    self._open = self._open or self._connect()
+                except Dropped as error:
+                    log.info("%s", error)
+                    if attempt >= CONNECT_TRIES:
+                        raise
+                except LinkLost as lost:
+                    problem = f"Node {self.node.name}'s agent does not answer: {lost}"
+                    log.info("%s", problem)
+                    if attempt >= CONNECT_TRIES:
+                        raise Unreachable(f"{problem}. See {self.node.root}/agent.log there.") from None
+                if self._open:
+                    return self._open
+                if attempt > 1:
+                    time.sleep(0.05)
+            raise NodeError(f"Node {self.node.name} did not finish upgrading its agent. Try again.")
+
+    def close(self) -> None:
+        """Drop the connection. The next request opens a new one."""
+        with self._lock:
+            opened, self._open = self._open, None
+            if opened:
+                opened.links.close()
+                self._hang_up(opened.connection)
+
+    def close_if_outdated(self) -> None:
+        """Drop the connection to an agent of another release, so that the next one replaces it if it is idle."""
+        if self.last_facts and not self.last_facts.is_current:
+            self.close()
+
+    def _hang_up(self, connection: Connection) -> None:
+        self._login_is_noisy = self._login_is_noisy or connection.was_garbled
+        connection.close()
+
+    def _connect(self) -> _Open | None:
+        """Make one connection. None if the agent is of another release, and leaves to make way for this one's."""
+        with contextlib.ExitStack() as unless_kept:
+            key = self.inventory.keys.client
+            connection = Connection(self.pool, self.node, key, self.wait_for_boot, self._login_is_noisy)
+            unless_kept.callback(self._hang_up, connection)
+            links = LinkPool(lambda: connection.link(ANSWER_SECONDS))
+            unless_kept.callback(links.close)
+            facts = self._say_hello(connection, links)
+            if isinstance(facts, Upgrading):
+                log.info("Replacing the agent of node %s, which is of another release.", self.node.name)
+                return None
+            if facts.protocol > PROTOCOL:
+                raise NodeError(f"Node {self.node.name} is busy under a newer gpupool release. Upgrade, or wait.")
+            self.last_facts = facts
+            self._reopen_tunnels(connection)
+            unless_kept.pop_all()
+        return _Open(connection, links)
+
+    def _say_hello(self, connection: Connection, links: LinkPool) -> NodeFacts | Upgrading:
+        self.upgrade_obstacle = None
+        try:
+            facts = links.ask(Hello(self._settings(), program=None, revive=False))
+            is_another_copy = isinstance(facts, NodeFacts) and facts.program != program.digest()
+            if is_another_copy and self.may_upgrade() and self._prepare_upgrade(connection):
+                return links.ask(Hello(self._settings(), program.digest(), revive=False))
+            return facts
+        except Refused as refusal:
+            raise self._error_for(refusal) from None
+
+    def _prepare_upgrade(self, connection: Connection) -> bool:
+        """Whether a new agent would get its libraries. If not, stopping the old one would leave the node with none."""
+        try:
+            connection.prepare_libraries()
+        except wheels.NoWheel as problem:
+            self.upgrade_obstacle = (
+                f"Pool {self.pool.name} keeps an agent of another release of gpupool, whose jobs can be followed and "
+                f"fetched. This release cannot start there: {problem}"
+            )
+            say_once(self.upgrade_obstacle)
+            return False
+        return True
+
+    def _reopen_tunnels(self, connection: Connection) -> None:
+        for tunnels, reopen in [(self._forwards, connection.forward), (self._reverses, connection.reverse)]:
+            for port, target in tunnels.items():
+                with ignoring(f"opening the tunnel on port {port} again", Unreachable):
+                    reopen(port, *target)
+
+    def _settings(self) -> NodeSettings:
+        inventory, pool, node = self.inventory, self.pool, self.node
+        machine_gpus = pool.gpus_per_node
+        if pool.is_local:
+            sharing = [each for each in inventory.pools if each.is_local and not each.devices]
+            machine_gpus = sum(len(each.nodes) * (each.gpus_per_node or 0) for each in sharing)
+        storage = inventory.storage.get(pool.cloud)
+        return NodeSettings(
+            name=node.name,
+            pool=pool.name,
+            host=node.private_host,
+            has_peers=len(pool.nodes) > 1,
+            link_key=inventory.keys.link,
+            is_cloud_node=pool.on_cloud,
+            is_local=pool.is_local,
+            gpus=pool.gpus_per_node,
+            devices=pool.devices,
+            first_device=node.first_device,
+            machine_gpus=machine_gpus,
+            storage=BucketAddress(storage.url, storage.region) if storage else None,
+            lifetime=inventory.limits.ttl_seconds,
+            idle_seconds=pool.idle_seconds,
+            usd_per_hour=node.usd_per_hour,
+        )
+
+    def forward(self, port: int, local_port: int | None = None, host: str = "127.0.0.1") -> int:
+        """Open a tunnel to `host:port` as the node sees it. Returns the port on this machine."""
+        if not self.node.host:
+            return port
+        with self._lock:
+            local_port = self.open().connection.forward(local_port or 0, host, port)
+            self._forwards[local_port] = (host, port)
+        return local_port
+
+    def reverse(self, host: str, port: int) -> int:
+        """Open a tunnel back to `host:port` as this machine sees it. Returns the port on the node's loopback."""
+        with self._lock:
+            connection = self.open().connection
+            for node_port, target in self._reverses.items():
+                if target == (host, port):
+                    return node_port
+            node_port = connection.reverse(0, host, port)
+            self._reverses[node_port] = (host, port)
+        return node_port
+
+    def shell(self, command: list[str]) -> list[str]:
+        """The command line of a shell on the node, or of `command` there."""
+        return self.open().connection.shell(command)

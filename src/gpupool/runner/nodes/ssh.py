@@ -1,0 +1,137 @@
+"""The one ssh command line that reaches a node. ssh is the system's own, and reads the user's settings itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpupool.errors import NodeError
+from gpupool.protocol.inventory import Node, Pool
+from gpupool.util.forks import NO_FORK
+from gpupool.util.home import write_private
+
+SETTINGS_SECONDS = 60
+
+# The user's settings say how to get in. These say what the session is for, and so they override the user's.
+_SESSION = {
+    "BatchMode": "yes",
+    "LogLevel": "ERROR",
+    "ServerAliveInterval": "3",
+    "ServerAliveCountMax": "4",
+    "RemoteCommand": "none",
+    "ClearAllForwardings": "yes",
+    "ForwardAgent": "no",
+    "ForwardX11": "no",
+    # An open master is used, but none is started: the user's own sessions would end with ours.
+    "ControlMaster": "no",
+}
+# Before 8.7, OpenSSH refuses these.
+_NEWER = {"SessionType": "default", "StdinNull": "no", "ForkAfterAuthentication": "no"}
+
+_REMEDIES = {
+    "Host key verification failed": "Connect once with ssh to check and accept its host key.",
+    "Permission denied (": (
+        "Check the user name, and load your key into ssh-agent or set `identity_file`. "
+        "If it asks for a password or a code, set a ControlPath for it and keep an `ssh -M` to it open."
+    ),
+    "Could not resolve": "Check the host's name.",
+    "not found": "Install Python 3.10 or newer there, or set the pool's `python`.",
+}
+
+
+def ssh_program() -> list[str]:
+    """The start of every ssh command, with the settings file that GPUPOOL_SSH_CONFIG names."""
+    if not shutil.which("ssh"):
+        raise NodeError("There is no ssh on PATH. Install OpenSSH's client.")
+    config = os.environ.get("GPUPOOL_SSH_CONFIG")
+    if config:
+        return ["ssh", "-F", os.path.expanduser(config)]
+    return ["ssh"]
+
+
+def _destination(host: str, user: str | None, port: int | None, jump: str | None) -> list[str]:
+    arguments = []
+    for flag, value in [("-l", user), ("-p", port), ("-J", jump)]:
+        if value:
+            arguments += [flag, str(value)]
+    return [*arguments, "--", host]
+
+
+def host_settings(
+    host: str, user: str | None = None, port: int | None = None, jump: str | None = None
+) -> dict[str, str]:
+    """What ssh would use for a host, by each option's name in lower case. Empty if ssh refuses its configuration."""
+    command = [*ssh_program(), "-G", *_destination(host, user, port, jump)]
+    with NO_FORK:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    with process:
+        try:
+            text = os.fsdecode(process.communicate(timeout=SETTINGS_SECONDS)[0])
+        except subprocess.TimeoutExpired:
+            process.kill()
+            raise NodeError(f"`ssh -G {host}` hangs. Check the `Match exec` lines of your SSH settings.") from None
+    return dict(line.split(" ", 1) for line in text.splitlines() if " " in line)
+
+
+def ssh_command(
+    pool: Pool, node: Node, line: str | None, keys: tuple[str, Path] | None = None, terminal: bool = False
+) -> list[str]:
+    """The command that gives `line` to the node's login shell. With no line, it opens that shell.
+
+    A cloud node needs `keys`: the stack's client key, and a private folder to write it into.
+    """
+    destination = (str(node.host), node.user, node.port, pool.jump)
+    theirs = host_settings(*destination)
+    options = _SESSION | {name: value for name, value in _NEWER.items() if name.lower() in theirs}
+    options["RequestTTY"] = "yes" if terminal else "no"
+    if theirs.get("connecttimeout", "none") == "none":
+        # The time covers a proxy's own login too.
+        options["ConnectTimeout"] = "30" if theirs.keys() & {"proxyjump", "proxycommand"} else "10"
+    identity = pool.identity_file
+    if node.host_key and keys:
+        client_key, folder = keys
+        known = write_private(folder / "known_hosts", f"{node.name} {node.host_key}\n")
+        identity = str(write_private(folder / "key", client_key))
+        options |= {"UserKnownHostsFile": f'"{known}"', "HostKeyAlias": node.name, "StrictHostKeyChecking": "yes"}
+        # A cloud hands the address out again, so a master that is open to it may lead to another machine.
+        options["ControlPath"] = "none"
+    command = [*ssh_program(), *(f"-o{name}={value}" for name, value in options.items())]
+    if identity:
+        command += ["-oIdentitiesOnly=yes", "-i", identity]
+    command += _destination(*destination)
+    if line:
+        command.append(line)
+    return command
+
+
+def quote(word: str) -> str:
+    """Quote a word so that sh, csh and fish all read it as it is, provided that it has one line."""
+    if re.fullmatch(r"[\w./-]+", word, re.ASCII):
+        return word
+    # Even between single quotes, csh expands `!` and fish reads `\`. So these go outside, after a backslash.
+    return "'" + re.sub(r"['!\\]", r"'\\\g<0>'", word) + "'"
+
+
+def command_line(words: Sequence[str], shell: str) -> str:
+    """What `shell` must be given to run `words`. One word alone is a whole line, such as `pwd; ls`."""
+    is_csh = shell.endswith("csh")
+    if len(words) == 1:
+        # csh looks `!word` up in its history, which a single command does not have.
+        return re.sub(r"(?<![\\$>])!(?=[^\s=~(])", r"\\!", words[0]) if is_csh else words[0]
+    line = " ".join(map(quote, words))
+    return line.replace("\n", "\\\n") if is_csh else line
+
+
+def explain(said: str) -> str:
+    """The cause and the remedy, from the end of what ssh and the login wrote to stderr."""
+    lines = [line.strip().rstrip(".") for line in said.splitlines() if line.strip()][-3:]
+    cause = "; ".join(lines) or "the connection closed"
+    for line in reversed(lines):
+        for sign, remedy in _REMEDIES.items():
+            if sign in line:
+                return f"{cause}. {remedy}"
+    return f"{cause}. Check that it is up."

@@ -1,0 +1,59 @@
+"""The shape of `Plan.to_data()`, which `gpupool plan --json` prints. Prices are in USD, and None is unknown."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from gpupool.catalog.machine import Hardware
+
+
+class GroupData(Hardware):
+    """Nodes that share a zone: their machine, where it is, and its price."""
+
+    nodes: int
+    machine_type: str
+    network_note: str | None
+    capacity: str
+    region: str
+    zone: str | None
+    usd_per_hour: float | None
+    estimate: bool
+    """The price is another region's."""
+    spot_unknown: bool
+    """The price is that of on-demand, for lack of a spot price."""
+    fallbacks: list[str]
+    zones: list[str]
+
+
+class PoolData(TypedDict):
+    """One pool, with what it costs an hour and at most."""
+
+    name: str
+    cloud: str
+    nodes: int
+    gpus_per_node: int | None
+    groups: list[GroupData]
+    usd_per_hour: float | None
+    most_usd: float | None
+    reserved_seconds: float | None
+    notes: list[str]
+
+
+class ChangeData(TypedDict):
+    """One resource that `up` would create, update, replace or delete."""
+
+    op: str
+    type: str
+    name: str
+
+
+class PlanData(TypedDict):
+    """A whole stack, with what it costs an hour and at most."""
+
+    stack: str
+    pools: list[PoolData]
+    usd_per_hour: float | None
+    most_usd: float | None
+    lifetime_seconds: float | None
+    changes: list[ChangeData] | None
+    """None in an offline plan."""

@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of pools or jobs: files, units, names, logs and the terminal."""

@@ -1,0 +1,2 @@
+name: own-program
+runtime: python

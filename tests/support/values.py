@@ -1,0 +1,24 @@
+"""Plain values of the protocol, for tests that care about a few of their fields."""
+
+from gpupool.protocol.nodes import NodeSettings
+from gpupool.protocol.request import JobKind, JobRequest, Launcher, SlotKind
+
+
+def node_settings(**changes):
+    fields = {
+        **{"name": "main-0", "pool": "main", "host": "127.0.0.1", "has_peers": False, "link_key": ""},
+        **{"is_cloud_node": False, "gpus": 0, "first_device": 0, "machine_gpus": 0},
+        **{"storage": None, "lifetime": None, "idle_seconds": None, "usd_per_hour": 0},
+    }
+    return NodeSettings(**fields | changes)
+
+
+def job_request(**changes):
+    """By default it runs `true` in place, on one GPU slot."""
+    fields = {
+        **{"name": "true", "kind": JobKind.FUNCTION, "launcher": Launcher.PLAIN},
+        **{"slot": SlotKind.GPU, "count": 1, "nodes": 1},
+        **{"command": ["true"], "python": None, "snapshot": None, "cwd": "/", "path": []},
+        **{"environment": {"kind": "given", "python": "python3"}, "env": {}, "preload": []},
+    }
+    return JobRequest(**fields | changes)
