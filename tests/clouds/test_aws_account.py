@@ -90,6 +90,15 @@ DIED = (
         (DIED.format("Server.InternalError: Internal error on launch"), "transient", "fault"),
         (launch_error("InvalidGroup.NotFound"), "transient", "caught up"),
         (launch_error("InvalidParameterValue", message="Invalid IAM Instance Profile name"), "transient", "caught up"),
+        (launch_error("InvalidSubnet.Conflict"), "transient", "answer was lost"),
+        (launch_error("EntityAlreadyExists", 409), "transient", "answer was lost"),
+        (launch_error("BucketAlreadyOwnedByYou", 409), "transient", "answer was lost"),
+        (launch_error("RouteAlreadyExists"), "transient", "answer was lost"),
+        (launch_error("InvalidGroup.Duplicate"), "transient", "answer was lost"),
+        (launch_error("Resource.AlreadyAssociated"), "transient", "answer was lost"),
+        ("LimitExceeded: Cannot exceed quota for InstanceSessionsPerInstanceProfile: 1", "transient", "was lost"),
+        ('request send failed, Post "https://ec2.us-east-2.amazonaws.com/": EOF', "transient", "connection"),
+        ("read tcp 10.0.0.2:5000: use of closed network connection", "transient", "connection"),
         (launch_error("InvalidAMIID.NotFound"), "other", "InvalidAMIID"),
         (launch_error("UnauthorizedOperation", 403), "other", "Grant the permissions"),
         (DIED.format("Client.InternalError: Client error on launch"), "other", "key for encrypting"),
@@ -243,3 +252,27 @@ def test_p5e_has_an_estimated_price():
 def test_p5e_is_chosen_only_where_p5en_is_not_sold():
     chosen = [pool_of(gpu="h200:8", regions=region).machines[0].name for region in ("us-east-2", "eu-west-2")]
     assert chosen == ["p5en.48xlarge", "p5e.48xlarge"]
+
+
+def test_a_role_is_removed_though_the_answer_to_removing_its_policy_is_lost(aws):
+    iam, name = aws.client("iam"), f"gpupool-{OURS}-train"
+    tags = [{"Key": ID_TAG, "Value": OURS}]
+    iam.create_role(RoleName=name, Path="/gpupool/", AssumeRolePolicyDocument="{}", Tags=tags)
+    policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "s3:GetObject", "Resource": "*"}]}
+    iam.put_role_policy(RoleName=name, PolicyName="own", PolicyDocument=json.dumps(policy))
+    aws.answers_to_lose.add("iam:DeleteRolePolicy")
+    account = account_for("aws")
+    account.remove(account.find(OURS, ["us-east-2"]))
+    assert not aws.answers_to_lose and aws.leftovers() == []
+
+
+def test_a_gateway_is_removed_though_the_answer_to_detaching_it_is_lost(aws):
+    ec2 = aws.client("ec2", "us-east-2")
+    network = ec2.create_vpc(CidrBlock="10.77.0.0/16")["Vpc"]["VpcId"]
+    gateway = ec2.create_internet_gateway()["InternetGateway"]["InternetGatewayId"]
+    ec2.attach_internet_gateway(InternetGatewayId=gateway, VpcId=network)
+    ec2.create_tags(Resources=[network, gateway], Tags=[{"Key": ID_TAG, "Value": OURS}])
+    aws.answers_to_lose.add("ec2:DetachInternetGateway")
+    account = account_for("aws")
+    account.remove(account.find(OURS, ["us-east-2"]))
+    assert not aws.answers_to_lose and aws.leftovers() == []

@@ -94,3 +94,14 @@ def test_a_new_service_account_that_is_not_usable_yet_reruns_the_update(gcp, mon
     stack_of(gcp, limits={"storage": "none"}).apply()
     assert "Trying again in 1 s" in capfd.readouterr().err
     assert [each.zone for each in gcp.instances()] == ["us-central1-a"]
+
+
+CREATES = {"aws": {"ec2:CreateSubnet", "ec2:RunInstances"}, "gcp": {"compute.instances.insert"}}
+
+
+def test_a_create_whose_answer_is_lost_ends_with_one_of_the_resource(cloud):
+    cloud.answers_to_lose |= CREATES[cloud.name]
+    stack_of(cloud, limits={"storage": "none"}).apply()
+    assert not cloud.answers_to_lose
+    assert len(cloud.instances()) == 1
+    assert len([each for each in cloud.leftovers() if "subnet" in each]) == 1

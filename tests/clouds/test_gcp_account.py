@@ -2,9 +2,12 @@
 
 import pytest
 
+from gpupool.clouds.location import Scope
 from gpupool.clouds.provider import account_for
+from gpupool.clouds.tags import ID_TAG
 from gpupool.placement import place
-from tests.emulators.gcp import THROTTLED
+from gpupool.stack.accounts import Accounts
+from tests.emulators.gcp import PROJECT, THROTTLED
 from tests.emulators.gcp_discovery import Refusal
 from tests.support.clouds import definition
 
@@ -43,6 +46,10 @@ def classify(error, **pool):
         ("Operation rate exceeded for resource 'projects/p/global/images/i'.", "transient"),
         ("The resource 'projects/p/regions/r/subnetworks/s' is not ready, resourceNotReady", "transient"),
         ("read tcp 10.0.0.2:5000: connection reset by peer", "transient"),
+        ('Error creating Network: Post "https://compute.googleapis.com/compute/v1/projects/p": EOF', "transient"),
+        (f"Error 409: The resource 'projects/p/global/networks/gp-{OURS}-us-central1' already exists", "transient"),
+        ("Error 409: Your previous request to create the named bucket succeeded and you already own it.", "transient"),
+        ("Error 409: The resource 'projects/p/global/networks/mine' already exists", "other"),
         (f"Error 400: Service account {NEW_ACCOUNT} does not exist., invalid", "transient"),
         (f"The resource '{NEW_ACCOUNT}' of type 'serviceAccount' was not found.", "transient"),
         (f"The user does not have access to service account '{NEW_ACCOUNT}'.", "transient"),
@@ -176,3 +183,19 @@ def test_the_end_of_a_reservation_is_moved_only_when_it_differs(gcp):
         account_for("gcp").move_reservation_end(name, "us-central1-a", end)
     (update,) = (request for request in gcp.requests if request.action == "compute.reservations.update")
     assert (update.query["paths"], update.body["deleteAtTime"]) == ("deleteAtTime", "2999-01-02T12:00:00Z")
+
+
+def test_a_bucket_is_removed_though_the_answer_to_removing_an_object_is_lost(gcp):
+    name = f"gpupool-{OURS}"
+    gcp.storage.create_bucket({"name": name, "location": "US-CENTRAL1", "labels": {ID_TAG: OURS}})
+    gcp.storage.store(name, "records/job", b"{}")
+    gcp.answers_to_lose.add("storage.objects.delete")
+    account = account_for("gcp")
+    account.remove(account.find(OURS, ["us-central1"]))
+    assert not gcp.answers_to_lose and gcp.leftovers() == []
+
+
+def test_a_project_that_is_both_named_and_the_default_gives_each_resource_once(gcp):
+    gcp.storage.create_bucket({"name": f"gpupool-{OURS}", "location": "US-CENTRAL1", "labels": {ID_TAG: OURS}})
+    scopes = [Scope("gcp", project) for project in (None, PROJECT)]
+    assert [each.id for each in Accounts(OURS, scopes).find()] == [f"gpupool-{OURS}"]

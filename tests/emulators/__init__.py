@@ -68,6 +68,8 @@ class Emulator:
         self.requests = []
         self.on_request = None
         """Called with each Request before it is served."""
+        self.answers_to_lose = set()
+        """Actions whose next request is carried out, and whose connection then breaks in place of the answer."""
         self._faults = []
         self._faults_lock = threading.Lock()
 
@@ -83,6 +85,13 @@ class Emulator:
         self.requests.append(request)
         if hook := self.on_request:
             hook(request)
+
+    def loses_answer(self, action):
+        """Whether the answer to this request is lost. That of the next is not."""
+        with self._faults_lock:
+            lost = action in self.answers_to_lose
+            self.answers_to_lose.discard(action)
+            return lost
 
     def strikes(self, kind, region=None, zones=()):
         """Whether a fault applies to this request, which uses it up once. `zones` are one zone's names."""

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import socket
 import threading
 from urllib.parse import parse_qsl
 
@@ -273,6 +274,8 @@ class Aws(Emulator):
                 response = self._answer(service, action, region, fields, forward)
             except Refusal as refusal:
                 response = refusal.response()
+        if self.loses_answer(f"{service}:{action}"):
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         return response(environ, start_response)
 
     def _forward(self, environ, content):

@@ -69,7 +69,7 @@ class Ec2:
         self.ends_slowly = False
         """Whether an instance stays `shutting-down` until `finish_ending`, as one with GPUs does for minutes."""
         self.cancelled_spot_requests = set()
-        self._buckets = {}
+        self._buckets, self._answered = {}, {}
         self.image_version = 1
         self.reservations, self.groups = {}, {}
         self._images, self._launched, self._regions = {}, [], set()
@@ -149,6 +149,16 @@ class Ec2:
             if script.action == action and script.region in (None, region) and script.times > 0:
                 script.times -= 1
                 raise script.refusal
+        # A request that is repeated with its token gets the first one's answer, and makes nothing.
+        repeated = action, region, fields.get("ClientToken")
+        if repeated in self._answered:
+            return self._answered[repeated]
+        response = self._carry_out(action, region, fields, forward)
+        if "ClientToken" in fields and response.status_code == 200:
+            self._answered[repeated] = response
+        return response
+
+    def _carry_out(self, action, region, fields, forward):
         if own := getattr(self, action, None):
             return own(region, fields, forward)
         used = {"DeleteSubnet": "SubnetId", "DeleteSecurityGroup": "GroupId"}.get(action)

@@ -32,6 +32,10 @@ class GoogleRequest(Request):
     content: bytes = field(default=b"", repr=False)
 
 
+class AnswerLost(Exception):
+    """The request was carried out, and the client is not to hear of it."""
+
+
 class Gcp(Emulator):
     name = "gcp"
 
@@ -156,7 +160,10 @@ class Gcp(Emulator):
                 raise Refusal(403, "forbidden", f"Required '{action}' permission")
             if request.action == "compute.instances.insert":
                 self._inserts[f"{path_of(url.path)}/{body['name']}"] = body
-            return copy.deepcopy(service.handle(request))
+            reply = copy.deepcopy(service.handle(request))
+        if self.loses_answer(action):
+            raise AnswerLost
+        return reply
 
     def _serve_xml(self, verb, url, token, content):
         bucket, _, key = map(unquote, url.path[1:].partition("/"))
@@ -216,6 +223,9 @@ class _Handler(BaseHTTPRequestHandler):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         try:
             reply = cloud.serve(self.command, urlsplit(self.path), token, content)
+        except AnswerLost:
+            self.close_connection = True
+            return
         except Refusal as refusal:
             status, reply = refusal.status, refusal.body
             if isinstance(refusal, Violation):

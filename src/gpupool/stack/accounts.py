@@ -96,6 +96,8 @@ class Accounts:
                 causes |= partly.causes
             except CloudError as error:
                 causes[cloud] = error
+        # A project is asked twice if one scope names it and another leaves it to the default.
+        found = list({(each.cloud, each.region, each.kind, each.id): each for each in found}.values())
         if causes:
             raise IncompleteScan(found, causes)
         return found

@@ -20,7 +20,13 @@ _TRANSIENT = {
     ),
     "AWS had a fault": (
         r"(?<!Client\.)\bInternal(Error|Failure)|ServerInternal|Service(Unavailable|Failure)|RequestTimeout"
-        r"|StatusCode: 5\d\d|\bUnavailable(?=:)|connection reset|i/o timeout"
+        r"|StatusCode: 5\d\d|\bUnavailable(?=:)"
+    ),
+    "the connection to AWS broke": r"connection reset|i/o timeout|closed network connection|(:|unexpected) EOF\b",
+    # The provider repeats a request that got no answer, and the repeat clashes with what the first one made.
+    "a request's answer was lost": (
+        r"\w*AlreadyExists|BucketAlreadyOwnedByYou|Invalid\w+\.Duplicate|InvalidSubnet\.Conflict"
+        r"|Resource\.AlreadyAssociated|InstanceSessionsPerInstanceProfile"
     ),
     "AWS has not caught up with a change": (
         r"Invalid(?!AMI|CapacityReservation)[\w.]+\.NotFound|InvalidPlacementGroup\.(Unknown|InUse)"

@@ -35,8 +35,8 @@ class AwsError(CloudError):
 
     @property
     def is_absence(self) -> bool:
-        """Whether it says that the thing does not exist."""
-        return any(sign in self.code for sign in ("NotFound", "NoSuch", ".Unknown"))
+        """Whether it says that the thing, or its attachment, does not exist."""
+        return any(sign in self.code for sign in ("NotFound", "NoSuch", ".Unknown", ".NotAttached"))
 
 
 def tags_of(described: Described, key: str = "Tags") -> dict[str, str]:

@@ -137,6 +137,11 @@ def _delete(session: AwsSession, each: CloudResource) -> None:
     def call(service: str, action: str, **arguments: object) -> Any:
         return session.call(service, each.region, action, **arguments)
 
+    def detach(service: str, action: str, **arguments: object) -> None:
+        # boto3 repeats a request that got no answer. The repeat finds nothing, and the deletion must still go on.
+        with _unless_absent():
+            call(service, action, **arguments)
+
     if each.kind == "instance":
         call("ec2", "terminate_instances", InstanceIds=[each.id])
         # An open request counts against the spot quota until EC2 gets round to closing it.
@@ -150,11 +155,11 @@ def _delete(session: AwsSession, each: CloudResource) -> None:
         call("ec2", "cancel_capacity_reservation", CapacityReservationId=each.id)
     elif each.kind == "instance profile":
         for role in call("iam", "get_instance_profile", InstanceProfileName=each.id)["InstanceProfile"]["Roles"]:
-            call("iam", "remove_role_from_instance_profile", InstanceProfileName=each.id, RoleName=role["RoleName"])
+            detach("iam", "remove_role_from_instance_profile", InstanceProfileName=each.id, RoleName=role["RoleName"])
         call("iam", "delete_instance_profile", InstanceProfileName=each.id)
     elif each.kind == "role":
         for policy in call("iam", "list_role_policies", RoleName=each.id).get("PolicyNames", []):
-            call("iam", "delete_role_policy", RoleName=each.id, PolicyName=policy)
+            detach("iam", "delete_role_policy", RoleName=each.id, PolicyName=policy)
         call("iam", "delete_role", RoleName=each.id)
     elif each.kind == "bucket":
         keys = [{"Key": item["Key"]} for item in call("s3", "list_objects_v2", Bucket=each.id).get("Contents", [])]
@@ -165,7 +170,7 @@ def _delete(session: AwsSession, each: CloudResource) -> None:
         if each.kind == "gateway":
             for gateway in call("ec2", "describe_internet_gateways", InternetGatewayIds=[each.id])["InternetGateways"]:
                 for attached in gateway["Attachments"]:
-                    call("ec2", "detach_internet_gateway", InternetGatewayId=each.id, VpcId=attached["VpcId"])
+                    detach("ec2", "detach_internet_gateway", InternetGatewayId=each.id, VpcId=attached["VpcId"])
         elif each.kind == "address":
             # One on a node that is still ending cannot be released as it is.
             for address in call("ec2", "describe_addresses", AllocationIds=[each.id])["Addresses"]:

@@ -20,7 +20,9 @@ _TRANSIENT = {
     "GCP is limiting requests": r"(?i)Error 429|rate ?_?limit ?_?exceeded|rate[ _]exceeded|per minute",
     "GCP had an error of its own": r"Error 5\d\d|response code 5\d\d|(?i:internal[ _]error|service is currently unav)",
     "a resource is not ready yet": r"resourceNotReady|RESOURCE_NOT_READY|' is not ready|concurrent policy changes",
-    "the connection to GCP broke": r"(?i)connection reset|i/o timeout|handshake timeout|unexpected EOF",
+    "the connection to GCP broke": r"(?i)connection reset|i/o timeout|handshake timeout|(:|unexpected) EOF\b",
+    # The provider repeats a request that got no answer, and the repeat clashes with what the first one made.
+    "a request's answer was lost": r"gp-[0-9a-f]{12}-\S+ already exists|bucket succeeded and you already own it",
 }
 _NO_SUCH_ACCOUNT = (
     r"[Ss]ervice account \S+ does not exist|of type 'serviceAccount' was not found"
