@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from gpupool.errors import ProvisionError
+
+log = logging.getLogger(__name__)
 
 
 class CloudError(ProvisionError):
@@ -17,6 +22,22 @@ class CloudError(ProvisionError):
         """The account or its organisation forbids the request, so asking again will not help."""
         self.no_credentials = no_credentials
         """This machine has no credentials for the cloud."""
+
+    @property
+    def is_absence(self) -> bool:
+        """Whether it says that the thing does not exist. Each cloud has its own way to say so."""
+        return False
+
+
+@contextlib.contextmanager
+def unless_absent() -> Iterator[None]:
+    """Pass over something that is not there. A listing can still name what has just been deleted."""
+    try:
+        yield
+    except CloudError as error:
+        if not error.is_absence:
+            raise
+        log.debug("It is gone already: %s", error)
 
 
 class UnusableOffer(ProvisionError):

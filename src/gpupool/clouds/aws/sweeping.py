@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gpupool.clouds.aws.instances import instances_of, tagged
 from gpupool.clouds.aws.schedules import backstop_role_name, disable_schedule, schedule_name, schedules_of
 from gpupool.clouds.aws.session import AwsError, AwsSession, tags_of
+from gpupool.clouds.errors import unless_absent
 from gpupool.clouds.scan import CloudResource, ResourceScan, list_price
 from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
 from gpupool.util.log import ignoring
-
-log = logging.getLogger(__name__)
 
 ADDRESS_USD_PER_HOUR = 0.005
 REMOVAL_SECONDS = 1200
@@ -77,17 +74,6 @@ def _regional(session: AwsSession, region: str, stack_id: str | None) -> Resourc
     return scan
 
 
-@contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
-    """Pass over something that is not there. A listing can still name what has just been deleted."""
-    try:
-        yield
-    except AwsError as error:
-        if not error.is_absence:
-            raise
-        log.debug("It is gone already: %s", error)
-
-
 def _bucket(session: AwsSession, name: str, stack_id: str | None) -> CloudResource:
     region = session.bucket_region(name)
     # A bucket is tagged only after it is made, so the stack that asks knows its own by name.
@@ -107,13 +93,13 @@ def _global(session: AwsSession, stack_id: str | None) -> ResourceScan:
         with scan.looking_at(f"{kind}s"):
             listed = session.call("iam", None, f"list_{listing}s", PathPrefix="/gpupool/").get(f"{key}s", [])
             for name in [each[f"{key}Name"] for each in listed if each[f"{key}Name"].startswith(prefix)]:
-                with _unless_absent():
+                with unless_absent():
                     tags = tags_of(session.call("iam", None, f"get_{listing}", **{f"{key}Name": name})[key])
                     scan.found.append(CloudResource("aws", kind, name, None, tags))
     with scan.looking_at("buckets"):
         for name in [each["Name"] for each in session.call("s3", None, "list_buckets").get("Buckets", [])]:
             if name.startswith(prefix) and re.fullmatch("gpupool-[0-9a-f]{12}", name):
-                with scan.looking_at(f"bucket {name}"), _unless_absent():
+                with scan.looking_at(f"bucket {name}"), unless_absent():
                     scan.found.append(_bucket(session, name, stack_id))
     scan.found = _ours(scan.found, stack_id)
     return scan
@@ -139,7 +125,7 @@ def _delete(session: AwsSession, each: CloudResource) -> None:
 
     def detach(service: str, action: str, **arguments: object) -> None:
         # boto3 repeats a request that got no answer. The repeat finds nothing, and the deletion must still go on.
-        with _unless_absent():
+        with unless_absent():
             call(service, action, **arguments)
 
     if each.kind == "instance":
@@ -205,7 +191,7 @@ def remove(session: AwsSession, found: Sequence[CloudResource]) -> None:
     for kind in _ORDER:
         for each in [each for each in found if each.kind == kind and each.id not in still_needed]:
             try:
-                with _unless_absent():
+                with unless_absent():
                     _delete(session, each)
             except AwsError as error:
                 failures.append(f"{each}: {error}")

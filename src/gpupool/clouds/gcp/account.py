@@ -74,7 +74,7 @@ class GcpAccount:
                     "compute.subnetworks.get", project=host_project, region=offer.region, subnetwork=name
                 )
             except GcpError as error:
-                if error.status == 404:
+                if error.is_absence:
                     raise UnusableOffer(f"There is no subnet {name} in {offer.region}.") from None
                 raise
             details |= {"subnet": subnet["selfLink"], "network": subnet["network"]}

@@ -45,6 +45,11 @@ class GcpError(CloudError):
         super().__init__(message, denied=status == 403 and not throttled, no_credentials=no_credentials)
         self.status = status
 
+    @property
+    def is_absence(self) -> bool:
+        """Whether it says that the thing does not exist."""
+        return self.status == 404
+
 
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:

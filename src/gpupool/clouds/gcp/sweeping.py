@@ -8,16 +8,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import json
-import logging
 from collections.abc import Iterator, Sequence
 
+from gpupool.clouds.errors import unless_absent
 from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
 from gpupool.clouds.scan import CloudResource, ResourceScan, list_price
 from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
 from gpupool.util.log import ignoring
-
-log = logging.getLogger(__name__)
 
 # In the order of removal: each kind's collection, and its name for one of them.
 _COMPUTE = {
@@ -120,17 +118,6 @@ def _revoke_grants(session: GcpSession, email: str) -> None:
                 session.call("storage.buckets.setIamPolicy", bucket=bucket, body=policy)
 
 
-@contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
-    """Pass over something that is not there."""
-    try:
-        yield
-    except GcpError as error:
-        if error.status != 404:
-            raise
-        log.debug("It is gone already: %s", error)
-
-
 def _delete(session: GcpSession, each: CloudResource) -> Described | None:
     """Start to delete a resource. Returns the operation to wait for, if there is one."""
     if each.kind == "service account":
@@ -139,7 +126,7 @@ def _delete(session: GcpSession, each: CloudResource) -> Described | None:
     elif each.kind == "bucket":
         for item in [*session.items("storage.objects.list", bucket=each.id)]:
             # A request that got no answer is repeated, and then finds nothing. The bucket must still go.
-            with _unless_absent():
+            with unless_absent():
                 session.call("storage.objects.delete", bucket=each.id, object=item["name"])
         session.call("storage.buckets.delete", bucket=each.id)
     else:
@@ -157,7 +144,7 @@ def remove(session: GcpSession, found: Sequence[CloudResource]) -> None:
     @contextlib.contextmanager
     def noting(each: CloudResource) -> Iterator[None]:
         try:
-            with _unless_absent():
+            with unless_absent():
                 yield
         except GcpError as error:
             failures.append(f"{each}: {error}")
