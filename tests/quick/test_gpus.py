@@ -8,8 +8,6 @@ import gpupool as gp
 from gpupool.catalog.kinds import kind_of
 from gpupool.node.host.gpus import GpuSurvey, share_of, survey
 from gpupool.node.host.nvml import Card
-from tests.support.cards import Cards
-from tests.support.pools import Machines
 from tests.support.values import node_settings
 
 
@@ -25,18 +23,6 @@ def showing(count):
 @pytest.fixture(autouse=True)
 def all_cards_visible(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-
-
-@pytest.fixture
-def host(project):
-    """Makes an SSH host that has these cards."""
-
-    def make(cards, gpus=None, nodes=1):
-        library = Cards(project.parent / "cards", cards)
-        where = {"show": [library.folder], "variables": {"LD_LIBRARY_PATH": library.folder}}
-        return Machines(project.parent / "machines", "ssh", nodes, gpus, **where), library
-
-    return make
 
 
 @pytest.mark.parametrize(

@@ -5,29 +5,15 @@ import hashlib
 import socket
 
 import pytest
-from ruamel.yaml import YAML
 
 import gpupool as gp
 from gpupool.clouds.owner import is_ours, owner, remember_host_name
 from gpupool.clouds.registry import check_folder, register
 from gpupool.stack.engine.backend import engine_environment
 from gpupool.stack.engine.install import find_engine
-from gpupool.stack.engine.project import PulumiProject, find_project, init
+from gpupool.stack.engine.project import find_project, init
 from tests.provision import REPOSITORY
-
-OLD = "name: team  # ours\nruntime: python\n\n# The program\nmain: stacks/\n"
-PIP = {"name": "python", "options": {"toolchain": "pip"}}
-
-
-def write_project(folder, text, encoding="utf-8"):
-    (folder / "stacks").mkdir(parents=True)
-    (folder / "stacks" / "__main__.py").write_text("import gpupool")
-    (folder / "Pulumi.yaml").write_bytes(text.encode(encoding))
-    return PulumiProject(folder)
-
-
-def runtime_of(folder):
-    return YAML(typ="safe").load(folder / "Pulumi.yaml")["runtime"]
+from tests.support.projects import OLD, PIP, runtime_of, write_project
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
