@@ -72,6 +72,10 @@ class Pool(StoredModel):
     identity_file: str | None = None
     jump: str | None = None
     idle_seconds: float | None = None
+    cache: str | None = None
+    """The folder in which each node makes its cache. None leaves the choice to the node."""
+    cache_gib: float | None = None
+    """The most that a node's cache keeps. None is a share of its disk."""
 
     @property
     def kind(self) -> PoolKind:
@@ -106,6 +110,17 @@ class Storage(StoredModel):
     region: str | None = None
 
 
+class Volume(StoredModel):
+    """A named folder that outlives jobs and `down`."""
+
+    url: str
+    """`s3://bucket/prefix`, `gs://bucket/prefix` or a folder. A relative folder lies under the login's home."""
+    region: str | None = None
+    """Of its bucket, if that is known."""
+    kept_on: KindName | None = None
+    """The kind of pool on which gpupool keeps it. None if it is a place of the user's own."""
+
+
 class Limits(StoredModel):
     """What ends a stack's nodes, whatever runs. None is no limit."""
 
@@ -126,6 +141,7 @@ class Inventory(StoredModel):
     keys: Keys
     storage: dict[str, Storage] = {}
     """The bucket on each cloud."""
+    volumes: dict[str, Volume] = {}
     limits: Limits = Limits()
 
     @model_validator(mode="after")
