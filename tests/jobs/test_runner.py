@@ -523,29 +523,6 @@ class TestData:
         assert files[3].read_bytes() == bytes(range(256)) * 10_000
         assert pool.jobs()[-1].record.unfetched == []
 
-    def test_what_a_node_deletes_goes_from_the_head_unless_another_has_written_it(self, pool, signals):
-        @gp.distributed(gpus=2, nodes=2, torch=False)
-        def rotate():
-            os.chdir(os.environ["GPUPOOL_OUTPUT_DIR"])
-            if not gp.runtime.get_node_rank():
-                return Path("both").touch()
-            hold_until(signals / "write")
-            for name in ("both", "old", "shared"):
-                Path(name).touch()
-            hold_until(signals / "go")
-            os.rename("old", "new"), os.remove("shared"), os.remove("both")
-
-        job = rotate.submit()
-        on_head = pool.machines.root(0) / "jobs" / job.id / "output"
-        hold_until(on_head / "both")
-        (signals / "write").touch()
-        hold_until(on_head / "old"), hold_until(on_head / "shared")
-        (on_head / "shared").write_text("the head's")
-        (signals / "go").touch()
-        job.result()
-        fetched = {path.name: path.read_text() for path in job.fetch().iterdir()}
-        assert fetched == {"new": "", "shared": "the head's", "both": ""}
-
     def test_large_values_are_not_copied_in_the_client(self, pool):
         code = """
             import resource, numpy

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import gpupool
-from gpupool.cli import catalog, doctor, events, images, jobs, nodes, run, stacks, sweep
+from gpupool.cli import catalog, doctor, events, images, jobs, nodes, run, stacks, sweep, volumes
 from gpupool.cli.verbose import with_verbose_flag
 from gpupool.util.proxy import exempt_loopback
 from gpupool.util.terminal import say
@@ -30,6 +30,7 @@ for command in _COMMANDS:
 # Its `-v` is the engine's own. `gpupool -v pulumi` gives gpupool's.
 app.command(context_settings=_PASSES_ON, add_help_option=False)(stacks.pulumi)
 app.add_typer(images.app, name="image")
+app.add_typer(volumes.app, name="volume")
 
 
 def _show_version(asked: bool) -> None:

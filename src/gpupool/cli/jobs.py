@@ -108,10 +108,11 @@ def fetch(
     stack: StackArgument,
     job: JobArgument = None,
     to: Annotated[Path | None, typer.Option(help="Default: gpupool_runs/JOB.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep it current until the job is over.")] = False,
     local: Local = False,
 ) -> None:
     """Copy a job's output folder here."""
-    folder, fetched = _job(stack, job, local).copy_output(to)
+    folder, fetched = _job(stack, job, local).copy_output(to, follow)
     for line in fetched.lines():
         say(line)
     print(folder)

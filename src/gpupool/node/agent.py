@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import resource
+import shutil
 import signal
 import sys
 import threading
@@ -25,8 +26,9 @@ from gpupool.node.server import Server
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.nodes import MemberInfo
+from gpupool.protocol.stored import UPLOADS, Place
 from gpupool.protocol.wire import Link, connect_socket
-from gpupool.util.files import write_whole
+from gpupool.util.files import modified, write_whole
 from gpupool.util.log import ignoring, log_to_file
 from gpupool.util.threads import in_background, logging_faults, repeat
 
@@ -43,14 +45,13 @@ class Agent:
     def __init__(self, root: Path, socket_path: str) -> None:
         self.root = root
         self.quit = threading.Event()
-        self.worker = Worker(root)
+        self.worker = Worker(root, self._connect_to)
         self.jobs = JobStore(root)
         self.events = EventLog(root)
         self.head = Head(self.worker, self.jobs, self.events, self._connect)
         self.archive = Archive(self.head)
         self.replicator = RecordReplicator(self.head.members)
-        self.jobs.watchers += [self.archive.on_saved, self.replicator.on_saved]
-        self.head.restore = self.archive.restore
+        self.jobs.watchers += [self.archive.on_saved, self.replicator.on_saved, self.head.dependencies.on_saved]
         self.server = Server(root, socket_path, lambda link, request: self._handlers.answer(link, request))
         self._handlers: Handlers = Handlers(self.head, self.archive, self.server, self.quit)
         self._announced_leaving: Failure | None = None
@@ -64,6 +65,7 @@ class Agent:
             self.head.recover()
         repeat("saving to the bucket", self.archive.step, 0.01)
         repeat("copying records", self.replicator.step, 0.05)
+        repeat("watching the jobs that others wait for", self.head.dependencies.step, 0.01)
         repeat("pruning", self._prune, PRUNE_SECONDS)
         repeat("looking at the GPUs", self._watch_occupied_gpus, OCCUPIED_SECONDS)
         in_background(self.server.accept, listener)
@@ -82,6 +84,11 @@ class Agent:
         if member.name == self.worker.name:
             return connect_socket(self.server.socket_path)
         return self.server.connect_peer(member.host, member.port or 0)
+
+    def _connect_to(self, place: Place) -> Link:
+        if place.node == self.worker.name:
+            return connect_socket(self.server.socket_path)
+        return self.server.connect_peer(place.host or "", place.port or 0)
 
     def _do_chores(self) -> None:
         worker = self.worker
@@ -121,6 +128,16 @@ class Agent:
             needed = [job.request.snapshot for job in list(self.jobs.active.values())]
             self.worker.snapshots.prune(filter(None, needed), before)
             self.worker.environments.prune(before)
+            self._prune_data(before)
+
+    def _prune_data(self, before: float) -> None:
+        self.worker.spare_files.prune()
+        needed = {source.place.url for job in list(self.jobs.active.values()) for source in job.request.data}
+        for upload in self.root.glob(f"{UPLOADS}/*"):
+            if f"{UPLOADS}/{upload.name}" not in needed and modified(upload) < before:
+                shutil.rmtree(upload, ignore_errors=True)
+        if self.worker.is_configured and any(self.root.glob("cache*")):
+            self.worker.cache.trim()
 
     def _watch_occupied_gpus(self) -> None:
         """Survey the GPUs that other programs use, while a queued job may be waiting for them."""

@@ -184,17 +184,19 @@ def start_agent(root: str, program: str, path: str) -> None:
         raise
 
 
-def ensure_agent(root: str, program: str, pins: "dict[str, str]") -> str:
+def ensure_agent(root: str, program: str, pins: "dict[str, str]", adds_libraries: bool) -> str:
     """Install what is missing and start an agent, unless one runs. Returns the path of its socket."""
     path = socket_path(root)
-    if answers(path):
+    is_running = answers(path)
+    if is_running and not adds_libraries:
         return path
     if not os.path.exists(program):
         say(send_program=True)
         receive_folder(program)
     for name, version in pins.items():
         link_library(root, program, name, version)
-    start_agent(root, program, path)
+    if not is_running:
+        start_agent(root, program, path)
     return path
 
 
@@ -244,7 +246,7 @@ def main() -> None:
     with open(root + "/start.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         refuse_if_retired(root, order["tombstone"])
-        path = ensure_agent(root, root + "/programs/" + order["program"], order["pins"])
+        path = ensure_agent(root, root + "/programs/" + order["program"], order["pins"], order["adds_libraries"])
     signal.alarm(0)
     # Any are missing only under an agent of another release, which the client must not stop unless it has them.
     lacks = [name for name, version in order["pins"].items() if not os.path.exists(library_folder(root, name, version))]

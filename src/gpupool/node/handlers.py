@@ -14,7 +14,8 @@ from gpupool.node.head.head import Head
 from gpupool.node.host.worker import FRESH_SECONDS
 from gpupool.node.job.plan import PROGRAM
 from gpupool.node.server import Server
-from gpupool.protocol import parts, rpc
+from gpupool.node.storage.remote_store import serve_store
+from gpupool.protocol import parts, rpc, sharing, stored
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused
 from gpupool.protocol.nodes import NodeFacts
@@ -96,6 +97,8 @@ class Handlers:
                 return self._pool_records(job)
             case rpc.GetFiles(job, name):
                 return readers.send_job_files(jobs, link, job, name)
+            case stored.GetOutput(job):
+                return readers.job_output(head, job)
             case rpc.MarkFetched(job, what):
                 jobs.mark_fetched(job, what)
 
@@ -104,6 +107,12 @@ class Handlers:
                 return worker.run_part(link, request)
             case parts.OrderPart(token, order):
                 worker.order_part(token, order)
+            case rpc.GetRoom(folders):
+                return worker.room(folders)
+            case sharing.ShareRequest():
+                return worker.sharing.answer(link, request)
+            case stored.ListStored() | stored.GetStored() | stored.PutStored() | stored.DeleteStored():
+                return serve_store(link, request, worker.stores.open(request.place))
             case rpc.KeepCopies(records):
                 jobs.keep_copies(records)
             case rpc.ListKeptParts(job):

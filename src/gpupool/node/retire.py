@@ -2,12 +2,19 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import shutil
 import signal
 import sys
 import time
+
+RUNS = "runs"
+"""The folder, beside the nodes' own or in one, that holds the folders of running jobs. `RUN_FILE` names their node."""
+RUN_FILE = "run.json"
+CACHE_LINK = "cache-elsewhere"
+"""The link in a node's folder to its cache on another disk."""
 
 
 def _has_ended(lock: int, seconds: float) -> bool:
@@ -51,6 +58,17 @@ def _mark(tombstone: str) -> None:
         pass
 
 
+def runs_of(root: str) -> "list[str]":
+    """The folders in `RUNS` that are a node's."""
+    own = []
+    for parent in (os.path.dirname(root), root):
+        for path in glob.glob(f"{glob.escape(parent)}/{RUNS}/*/{RUN_FILE}"):
+            with contextlib.suppress(OSError, ValueError, KeyError), open(path) as run:
+                if json.load(run)["node"] == root:
+                    own.append(os.path.dirname(path))
+    return own
+
+
 def retire(root: str, tombstone: "str | None" = None) -> None:
     """End a node's agent and remove its folder. With a `tombstone`, no client can start an agent there again."""
     root = os.path.join(os.path.expanduser("~"), root)
@@ -63,12 +81,14 @@ def retire(root: str, tombstone: "str | None" = None) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(locks.enter_context(open(root + "/start.lock", "a")), fcntl.LOCK_EX)
         end_agent(root)
-        shutil.rmtree(root, ignore_errors=True)
+        for folder in [*runs_of(root), os.path.realpath(f"{root}/{CACHE_LINK}"), root]:
+            shutil.rmtree(folder, ignore_errors=True)
     if tombstone:
         _mark(tombstone)  # a full disk has room for it now
     # The stack's folder goes with its last node. Its nodes retire at the same time.
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(root))
+    for folder in (f"{os.path.dirname(root)}/{RUNS}", os.path.dirname(root)):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from gpupool.util.files import read_json
 
 UNFINISHED = ".unfinished"
 """Ends the name of a file that its job was cut off in the middle of."""
+STORAGE = "storage"
+"""The folder of `gp.runtime.storage_path()`, in the job's folder in the bucket or else in its output."""
 
 STDOUT, STDERR = 1, 2
 REMARK = -1
@@ -37,12 +40,16 @@ class JobFolder:
     output = _file("output")
     archived = _file("archived")
     finished = _file("finished.json")
-    # Only a worker's part has these two.
+    # Only a part's folder has these two.
     sent = _file("sent.json")
     fetched = _file("fetched")
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def live(self, folder: str) -> Path:
+        """A link to the output or the working folder of the head's own ranks, while they write in place."""
+        return self.path / f"live-{folder}"
 
     def read_record(self) -> JobRecord | None:
         """The job's record, if it has one. Raises Corrupt."""
@@ -56,6 +63,17 @@ class JobFolder:
 def other_name(name: str, origin: str) -> str:
     """What a file is called when another has its name."""
     return f"{name}.from-{origin}"
+
+
+def name_in_output(name: str) -> str:
+    """A working folder's name as the output has it: with no first level, which tells the project from other code."""
+    return name.partition("/")[2] or name
+
+
+def link_in_output(name: str, target: str) -> str:
+    """The target that a working folder's link has in the output."""
+    folder = name_in_output(posixpath.normpath(posixpath.join(name, "..", target)))
+    return posixpath.relpath(f"/{folder}", f"/{posixpath.dirname(name_in_output(name))}")
 
 
 def log_entry(rank: int, stream: int, data: bytes) -> bytes:

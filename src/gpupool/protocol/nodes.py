@@ -46,6 +46,8 @@ class NodeSettings:
     """What all the nodes on this machine ask for together."""
 
     storage: BucketAddress | None
+    cache: str | None = None
+    cache_gib: float | None = None
     lifetime: float | None
     idle_seconds: float | None
     usd_per_hour: float | None

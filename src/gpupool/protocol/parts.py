@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gpupool.protocol.failures import Failure
 from gpupool.protocol.records import GpuSample
 from gpupool.protocol.request import JobRequest, JobSecrets
-from gpupool.protocol.tree import Layout
+from gpupool.protocol.stored import Place
 from gpupool.protocol.wire import Empty, Message, Rpc
 
 # Orders.
@@ -22,7 +22,7 @@ class PartOver(Message):
 
     op = "part_over"
     kept: bool
-    """The worker keeps files that the head lacks."""
+    """The worker keeps files that the store lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +44,19 @@ class RunPart(Rpc[PartOver]):
     hosts: list[str]
     more_jobs: bool
     """Other jobs are in the queue, so a supervisor is worth keeping."""
+    store: Place
+    """The job's folder, in the bucket or else on the head."""
+    in_place: bool
+    """This part writes straight into that folder, and saves nothing."""
+    resume_from: list[str]
+    """The manifests of the state that the attempt starts from."""
+    first_node: Place | None
+    """The node whose folders all the others share, if they do."""
 
-
-@dataclass(frozen=True)
-class InputsSent(Message):
-    """Follows the call and the output of earlier attempts."""
-
-    layout: Layout
+    @property
+    def shares_folders(self) -> bool:
+        """Whether the job has several nodes, and they have one working folder and one output folder."""
+        return self.first_node is not None
 
 
 @dataclass(frozen=True)
@@ -74,12 +80,39 @@ class Stop(Message):
 
 
 @dataclass(frozen=True)
+class Commit(Message):
+    """Save the part's files as they are now, as its share of a state. It answers `Committed`."""
+
+    op = "commit"
+    number: int
+    even_if_busy: bool
+    """Otherwise a part whose files are changing declines."""
+    is_called_for: bool
+    """All ranks are waiting for it in `gp.runtime.commit()`."""
+
+
+@dataclass(frozen=True)
+class CommitOver(Message):
+    """A state has been stored, unless there is a `problem`."""
+
+    op = "commit_over"
+    number: int
+    problem: str | None
+    keep: list[str]
+    """The part's manifests that are in a state that is kept."""
+    is_called_for: bool
+
+
+Order = Go | Stop | Commit | CommitOver
+
+
+@dataclass(frozen=True)
 class OrderPart(Rpc[Empty]):
     """Pass an order to the part with this token, so that a late one never reaches the job's next attempt."""
 
     op = "order_part"
     token: str = field(repr=False)
-    order: Go | Stop
+    order: Order
 
 
 # Reports.
@@ -168,50 +201,68 @@ class Heartbeat(Message):
     """The worker is alive. It ends the part if the head does not answer."""
 
     op = "heartbeat"
+    is_quiet: bool = False
+    """None of its files has changed for some seconds, logs aside."""
+    has_news: bool = False
+    """It has changes that are in no state yet."""
+    has_written: bool = False
+    """It has changed a file in this attempt, logs aside."""
+    calls: int = 0
+    """How often all its ranks have called `gp.runtime.commit()`."""
+    is_done: bool = False
+    """All its ranks have succeeded."""
 
 
 SUPERVISOR_REPORTS = (Log, Ready, Done, Failed, Usage, Stacks)
 """What a worker passes on from its supervisor to the head."""
 
-# A worker's copying of its files to the head.
+# A worker's reports on saving. The files themselves go straight to the store.
 
 
 @dataclass(frozen=True)
-class SendingFiles(Message):
-    """Files follow. The head answers `FilesStored`."""
+class PartState:
+    """One part's share of a state."""
 
-    op = "sending_files"
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class FilesStored(Message):
-    """The files that are safe on the head's disk, and whether a fault kept others from it."""
-
-    names: list[str]
-    failed: bool
+    manifest: str | None = None
+    """None if it has no files."""
+    fingerprint: str = ""
+    """Of its files' names and contents, logs aside."""
+    written_bytes: int = 0
+    """How much it has written in this attempt so far, logs aside."""
 
 
 @dataclass(frozen=True)
-class Synced(Message):
-    """One round of copying is over."""
+class Committed(Message):
+    """A part's answer to `Commit`: its `state`, or else the `problem`."""
 
-    op = "synced"
-    deleted: list[str]
-    missing: dict[str, str]
-    """What could not be copied, each with the reason."""
-
-
-@dataclass(frozen=True)
-class Finishing(Message):
-    """The worker asks to make its last copy. The head answers `LastCopy`."""
-
-    op = "finishing"
+    op = "committed"
+    number: int
+    state: PartState | None
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
-class LastCopy(Message):
-    """Whether a worker's last copy has to `wait`, and else the files that it must send `again`."""
+class HasOutput(Message):
+    """The part has put something in the store."""
 
-    wait: bool
-    again: list[str]
+    op = "has_output"
+
+
+@dataclass(frozen=True)
+class LastSave(Message):
+    """A part's processes are gone, and all its files are whole and in the store."""
+
+    op = "last_save"
+    state: PartState
+    was_quiet: bool
+    """Its files had not changed for some seconds."""
+    ended_by_itself: bool
+    """No signal ended a rank of it."""
+    wrote_after_stop: bool
+
+
+@dataclass(frozen=True)
+class SendingResults(Message):
+    """The ranks' pickled results follow."""
+
+    op = "sending_results"

@@ -12,7 +12,8 @@ from gpupool.protocol.failures import Failure, Refused
 from gpupool.protocol.request import JobKind
 from gpupool.util.files import Corrupt
 
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2
+"""In format 1, all of a job's output lies in its folder `output`. In format 2, its nodes' manifests name it."""
 
 
 class JobState(StrEnum):
@@ -77,14 +78,6 @@ class UsageSummary:
     mean_gpu: float | None = None
 
 
-@dataclass(frozen=True)
-class SyncStatus:
-    """When a worker last copied its files to the head, and the first few that it could not, each with the reason."""
-
-    at: float
-    missing: dict[str, str]
-
-
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
     """What is known of a job at one moment. Times are in seconds since the epoch. A new field needs a default."""
@@ -125,8 +118,13 @@ class JobRecord:
 
     unfetched: list[Artifact]
     kept_on: list[str] = field(default_factory=list)
-    """The workers that may hold files of it which the head lacks."""
-    synced: dict[str, SyncStatus] = field(default_factory=dict)
+    """The nodes that may hold files of it which its store lacks."""
+    unsaved_on: list[str] = field(default_factory=list)
+    """Those of them that may hold files of its latest attempt."""
+    has_saved: bool = False
+    """Its nodes may have saved output in its store."""
+    output_in_place: bool = False
+    """The head's own ranks write straight into its folder `output`, and save nothing."""
 
     def after_fetching(self, fetched: Collection[Artifact]) -> JobRecord:
         """The same record, with these no longer waiting to be fetched."""
@@ -134,7 +132,7 @@ class JobRecord:
 
     def workers_with_files(self) -> list[str]:
         """`kept_on`, for a job whose head went in the middle of an attempt."""
-        return sorted({*self.kept_on, *self.nodes} - {self.head})
+        return sorted({*self.kept_on, *({*self.nodes} - {self.head})})
 
 
 def load_record(stored: object, place: Path | str) -> JobRecord | None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from gpupool.protocol.codec import StrEnum, stored_as
 from gpupool.protocol.recipe import Recipe
+from gpupool.protocol.stored import Place
 
 REQUEST_FORMAT = 1
 
@@ -92,6 +93,37 @@ class LoggingSetup:
     level_names: list[tuple[int, str]]
 
 
+class SourceKind(StrEnum):
+    """How a source of data is read."""
+
+    FILES = "files"
+    """Plain objects, which the job only reads."""
+    VOLUME = "volume"
+    """Plain objects, to which the job's changes go back."""
+    PATH = "path"
+    """A volume's folder that every node sees, and uses as it is."""
+    JOB = "job"
+    """Another job's output."""
+    UPLOAD = "upload"
+    """A folder of the caller's, which a listing in the store names."""
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """What a job finds at one path of its working folder."""
+
+    path: str
+    label: str
+    """The source as the user wrote it."""
+    kind: SourceKind
+    place: Place
+    name: str = ""
+    """The file or the folder in the source. Empty is all of it."""
+    job: str | None = None
+    listing: str | None = None
+    """The key of an upload's listing."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobPolicy:
     """The job options that reach the nodes as they are. Each has the name that it has in `Options`."""
@@ -99,6 +131,7 @@ class JobPolicy:
     timeout: float | None = None
     retries: int = 0
     retry_on_error: bool = False
+    shared: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +160,9 @@ class JobRequest(JobPolicy):
     cwd: str
     path: list[str]
     """The start of `sys.path`. These, `cwd` and `script` are names in the snapshot, if there is one."""
+
+    data: list[DataSource] = field(default_factory=list)
+    """Their paths start at `cwd`."""
 
     environment: Recipe
     env: dict[str, str]
@@ -167,3 +203,5 @@ class JobSecrets:
     """For its ranks."""
     build: dict[str, str] | None = field(repr=False)
     """For building its environment. None if there were some, and a restart has lost them."""
+    buckets: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
+    """The caller's keys for its data's buckets, by scheme. Only nodes on the caller's own machine get any."""

@@ -283,7 +283,7 @@ class FilesSent(Message):
 
 @dataclass(frozen=True)
 class GetFiles(Rpc[FilesSent]):
-    """Ask for one file of a job's folder, or for what is finished in one of its folders."""
+    """Ask for one file of a job's folder, or for one of its folders."""
 
     op = "files"
     job: str
@@ -304,7 +304,7 @@ class KeptPartList(Message):
     """The parts of a job that a worker keeps."""
 
     parts: dict[str, dict[str, list[int]]]
-    """For each part, the size and time of each file that its head has confirmed."""
+    """For each part, the size and time of each file that the store has."""
     running: bool
     """A further part has not ended yet."""
 
@@ -373,3 +373,23 @@ class KeepCopies(Rpc[Empty]):
 
     op = "keep_copies"
     records: list[JobRecord]
+
+
+@dataclass(frozen=True)
+class NodeRoom(Message):
+    """Whether a node could hold a job's data, and share its folders."""
+
+    cache_bytes: int
+    """The most that its cache could hold."""
+    lacks: list[str]
+    """Those of the folders that it does not have."""
+    sharing_obstacle: str | None
+    """Why it cannot mount another node's folder."""
+
+
+@dataclass(frozen=True)
+class GetRoom(Rpc[NodeRoom]):
+    """Ask a node for its room, and whether it has these `folders`."""
+
+    op = "get_room"
+    folders: list[str]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict, TypeVar
@@ -37,6 +38,10 @@ class Tree:
     links: dict[str, str] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     """What a copy will lack, each with the reason."""
+    modes: dict[str, int] = field(default_factory=dict)
+    """Of the files."""
+    file_links: set[str] = field(default_factory=set)
+    """Those of the files that are links."""
 
     @property
     def layout(self) -> Layout:
@@ -52,9 +57,11 @@ class Tree:
         """Add those of these that exist. They lie at the top of the folder."""
         for path in paths:
             try:
-                self.files[path.name] = signature(path.stat())
+                status = path.stat()
             except FileNotFoundError:
                 continue
+            self.files[path.name] = signature(status)
+            self.modes[path.name] = stat.S_IMODE(status.st_mode)
 
     def below(self, folder: str) -> Tree:
         """The part that lies in one of its folders."""
@@ -63,6 +70,7 @@ class Tree:
             below(folder, self.folders),
             below(folder, self.links),
             below(folder, self.missing),
+            below(folder, self.modes),
         )
 
 
@@ -70,6 +78,15 @@ def below(folder: str, by_name: dict[str, T]) -> dict[str, T]:
     """The items whose names lie in `folder`, by their names from there."""
     prefix = f"{folder}/"
     return {name.removeprefix(prefix): value for name, value in by_name.items() if name.startswith(prefix)}
+
+
+def parents_of(names: Iterable[str]) -> set[str]:
+    """All the folders that these names lie in."""
+    found: set[str] = set()
+    for name in names:
+        while (name := posixpath.dirname(name)) and name not in found:
+            found.add(name)
+    return found
 
 
 def is_log(name: str) -> bool:
@@ -82,18 +99,22 @@ def stamp_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def scan(root: Path, tops: Iterable[str] = ("",)) -> Tree:
-    """What lies in these folders of `root`. A link may lead anywhere within its own one of them."""
+def scan(root: Path, tops: Iterable[str] = ("",), skip: Container[str] = (), most: float = math.inf) -> Tree:
+    """What lies in these folders of `root`. A link may lead anywhere within its own one of them.
+
+    It leaves out the names in `skip`, and enters no further folder once it has over `most` files.
+    """
     tree = Tree()
     for top in tops:
         folders = [top]
-        while folders:
+        while folders and len(tree.files) <= most:
             folder = folders.pop()
             try:
                 with os.scandir(os.path.join(root, folder)) as entries:
                     for entry in entries:
                         name = posixpath.join(folder, entry.name)
-                        _add(tree, name, entry, root / top)
+                        if name not in skip:
+                            _add(tree, name, entry, root, top)
                         if name in tree.folders:
                             folders.append(name)
             except (FileNotFoundError, NotADirectoryError):
@@ -103,7 +124,7 @@ def scan(root: Path, tops: Iterable[str] = ("",)) -> Tree:
     return tree
 
 
-def _add(tree: Tree, name: str, entry: os.DirEntry[str], top: Path) -> None:
+def _add(tree: Tree, name: str, entry: os.DirEntry[str], root: Path, top: str) -> None:
     if entry.name.startswith(DRAFT):
         return
     try:
@@ -114,11 +135,14 @@ def _add(tree: Tree, name: str, entry: os.DirEntry[str], top: Path) -> None:
         return
     if stat.S_ISREG(status.st_mode):
         tree.files[name] = signature(status)
+        tree.modes[name] = stat.S_IMODE(status.st_mode)
+        if entry.is_symlink():
+            tree.file_links.add(name)
     elif not stat.S_ISDIR(status.st_mode):
         tree.missing[name] = "is neither a file nor a folder"
     elif not entry.is_symlink():
         tree.folders[name] = stat.S_IMODE(status.st_mode), status.st_mtime_ns
-    elif (target := Path(entry.path).resolve()).is_relative_to(top.resolve()):
+    elif (target := Path(entry.path).resolve()).is_relative_to((root / top).resolve()):
         tree.links[name] = os.path.relpath(target, Path(entry.path).parent.resolve())
     else:
         tree.missing[name] = f"is a link to {target}, a folder that is not saved"

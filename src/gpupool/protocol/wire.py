@@ -22,9 +22,11 @@ from typing import ClassVar, Generic, Protocol, TypeVar, overload
 from gpupool.protocol.codec import decode, decode_one_of, to_json
 from gpupool.protocol.failures import FailureKind, Refused
 
-PROTOCOL = 2
+PROTOCOL = 3
 """A client follows, cancels and fetches the jobs of an agent that has this version or an earlier one."""
-LAUNCH_PROTOCOL = 4
+OUTPUT_PROTOCOL = 3
+"""From this version on, an agent lists a job's output. An earlier one only sends its folder."""
+LAUNCH_PROTOCOL = 5
 """A client and the nodes must also agree on this one to start a job."""
 
 CHUNK = 1 << 20

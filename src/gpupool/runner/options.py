@@ -16,12 +16,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from gpupool.errors import SpecError, argument, suggest
+from gpupool.runner.data_notation import checked_data, data_from_flags
 from gpupool.util.units import NEVER, parse_duration
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from gpupool.compute import Compute
+    from gpupool.runner.jobs.job import Job
     from gpupool.runner.runner import Runner
     from gpupool.spec.arguments import DurationLike, ImageLike, PathLike
     from gpupool.stack.stack import Stack
@@ -48,6 +50,8 @@ class JobOptions(TypedDict, total=False):
     env: Mapping[str, object] | None
     secrets: Iterable[str] | str | None
     include: Iterable[PathLike] | PathLike | None
+    data: Mapping[str, PathLike | Job[object]] | None
+    shared: bool | None
     timeout: DurationLike | None
     retries: int | None
     retry_on_error: bool | None
@@ -221,6 +225,21 @@ class Options:
     )
     include: Sequence[str] = _option(
         (), "Paths or patterns of files to send though git ignores them.", _paths, Flag("--include", list[str], "PATH")
+    )
+    data: Mapping[str, str] = _option(
+        {},
+        "Maps paths in the working folder to sources: volume:NAME, a Job or job:ID, s3:// or gs://, a local path.",
+        checked_data,
+        Flag(
+            "--data",
+            list[str],
+            "PATH=SOURCE",
+            "Put a volume:, job:, s3://, gs:// or local path there.",
+            data_from_flags,
+        ),
+    )
+    shared: bool = _option(
+        False, "Give all the job's nodes one working folder and one output folder.", _switch, Flag("--shared", bool)
     )
     timeout: float | None = _option(
         None,

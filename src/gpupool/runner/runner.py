@@ -189,7 +189,7 @@ class Runner:
     def submit_command(self, command: list[str], ray: bool, options: Options, detached: bool) -> Job[None]:
         """Submit a command line. A `detached` job must not depend on this process."""
         work = Work.of_command(command, ray)
-        submission = Submission(self._groups_for(work.kind, options)[0], work, options, self.in_place)
+        submission = Submission(self.finder, self._groups_for(work.kind, options)[0], work, options, self.in_place)
         return self._send_one(submission, None, detached)
 
     def submit(
@@ -198,7 +198,7 @@ class Runner:
         """Submit a function's call. The decorators do this, and give the job's result its type."""
         pickled = pack(call)
         work = Work(kind, _name_of(call[0]), code=pickled.code)
-        submission = Submission(self._groups_for(kind, options)[0], work, options, self.in_place)
+        submission = Submission(self.finder, self._groups_for(kind, options)[0], work, options, self.in_place)
         return self._send_one(submission, pickled.file, detached, secret_env)
 
     def map(
@@ -220,7 +220,7 @@ class Runner:
         work = Work(kind, _name_of(function), code=sample.code)
         lanes_by_zone = []
         for group in self._groups_for(kind, options):
-            submission = Submission(group, work, options, self.in_place)
+            submission = Submission(self.finder, group, work, options, self.in_place)
             shape = submission.prepared.request.shape
             slots = sum(counts.of(shape.slot) for counts in group.available_slots().values())
             # Twice what fits, so that the head always has the next job at hand.

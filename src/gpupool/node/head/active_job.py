@@ -11,11 +11,9 @@ from collections.abc import Callable
 from gpupool.protocol.codec import to_json
 from gpupool.protocol.job_folder import JobFolder, remark, whole_length
 from gpupool.protocol.parts import Usage
-from gpupool.protocol.records import JobRecord, SyncStatus, UsageSample, UsageSummary
+from gpupool.protocol.records import JobRecord, UsageSample, UsageSummary
 from gpupool.protocol.request import JobRequest, JobSecrets
 from gpupool.util.log import ignoring
-
-MOST_MISSING = 20
 
 RecordChange = Callable[[JobRecord], JobRecord]
 
@@ -66,11 +64,6 @@ class ActiveJob:
         if text not in self._remarked:
             self._remarked.add(text)
             self.remark(text)
-
-    def note_sync(self, node: str, missing: dict[str, str]) -> None:
-        """Record that a node's files have just been copied, and the first few that could not be."""
-        status = SyncStatus(time.time(), dict(sorted(missing.items())[:MOST_MISSING]))
-        self.change(lambda record: dataclasses.replace(record, synced={**record.synced, node: status}))
 
     def add_usage(self, node: str, usage: Usage) -> None:
         """Store one node's reading."""

@@ -1,35 +1,32 @@
 """Keeps a node's jobs in the stack's bucket.
 
 The bucket holds `jobs/ID/...` and `records/ID`; for a job that may be retried `active/ID` and `blobs/...`;
-`parts/ID/NODE.PART/...` for what a worker could not give to its head; and `receipts/NODE.START` and
-`events/NODE.START` for each node.
+`parts/ID/NODE.PART/...` for what a node could not save; and `receipts/NODE.START` and `events/NODE.START` for each
+node. What a job writes is not saved here: each of its nodes does that, as `node/storage/manifests.py` describes.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import logging
 import math
-import os
 import threading
 import time
 from typing import TYPE_CHECKING
 
-from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.head import Head
 from gpupool.node.head.readers import gather_records
 from gpupool.node.storage.bucket_folder import BucketFolder, let_expire
-from gpupool.node.storage.output import BEING_WRITTEN, saveable
-from gpupool.node.storage.replica import Replica
+from gpupool.node.storage.job_logs import GrowingLogs, download_from_job
+from gpupool.node.storage.manifests import SAVED
+from gpupool.node.storage.store import StoreError
 from gpupool.protocol.codec import to_json
-from gpupool.protocol.failures import Refused
-from gpupool.protocol.job_folder import UNFINISHED, JobFolder
-from gpupool.protocol.records import JobRecord, JobState, load_record
+from gpupool.protocol.job_folder import JobFolder
+from gpupool.protocol.records import JobRecord, load_record
 from gpupool.protocol.rpc import EventList
-from gpupool.protocol.tree import Tree
-from gpupool.util.files import inside, listing
+from gpupool.protocol.tree import Tree, scan
+from gpupool.util.files import inside, read_cache
 from gpupool.util.log import ignoring
 from gpupool.util.threads import logging_faults
 
@@ -39,8 +36,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 15
-# A file that is rewritten again and again is finished for only moments at a time.
-RETRY_SECONDS = 2
 RECEIPT_SECONDS = 60
 SAVED_EVENTS = 1000
 
@@ -53,25 +48,18 @@ class Archive:
         self.jobs = head.jobs
         self.snapshots = head.worker.snapshots
         self._due = {path.name for path in self.jobs.folder.glob("*") if not JobFolder(path).archived.exists()}
-        self._copies: dict[str, tuple[Replica, BucketFolder]] = {}
+        self._copies: dict[str, tuple[BucketFolder, GrowingLogs]] = {}
         self._blobs: set[str] = set()
         self._last_complaint = ""
-        self._behind: set[str] = set()
-        """The jobs that were in the middle of a file when they were last saved."""
-        self._synced_at = self._receipt_at = -math.inf
+        self._receipt_at = -math.inf
         self._events_saved = 0
         self._wake = threading.Event()
         self._lock = threading.Lock()
 
-    @functools.cached_property
+    @property
     def bucket(self) -> Bucket:
-        """The stack's bucket. Its library takes memory, so only a node that has one loads it."""
-        from gpupool.node.storage.bucket import open_bucket
-
-        address = self.head.worker.settings.storage
-        if address is None:
-            raise Refused("has no bucket")
-        return open_bucket({"url": address.url, "region": address.region})
+        """The stack's bucket."""
+        return self.head.worker.stores.stack_bucket()
 
     @property
     def is_enabled(self) -> bool:
@@ -86,12 +74,9 @@ class Archive:
 
     def step(self) -> None:
         """Wait until there is something to save, and save it."""
-        woken = self._wake.wait(RETRY_SECONDS)
+        self._wake.wait(SYNC_SECONDS)
         self._wake.clear()
-        if woken or time.monotonic() - self._synced_at >= SYNC_SECONDS:
-            self.sync()
-        elif self._behind:
-            self._catch_up()
+        self.sync()
         if time.monotonic() - self._receipt_at >= RECEIPT_SECONDS:
             self.leave_receipt()
 
@@ -100,7 +85,6 @@ class Archive:
         if not self.is_enabled:
             return True
         with self._lock:
-            self._synced_at = time.monotonic()
             failed = set()
             # In this order, since a job that ends becomes due before it stops being under way.
             for job in {*self.head.under_way, *self._due}:
@@ -120,23 +104,33 @@ class Archive:
             if held := self.jobs.active.get(job):
                 held.remark(f"This job could not be saved to the bucket, which is tried again: {error}")
 
-    def _catch_up(self) -> None:
-        """Save the output of jobs that were in the middle of a file the last time. The next sync reports any fault."""
-        with self._lock, ignoring("saving a job's latest files", Exception):
-            for job in list(self._behind):
-                self._upload(job, saveable(self.jobs.folder_of(job), "output"), succeeded=False)
-
-    def _copy_of(self, job: str) -> tuple[Replica, BucketFolder]:
+    def _copy_of(self, job: str) -> tuple[BucketFolder, GrowingLogs]:
         if job not in self._copies:
-            self._copies[job] = Replica(self.jobs.folder_of(job).path), BucketFolder(self.bucket, f"jobs/{job}/")
+            stored = BucketFolder(self.bucket, f"jobs/{job}/")
+            self._copies[job] = stored, GrowingLogs(stored.store)
         return self._copies[job]
 
-    def _upload(self, job: str, tree: Tree, succeeded: bool) -> None:
-        copy, stored = self._copy_of(job)
-        self._behind.discard(job)
-        stored.upload(copy, tree, succeeded)
-        if job in self.jobs.active and (BEING_WRITTEN in tree.missing.values() or copy.outdated(tree.files)):
-            self._behind.add(job)
+    def _upload(self, record: JobRecord, folder: JobFolder) -> None:
+        stored, logs = self._copy_of(record.id)
+        is_over = not record.state.is_active
+        # The last two have files only if the job began before the stack had a bucket, or was sent with some.
+        tops = ["results", "output", SAVED] if is_over or not record.output_in_place else ["results"]
+        tree = scan(folder.path, tops)
+        tree.add_files(folder.request, folder.exception)
+        if is_over:
+            tree.add_files(folder.log, folder.usage)
+        elif record.retries:
+            tree.add_files(folder.call)
+        stored.upload(folder.path, tree)
+        if not is_over:
+            logs.save(folder)
+            return
+        # A user's own bucket may forbid it, and the job is saved all the same.
+        with ignoring("deleting what only a running job needs", StoreError):
+            if record.retries:
+                stored.store.delete([folder.call.name])
+            if logs.has_saved or record.resumed:
+                logs.delete()
 
     def _save(self, job: str) -> None:
         """Save one job. Its record goes last, so that it never promises files that are not there."""
@@ -146,17 +140,11 @@ class Archive:
         folder = self.jobs.folder_of(job)
         is_over = not record.state.is_active
         is_retryable = bool(record.retries) and not is_over
-        if is_retryable and record.snapshot and not self._copy_of(job)[0].held:
+        if is_retryable and record.snapshot and not self._copy_of(job)[0].uploaded:
             self._save_snapshot(record.snapshot)
         began = time.time()
         if not folder.archived.exists():
-            if record.resumed and is_over:
-                self._restore(folder, job)
-            tree = saveable(folder, "results", "output")
-            tree.add_files(folder.request, folder.log, folder.exception, folder.usage)
-            if is_retryable:
-                tree.add_files(folder.call)
-            self._upload(job, tree, record.state is JobState.SUCCEEDED)
+            self._upload(record, folder)
         self.bucket.put_bytes(f"records/{job}", to_json(dataclasses.replace(record, saved=began)))
         if is_retryable:
             self.bucket.put_bytes(f"active/{job}", b"{}")
@@ -165,7 +153,6 @@ class Archive:
         if not is_over:
             return
         self._copies.pop(job, None)
-        self._behind.discard(job)
         with ignoring(f"marking job {job} as archived", OSError):
             folder.archived.touch()
         if not record.unfetched:
@@ -185,27 +172,12 @@ class Archive:
             if not folder.archived.exists():
                 try:
                     stored = BucketFolder(self.bucket, f"parts/{job}/{worker.name}.{folder.path.name}/")
-                    tree = saveable(folder, "output")
-                    tree.add_files(folder.sent)
-                    stored.upload(Replica(folder.path), tree, succeeded=False)
+                    stored.upload(folder.path, _unsaved_in(folder))
                     folder.archived.touch()
                 except Exception as error:
                     self._complain(job, error)
                     return False
         return True
-
-    def restore(self, job: ActiveJob) -> None:
-        """Bring back from the bucket the last whole copy of each file that a job was cut off in."""
-        if self.is_enabled:
-            self._restore(job.folder, job.id)
-
-    def _restore(self, folder: JobFolder, job: str) -> None:
-        stored = BucketFolder(self.bucket, f"jobs/{job}/")
-        for name in listing(folder.output, "output/"):
-            whole = name.removesuffix(UNFINISHED)
-            if not os.path.lexists(folder.path / whole):
-                with ignoring(f"restoring {whole!r}, which may never have been whole", Exception):
-                    stored.download_file(whole, folder.path / whole)
 
     def leave_receipt(self) -> None:
         """Save what this node has cost so far and its latest events, for `status` and `events` once it is gone."""
@@ -244,9 +216,19 @@ class Archive:
         return may_be_gone and not gather_records(self.head, record.id).own
 
     def _download(self, record: JobRecord) -> None:
-        copy, stored = self._copy_of(record.id)
-        stored.download("", copy.folder)
-        copy.held = listing(copy.folder)
+        stored, folder = self._copy_of(record.id)[0], self.jobs.folder_of(record.id)
+        for file in (folder.request, folder.call, folder.log, folder.usage):
+            download_from_job(stored, file.name, folder.path)
+        stored.download("output", folder.output)
         while record.snapshot and (missing := self.snapshots.missing(record.snapshot)):
             for digest in missing:
                 self.bucket.download(f"blobs/{digest}", inside(self.snapshots.blobs, digest))
+
+
+def _unsaved_in(part: JobFolder) -> Tree:
+    """The files of a kept part that the job's store lacks, and the list of those that it has."""
+    sent: dict[str, list[int]] = read_cache(part.sent, {})
+    tree = scan(part.path, ["output"])
+    tree.files = {name: now for name, now in tree.files.items() if sent.get(name.removeprefix("output/")) != [*now[:2]]}
+    tree.add_files(part.sent)
+    return tree

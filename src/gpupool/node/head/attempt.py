@@ -5,26 +5,26 @@ from __future__ import annotations
 import base64
 import dataclasses
 import logging
+import math
 import os
 import queue
 import shutil
-import threading
 import time
 from dataclasses import dataclass
 
 from gpupool.errors import GpuPoolError
 from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.allotment import Slots
-from gpupool.node.head.collector import Collector
+from gpupool.node.head.committer import Committer
+from gpupool.node.head.job_saves import JobSaves
 from gpupool.node.head.members import Member
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol import parts
 from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
-from gpupool.protocol.job_folder import UNFINISHED
-from gpupool.protocol.transfer import send_files
-from gpupool.protocol.tree import scan
-from gpupool.protocol.wire import BEAT_SECONDS, Empty, Link, LinkLost, Message
+from gpupool.protocol.stored import Place
+from gpupool.protocol.transfer import receive_files, send_files
+from gpupool.protocol.wire import Empty, Link, LinkLost, Message
 from gpupool.util.log import ignoring
 from gpupool.util.threads import in_background
 
@@ -37,7 +37,7 @@ CAUSE_SECONDS = 1.0
 
 _FROM_WORKER = (
     *parts.SUPERVISOR_REPORTS,
-    *(parts.Heartbeat, parts.SendingFiles, parts.Synced, parts.Finishing, parts.PartOver),
+    *(parts.Heartbeat, parts.Committed, parts.HasOutput, parts.LastSave, parts.SendingResults, parts.PartOver),
 )
 
 
@@ -56,14 +56,23 @@ class Attempt:
     """
 
     def __init__(
-        self, job: ActiveJob, slots: Slots, members: list[Member], snapshots: SnapshotStore, more_jobs: bool
+        self,
+        job: ActiveJob,
+        slots: Slots,
+        members: list[Member],
+        snapshots: SnapshotStore,
+        saves: JobSaves,
+        more_jobs: bool,
     ) -> None:
         """`members` are the nodes of `slots`, in the same order."""
         self.job = job
         self.members = members
         self.number = job.record.attempt
         self.kept_on: set[str] = set()
-        """The nodes that may hold files of this attempt which the head lacks."""
+        """The nodes that may hold files of this attempt which the store lacks."""
+        self.fell_back = False
+        """It failed on the state that it started from, which has been dropped."""
+        self._saves = saves
         self._slots = slots
         self._head = job.record.head
         self._snapshots = snapshots
@@ -76,9 +85,7 @@ class Attempt:
         self._stop: parts.Stop | None = None
         self._alarm: _Alarm | None = None
         self._port = self._ready = self._done = self._over = 0
-        self._own_part_is_over = threading.Event()
-        if self._head not in slots:
-            self._own_part_is_over.set()
+        self._ranks_started = math.inf
 
     def interrupt(self, why: Failure) -> None:
         """Stop the attempt, from any thread."""
@@ -88,10 +95,12 @@ class Attempt:
         """Run it, and return the failure that ended it, if any. By then no reachable node has a process of it."""
         if self.number > 1:
             shutil.rmtree(self.job.folder.results, ignore_errors=True)
-        is_only_on_head = list(self._slots) == [self._head]
-        collector = None if is_only_on_head else Collector(self.job, list(self._slots))
+        store, states = self._saves.before_attempt(self.job)
+        by_name = {member.name: member for member in self.members}
+        committer = Committer(self.job, list(by_name), states, lambda node, order: self._order([by_name[node]], order))
+        resume_from = states.kept[-1].manifests if states.kept else []
         for node_rank, member in enumerate(self.members):
-            in_job_thread(self._drive, member, node_rank, collector)
+            in_job_thread(self._drive, member, self._run_part(member, node_rank, store, resume_from), committer)
         while self._over < len(self.members):
             timeout = max(self._alarm.at - time.monotonic(), 0) if self._alarm else None
             try:
@@ -100,7 +109,33 @@ class Attempt:
                 self._on_alarm()
             else:
                 self._on_report(sender, report)
-        return self._earliest()
+        failure = self._earliest()
+        if failure and not self.job.record.withdrawn:
+            seconds = time.monotonic() - self._ranks_started
+            self.fell_back = self._saves.fall_back(self.job, states, failure, seconds, committer.written_bytes)
+        if not self.fell_back and self._ranks_started < math.inf:
+            committer.finish(failure)
+        return failure
+
+    def _run_part(self, member: Member, node_rank: int, store: Place, resume_from: list[str]) -> parts.RunPart:
+        shares_folders = self.job.request.shared and len(self.members) > 1
+        return parts.RunPart(
+            job=self.job.id,
+            attempt=self.number,
+            head=self._head,
+            request=self.job.request,
+            secrets=self.job.secrets,
+            token=self._token,
+            slots=self._slots[member.name],
+            node_rank=node_rank,
+            ranks=self._ranks,
+            hosts=self._hosts,
+            more_jobs=self._more_jobs,
+            store=store,
+            in_place=self.job.record.output_in_place and member.name == self._head,
+            resume_from=resume_from,
+            first_node=self._saves.on_node(self.members[0].name, "") if shares_folders else None,
+        )
 
     def abandon(self) -> None:
         """End the parts of an attempt that a fault of the head's own has cut short."""
@@ -112,7 +147,7 @@ class Attempt:
             case parts.Failed():
                 self._on_failure(report)
             case parts.Stacks(by_rank):
-                self._keep_stacks(by_rank)
+                self._log_stacks(by_rank)
             case parts.Claimed() if member and self._stop:
                 self._order([member], self._stop)
             case parts.Ready(port):
@@ -130,6 +165,7 @@ class Attempt:
         self._ready += 1
         if self._ready < len(self.members) or self._stop:
             return
+        self._ranks_started = time.monotonic()
         # A supervisor that is alone waits for no order, here or when it is done.
         if len(self.members) > 1:
             self._order(self.members, parts.Go(self._port))
@@ -184,7 +220,7 @@ class Attempt:
                 self.job.folder.exception.write_bytes(base64.b64decode(failed.exception))
         return failed.failure
 
-    def _order(self, members: list[Member], order: parts.Go | parts.Stop) -> None:
+    def _order(self, members: list[Member], order: parts.Order) -> None:
         def tell(member: Member) -> None:
             # The part's own link notices a node that is really gone.
             for _ in range(2):
@@ -195,22 +231,18 @@ class Attempt:
         for member in members:
             in_background(tell, member)
 
-    def _keep_stacks(self, by_rank: dict[str, str]) -> None:
-        folder = self.job.folder.output / "stacks"
-        with ignoring(f"storing the stacks of job {self.job.id}", OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            for rank, text in by_rank.items():
-                (folder / f"rank-{rank}.txt").write_text(text, "utf-8")
-                self.job.remark(f"Rank {rank} was here:\n{text.rstrip()}")
+    def _log_stacks(self, by_rank: dict[str, str]) -> None:
+        for rank, text in by_rank.items():
+            self.job.remark(f"Rank {rank} was here:\n{text.rstrip()}")
 
     # The rest runs in each node's own thread.
 
-    def _drive(self, member: Member, node_rank: int, collector: Collector | None) -> None:
+    def _drive(self, member: Member, order: parts.RunPart, committer: Committer) -> None:
         failure = None
         try:
             with member.links.conversation() as link:
-                self._start(member, node_rank, link)
-                self._follow(member, link, collector)
+                self._start(member, order, link)
+                self._follow(member, link, committer)
         except LinkLost as lost:
             member.lose(str(lost))
             failure = Failure(FailureKind.NODE, f"was lost: {lost}", member.name)
@@ -220,66 +252,46 @@ class Attempt:
             log.exception("A fault in job %s", self.job.id)
             failure = failure_of(error, self._head)
         finally:
-            if member.name == self._head:
-                self._own_part_is_over.set()
+            committer.on_part_over(member.name)
             if failure:
                 self._inbox.put((member, parts.Failed(failure)))
             self._inbox.put((member, parts.PartOver(kept=member.name in self.kept_on)))
 
-    def _start(self, member: Member, node_rank: int, link: Link) -> None:
-        order = parts.RunPart(
-            job=self.job.id,
-            attempt=self.number,
-            head=self._head,
-            request=self.job.request,
-            secrets=self.job.secrets,
-            token=self._token,
-            slots=self._slots[member.name],
-            node_rank=node_rank,
-            ranks=self._ranks,
-            hosts=self._hosts,
-            more_jobs=self._more_jobs,
-        )
+    def _start(self, member: Member, order: parts.RunPart, link: Link) -> None:
         link.send(order)
         self._inbox.put((member, link.receive(parts.Claimed)))
-        if member.name == self._head:
-            return
-        self.kept_on.add(member.name)
-        self._snapshots.offer(link)
-        folder = self.job.folder
-        earlier = scan(folder.path, ["output"])
-        names = [name for name in earlier.files if not name.endswith(UNFINISHED)]
-        send_files(link, folder.path, [folder.call.name, *names])
-        link.send(parts.InputsSent(earlier.layout))
+        if not order.in_place:
+            self.kept_on.add(member.name)
+        if member.name != self._head:
+            self._snapshots.offer(link)
+            send_files(link, self.job.folder.path, [self.job.folder.call.name])
 
-    def _follow(self, member: Member, link: Link, collector: Collector | None) -> None:
+    def _follow(self, member: Member, link: Link, committer: Committer) -> None:
         while not isinstance(report := link.receive(*_FROM_WORKER), parts.PartOver):
             try:
-                self._answer(member, link, collector, report)
+                self._answer(member, link, committer, report)
             except OSError as error:
                 self._inbox.put((member, parts.Failed(failure_of(error, self._head))))
         if not report.kept:
             self.kept_on.discard(member.name)
 
-    def _answer(self, member: Member, link: Link, collector: Collector | None, report: Message) -> None:
+    def _answer(self, member: Member, link: Link, committer: Committer, report: Message) -> None:
         match report:
             case parts.Heartbeat():
                 link.send(Empty())
+                committer.on_heartbeat(member.name, report)
             case parts.Log(body):
                 self.job.log(body)
             case parts.Usage():
                 self.job.add_usage(member.name, report)
-            case parts.SendingFiles(layout) if collector:
-                collector.receive(member.name, link, layout)
-            case parts.Synced(deleted, missing) if collector:
-                collector.remove(member.name, deleted)
-                self.job.note_sync(member.name, missing)
-            case parts.Finishing() if collector:
-                # The head's own ranks go first, so that their files keep their names.
-                if self._own_part_is_over.wait(BEAT_SECONDS):
-                    link.send(parts.LastCopy(wait=False, again=collector.overwritten(member.name)))
-                else:
-                    link.send(parts.LastCopy(wait=True, again=[]))
+            case parts.Committed():
+                committer.on_committed(member.name, report)
+            case parts.LastSave():
+                committer.on_last_save(member.name, report)
+            case parts.HasOutput():
+                self.job.change(lambda record: dataclasses.replace(record, has_saved=True))
+            case parts.SendingResults():
+                receive_files(link, self.job.folder.path)
             case parts.Failed(failure):
                 if failure.kind in (FailureKind.PREEMPTED, FailureKind.ENDED):
                     member.report(failure.message)

@@ -15,7 +15,10 @@ from gpupool.node.head import queue_state as q
 from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.allotment import Slots
 from gpupool.node.head.attempt import Attempt
+from gpupool.node.head.data_check import DataCheck
+from gpupool.node.head.dependencies import Dependencies
 from gpupool.node.head.event_log import EventLog
+from gpupool.node.head.job_saves import JobSaves
 from gpupool.node.head.job_store import JobStore
 from gpupool.node.head.members import Member, Members
 from gpupool.node.head.queue import has_work
@@ -23,7 +26,7 @@ from gpupool.node.head.record_changes import cause_of, ended, first_record, pric
 from gpupool.node.head.scheduler import Scheduler
 from gpupool.node.host.worker import Worker
 from gpupool.node.job_threads import in_job_thread
-from gpupool.node.storage.output import settle_after_crash
+from gpupool.node.storage.finished import settle_after_crash
 from gpupool.protocol.codec import read_stored, to_json
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
@@ -51,12 +54,13 @@ class Head:
         self.worker = worker
         self.jobs = jobs
         self.events = events
-        self.restore: Callable[[ActiveJob], None] = lambda job: None
-        """Brings back the last whole copies of the files that a job was cut off in."""
         self._scheduler = Scheduler(self._perform)
         self.members = Members(
             worker.root, worker.lifetime, events, connect, lambda nodes: self._post(q.NodesChanged(nodes))
         )
+        self.saves = JobSaves(worker, self.members)
+        self._data_check = DataCheck(worker, self.members)
+        self.dependencies = Dependencies(worker, jobs, self._data_check, self._settle)
         self.under_way: set[str] = set()
         """The jobs that are running, or whose end is still being recorded."""
         self._arriving: dict[str, ActiveJob] = {}
@@ -84,12 +88,13 @@ class Head:
         failure = Failure(FailureKind.NODE, cause, record.head)
         cut_off = settle_after_crash(folder)
         request = _runnable_request(folder)
+        taken = taken_over(record, self.worker.name, folder, bool(self.worker.kept.folders(record.id)))
         if request is None:
             lost = replace(failure, message=f"{cause}, and the job's files had not reached its disk. Submit it again")
-            self._end_without_queue(taken_over(record, self.worker.name, folder), record.withdrawn or lost)
+            self._end_without_queue(taken, record.withdrawn or lost)
             return
         secrets = JobSecrets(job={}, build=None if request.has_build_secrets else {})
-        job = ActiveJob(folder, taken_over(record, self.worker.name, folder), request, secrets)
+        job = ActiveJob(folder, taken, request, secrets)
         for name in cut_off:
             job.remark(f"The job may have been in the middle of writing {name}. It is kept as {name}{UNFINISHED}.")
         if request.has_secrets:
@@ -113,6 +118,7 @@ class Head:
             self.worker.snapshots.take(link, submit.request.snapshot, durable=True)
             receive_files(link, folder.path)
             self.members.wait_until_checked()
+            self._data_check.check(submit.request, submit.secrets, with_jobs=False)
             job = self._admit(submit, folder)
         except (OSError, Refused, GpuPoolError):
             with self._admitting:
@@ -133,6 +139,9 @@ class Head:
     def withdraw(self, job: str, why: Failure = CANCELLED) -> None:
         """End a job for good. One that is running ends a moment later."""
         self._post(q.Withdrawn(job, why))
+
+    def _settle(self, job: str, failure: Failure | None) -> None:
+        self._post(q.Withdrawn(job, failure) if failure else q.Released(job))
 
     def withdraw_all(self, why: Failure) -> None:
         """End the jobs, since this node has ended."""
@@ -214,6 +223,8 @@ class Head:
                 job = self.jobs.active[entry.id] = self._arriving[entry.id]
                 if entry.demand.is_service:
                     self._services.add(entry.id)
+                if entry.is_held:
+                    self.dependencies.hold(job)
                 if not job.record.resumed:
                     self.events.add(EventKind.QUEUED, job.id, job.record.name)
             case q.StartAttempt(job_id, slots):
@@ -240,8 +251,13 @@ class Head:
             price = price_of(slots, job.request.slot, [member.info for member in members])
             now, nodes = time.time(), list(slots)
             job.change(lambda was: replace(was, state=JobState.RUNNING, started=now, nodes=nodes, usd_per_hour=price))
+            # With nowhere else to save to and no retry to come, a copy on the same disk would serve nothing.
+            in_place = self.worker.name in slots and not (self.worker.settings.storage or job.request.retries)
+            job.change(lambda was: replace(was, output_in_place=in_place))
             more_jobs = len(self.jobs.active) - len(self._services) > 1
-            attempt = self._attempts[job.id] = Attempt(job, slots, members, self.worker.snapshots, more_jobs)
+            attempt = self._attempts[job.id] = Attempt(
+                job, slots, members, self.worker.snapshots, self.saves, more_jobs
+            )
             in_job_thread(self._run, attempt)
         except Exception as error:
             in_background(self._post, q.AttemptEnded(job.id, self._own_fault(job, error)))
@@ -267,29 +283,30 @@ class Head:
         started = job.record.started or 0
         try:
             failure = self._attempt(attempt)
+        except Refused as refusal:
+            failure = failure_of(refusal, self.worker.name)
         except Exception as error:
             attempt.abandon()
             failure = self._own_fault(job, error)
         seconds = max(time.time() - started, 0)
         job.change(lambda record: replace(record, seconds=record.seconds + seconds))
         try:
-            self._post(q.AttemptEnded(job.id, failure))
+            self._post(q.AttemptEnded(job.id, failure, attempt.fell_back))
         except Exception as error:
             fault = self._own_fault(job, error)
             if not self._post(q.AttemptEnded(job.id, fault)):
                 self._finish(job, JobState.FAILED, fault, time.time())
+        if job.record.state is JobState.SUCCEEDED:
+            self.saves.after_success(job)
 
     def _attempt(self, attempt: Attempt) -> Failure | None:
         job = attempt.job
         self.events.add(EventKind.STARTED, job.id, f"attempt {attempt.number} on {', '.join(job.record.nodes)}")
         self.jobs.save(job)
-        if attempt.number > 1:
-            self.restore(job)
         failure = attempt.run()
-        if attempt.kept_on:
-            job.change(lambda record: replace(record, kept_on=sorted({*record.kept_on, *attempt.kept_on})))
+        kept_on, unsaved_on = sorted({*job.record.kept_on, *attempt.kept_on}), sorted(attempt.kept_on)
+        job.change(lambda record: replace(record, kept_on=kept_on, unsaved_on=unsaved_on))
         if failure:
-            self.restore(job)
             _flush_files(job)
             # What the failure did to the nodes must be known before they get the next job.
             for member in attempt.members:

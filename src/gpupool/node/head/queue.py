@@ -55,8 +55,8 @@ def decide(state: QueueState, event: QueueEvent, now: float) -> list[Action]:
             return [_admit(state, entry)]
         case Resumed(entry, interrupted) if entry.id not in state.jobs:
             return _resume(entry, interrupted, now)
-        case AttemptEnded(job, failure) if job in state.running:
-            return [_conclude(state.jobs[job], failure, JobState.FAILED, now)]
+        case AttemptEnded(job, failure, fell_back) if job in state.running:
+            return [_conclude(state.jobs[job], failure, JobState.FAILED, now, fell_back)]
         case Withdrawn(job, why) if job in state.jobs:
             return _withdraw(state, state.jobs[job], why)
         case HeadEnded(why):
@@ -104,8 +104,10 @@ def _resume(entry: QueueEntry, interrupted: Failure | None, now: float) -> list[
     return [Enqueue(entry)]
 
 
-def _conclude(entry: QueueEntry, failure: Failure | None, failed_state: JobState, now: float) -> Action:
-    """What follows an attempt: the job's end, or another attempt."""
+def _conclude(
+    entry: QueueEntry, failure: Failure | None, failed_state: JobState, now: float, fell_back: bool = False
+) -> Action:
+    """What follows an attempt: the job's end, or another attempt. An earlier state is tried with no retry left too."""
     if failure is None:
         return Finish(entry.id, JobState.SUCCEEDED, None)
     if entry.withdrawn:
@@ -113,7 +115,7 @@ def _conclude(entry: QueueEntry, failure: Failure | None, failed_state: JobState
     if failure.kind is FailureKind.BUSY:
         return Requeue(entry.id, entry.attempt, failure, not_before=now + BUSY_SECONDS)
     is_retried = failure.kind in NODE_FAULTS or (entry.retry_on_error and failure.kind in JOB_FAULTS)
-    if is_retried and entry.attempt <= entry.retries:
+    if fell_back or (is_retried and entry.attempt <= entry.retries):
         return Requeue(entry.id, entry.attempt + 1, failure)
     return Finish(entry.id, failed_state, failure)
 

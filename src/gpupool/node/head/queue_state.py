@@ -35,13 +35,16 @@ class QueueEntry:
     attempt: int = 1
     withdrawn: Failure | None = None
     not_before: float = 0
+    is_held: bool = False
+    """It waits for other jobs' output, and until then stands in no line."""
 
     @classmethod
     def of(cls, record: JobRecord, request: JobRequest) -> QueueEntry:
         """The entry of a stored job."""
         demand = Demand(request.shape, request.runs_in_place, request.kind.is_service)
         policy = request.retries, request.retry_on_error
-        return cls(record.id, record.submitted, demand, *policy, record.attempt, record.withdrawn)
+        is_held = any(source.job for source in request.data)
+        return cls(record.id, record.submitted, demand, *policy, record.attempt, record.withdrawn, is_held=is_held)
 
     @property
     def turn(self) -> tuple[float, str]:
@@ -84,6 +87,15 @@ class AttemptEnded:
 
     job: str
     failure: Failure | None
+    fell_back: bool = False
+    """It failed on the state that it started from, and the next attempt would get the one before."""
+
+
+@dataclass(frozen=True)
+class Released:
+    """The jobs that a held one has waited for have succeeded."""
+
+    job: str
 
 
 @dataclass(frozen=True)
@@ -127,7 +139,16 @@ class Tick:
 
 
 QueueEvent = (
-    Submitted | Resumed | AttemptEnded | Withdrawn | NodesChanged | HeadChanged | HeadEnded | PoolResized | Tick
+    Submitted
+    | Resumed
+    | Released
+    | AttemptEnded
+    | Withdrawn
+    | NodesChanged
+    | HeadChanged
+    | HeadEnded
+    | PoolResized
+    | Tick
 )
 
 # Actions.
@@ -218,6 +239,8 @@ class QueueState:
             case HeadChanged(accepts_jobs, starts_jobs):
                 self.accepts_jobs = accepts_jobs
                 self.starts_jobs = starts_jobs
+            case Released(job) if job in self.jobs and self.jobs[job].is_held:
+                self._line_up(dataclasses.replace(self.jobs[job], is_held=False))
             case Enqueue(entry):
                 self._line_up(entry)
             case StartAttempt(job, slots):
@@ -238,7 +261,8 @@ class QueueState:
 
     def _line_up(self, entry: QueueEntry) -> None:
         self.jobs[entry.id] = entry
-        bisect.insort(self.waiting.setdefault(entry.demand, []), entry.turn)
+        if not entry.is_held:
+            bisect.insort(self.waiting.setdefault(entry.demand, []), entry.turn)
 
     def _release(self, job: str) -> None:
         """Take a job off its slots, or out of its line."""
@@ -246,6 +270,8 @@ class QueueState:
             self.taken -= node_slots(self.running.pop(job))
             return
         entry = self.jobs[job]
+        if entry.is_held:
+            return
         line = self.waiting[entry.demand]
         del line[bisect.bisect_left(line, entry.turn)]
         if not line:

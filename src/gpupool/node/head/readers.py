@@ -9,11 +9,12 @@ from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.head import Head
 from gpupool.node.head.job_store import JobStore
 from gpupool.node.head.members import Member
-from gpupool.node.storage.output import saveable
 from gpupool.protocol.failures import no_such_job
 from gpupool.protocol.records import JobRecord
 from gpupool.protocol.rpc import FilesSent, Follow, GetNodeRecords, JobUpdate, RecordList
+from gpupool.protocol.stored import JobOutput
 from gpupool.protocol.transfer import send_files, send_listed
+from gpupool.protocol.tree import scan
 from gpupool.protocol.wire import BEAT_SECONDS, CHUNK, Link, LinkLost
 from gpupool.util.files import inside
 from gpupool.util.log import ignoring
@@ -67,16 +68,21 @@ def _wait_for_news(job: ActiveJob, offset: int | None) -> bool:
 
 
 def send_job_files(jobs: JobStore, link: Link, job: str, name: str) -> FilesSent:
-    """Send one file of a job's folder, or what is finished in one of its folders."""
+    """Send one file of a job's folder, or one of its folders."""
     _record(jobs, job)
     folder = jobs.folder_of(job)
     path = inside(folder.path, name)
     if not path.is_dir():
         send_files(link, path.parent, [path.name])
         return FilesSent()
-    tree = saveable(folder, name).below(name)
+    tree = scan(path)
     unsent = send_listed(link, path, dict(sorted(tree.files.items())))
     return FilesSent(tree.layout, tree.missing | unsent)
+
+
+def job_output(head: Head, job: str) -> JobOutput:
+    """What a job's output is now."""
+    return head.saves.output(_record(head.jobs, job), head.jobs.folder_of(job))
 
 
 def gather_records(head: Head, job: str | None = None) -> RecordList:

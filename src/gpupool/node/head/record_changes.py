@@ -9,7 +9,7 @@ from gpupool.node.head.allotment import Slots
 from gpupool.protocol.failures import Failure
 from gpupool.protocol.job_folder import JobFolder, whole_length
 from gpupool.protocol.nodes import MemberInfo, NodeSettings
-from gpupool.protocol.records import Artifact, JobRecord, JobState, UsageSummary
+from gpupool.protocol.records import RECORD_FORMAT, Artifact, JobRecord, JobState, UsageSummary
 from gpupool.protocol.request import JobRequest, SlotKind
 from gpupool.protocol.tree import scan
 
@@ -43,18 +43,25 @@ def first_record(job: str, request: JobRequest, head: NodeSettings, submitted: f
     )
 
 
-def taken_over(record: JobRecord, head: str, folder: JobFolder) -> JobRecord:
-    """The record of a job that a new agent takes up."""
-    kept_on = record.workers_with_files() if record.state is JobState.RUNNING else record.kept_on
+def taken_over(record: JobRecord, head: str, folder: JobFolder, keeps_a_part: bool) -> JobRecord:
+    """The record of a job that a new agent takes up. `keeps_a_part` is true if this node has files of it."""
+    was_running = record.state is JobState.RUNNING
+    kept_on = record.workers_with_files() if was_running else record.kept_on
+    if keeps_a_part:
+        kept_on = sorted({*kept_on, head})
+    if was_running and record.format == RECORD_FORMAT and not record.output_in_place:
+        record = replace(record, has_saved=True)
     # The log may have lost its end, and followers must not go on from beyond it.
     log_size = whole_length(folder.log) if folder.log.exists() else 0
-    return replace(record, head=head, kept_on=kept_on, resumed=(time.time(), log_size), saved=None)
+    return replace(
+        record, format=RECORD_FORMAT, head=head, kept_on=kept_on, resumed=(time.time(), log_size), saved=None
+    )
 
 
 def ended(record: JobRecord, folder: JobFolder, state: JobState, failure: Failure | None, now: float) -> JobRecord:
     """The record of a job that is over, with what it leaves to be fetched."""
     unfetched = [] if record.service else [Artifact.RESULT]
-    if record.kept_on or not scan(folder.output).is_empty:
+    if record.kept_on or record.has_saved or not scan(folder.output).is_empty:
         unfetched.append(Artifact.OUTPUT)
     return replace(record, state=state, error=failure, ended=now, unfetched=unfetched)
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from gpupool.node.data.cache import Cache
+from gpupool.node.data.cache_folder import cache_folder
+from gpupool.node.data.stores import Stores
 from gpupool.node.host.environments.manager import Environments
 from gpupool.node.host.gpus import GpuMonitor, GpuShare, share_of
 from gpupool.node.host.kept import KeptParts
 from gpupool.node.host.lifetime import Lifetime
+from gpupool.node.host.resuming import SpareFiles
+from gpupool.node.host.sharing import SharedFolders
 from gpupool.node.host.starter import Starter
-from gpupool.node.host.workdirs import Workdirs
+from gpupool.node.host.workdirs import clear_up_after_crash
 from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol.codec import encode, read_stored
 from gpupool.protocol.failures import Refused
 from gpupool.protocol.nodes import Device, NodeSettings, SlotCounts
+from gpupool.protocol.stored import Place
+from gpupool.protocol.wire import Link
 from gpupool.util import hardware
 from gpupool.util.files import Corrupt, write_json
 from gpupool.util.log import ignoring
@@ -23,15 +30,20 @@ from gpupool.util.log import ignoring
 class Host:
     """The node whose folder is `root`: its settings, GPUs, environments, working folders and limits."""
 
-    def __init__(self, root: Path, held_devices: Callable[[], set[Device]]) -> None:
-        """`held_devices` gives the GPUs that this node's own jobs have."""
+    def __init__(self, root: Path, held_devices: Callable[[], set[Device]], connect: Callable[[Place], Link]) -> None:
+        """`held_devices` gives the GPUs that this node's own jobs have, and `connect` a link to a place's node."""
         self.root = root
         self._settings: NodeSettings | None = None
         with ignoring("reading the settings, which the next client sends again", Corrupt):
             self._settings = read_stored(NodeSettings, root / "settings.json")
         self.snapshots = SnapshotStore(root)
         self.environments = Environments(root)
-        self.workdirs = Workdirs(root, self.snapshots)
+        self.sharing = SharedFolders(root)
+        self.workdirs = clear_up_after_crash(root, self.snapshots)
+        self.stores = Stores(root, lambda: self.settings, connect)
+        self.spare_files = SpareFiles(root)
+        self._caches: dict[Path, Cache] = {}
+        self._cache_folders: dict[str | None, Path] = {}
         self.starter = Starter(root)
         self.kept = KeptParts(root)
         self.lifetime = Lifetime(root, self._settings)
@@ -62,6 +74,25 @@ class Host:
         if settings != self._settings:
             write_json(self.root / "settings.json", encode(settings))
             self._settings = settings
+
+    @property
+    def cache(self) -> Cache:
+        """The cache of its jobs' data, on its fastest disk."""
+        choice = self.settings.cache
+        if choice not in self._cache_folders:
+            self._cache_folders[choice] = cache_folder(self.root, self.settings)
+        return self._cache_in(self._cache_folders[choice])
+
+    @property
+    def near_cache(self) -> Cache:
+        """A cache on the disk of the jobs' own folders, from which a volume can be moved into those."""
+        return self._cache_in(self.root / "cache")
+
+    def _cache_in(self, folder: Path) -> Cache:
+        folder.mkdir(0o700, exist_ok=True)
+        cache = self._caches.get(folder) or self._caches.setdefault(folder, Cache(folder))
+        cache.configure(self.settings.cache_gib, has_disk_to_itself=self.settings.is_cloud_node)
+        return cache
 
     @property
     def share(self) -> GpuShare:

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-# inotify's MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, DELETE_SELF and MOVE_SELF.
-_ANY_WRITE = 0xFCE
+# inotify's MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE and DELETE_SELF.
+_ANY_WRITE = 0x7CE
 # Watches come out of an allowance that the user's other programs share.
 MOST_FOLDERS = 2000
 _libc = ctypes.CDLL(None)

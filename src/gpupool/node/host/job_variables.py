@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from gpupool.node.data.cache_folder import LOCAL_DISK
 from gpupool.protocol.nodes import Device, NodeSettings
 from gpupool.protocol.parts import RunPart
 from gpupool.protocol.request import Launcher
 from gpupool.util import hardware
 from gpupool.util.proxy import exempt_loopback
-
-LOCAL_DISK = "/scratch"
 
 
 class JobVariables:
@@ -57,7 +56,7 @@ class JobVariables:
             changed |= {name: ",".join([after[name], *peers]) for name in names}
         return changed
 
-    def assigned(self, devices: list[Device], output: Path, lease: Path) -> dict[str, str]:
+    def assigned(self, devices: list[Device], lease: Path) -> dict[str, str]:
         """What gpupool sets, whatever the job asks for."""
         variables = {
             **self.request.node_env.get(self._settings.name, {}),
@@ -67,7 +66,6 @@ class JobVariables:
             "GPUPOOL_ATTEMPT": str(self.order.attempt),
             "GPUPOOL_NODE": self._settings.name,
             "GPUPOOL_SLOTS": ",".join(self.order.slots),
-            "GPUPOOL_OUTPUT_DIR": str(output),
             "GPUPOOL_LEASE_FILE": str(lease),
         }
         if self.request.launcher is Launcher.RAY:

@@ -1,4 +1,4 @@
-"""The parts of jobs that a worker keeps because their head did not confirm a copy. `fetch` finds them here."""
+"""The parts of jobs that a node keeps because their store lacks some of their files. `fetch` finds them here."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import shutil
 import time
 from pathlib import Path
 
-from gpupool.node.storage.output import saveable, settle_after_crash
 from gpupool.protocol.job_folder import JobFolder
 from gpupool.protocol.rpc import FilesSent, KeptPartList
 from gpupool.protocol.transfer import send_listed
@@ -27,7 +26,6 @@ class KeptParts:
         self._running: set[str] = set()
         in_background(shutil.rmtree, self._trash, True)
         for folder in self.folders():
-            settle_after_crash(folder)
             if not _has_output(folder):
                 shutil.rmtree(folder.path, ignore_errors=True)
 
@@ -42,10 +40,11 @@ class KeptParts:
         while (self._parts / name).exists() or name in self._running:
             name += "+"
         self._running.add(name)
+        (self._parts / name).mkdir(parents=True)
         return JobFolder(self._parts / name)
 
     def end(self, folder: JobFolder, confirmed: bool) -> bool:
-        """Remove a part whose files the head has all confirmed. Returns whether it is kept."""
+        """Remove a part whose files the store has all. Returns whether it is kept."""
         keep = not confirmed and _has_output(folder)
         if keep:
             with ignoring("flushing a part that is kept", OSError):
@@ -71,7 +70,7 @@ class KeptParts:
     def send(self, link: Link, job: str, part: str) -> FilesSent:
         """Send one part's output to a client."""
         (folder,) = [each for each in self.folders(job) if each.path.name == part]
-        tree = saveable(folder, "output").below("output")
+        tree = scan(folder.output)
         unsent = send_listed(link, folder.output, tree.files)
         return FilesSent(tree.layout, tree.missing | unsent)
 

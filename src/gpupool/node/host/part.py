@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import queue
 import shutil
 import tempfile
@@ -13,19 +14,24 @@ from pathlib import Path
 
 from gpupool.errors import GpuPoolError
 from gpupool.node.bootstrap import short_folder
+from gpupool.node.data.cache_folder import library_variables
 from gpupool.node.host.environments.build import Build
+from gpupool.node.host.environments.manager import Environment
 from gpupool.node.host.host import Host
 from gpupool.node.host.job_variables import JobVariables
 from gpupool.node.host.masking import Masker
-from gpupool.node.host.part_sync import PartSync
+from gpupool.node.host.part_files import PartFiles
 from gpupool.node.job.plan import PROGRAM, LaunchPlan
 from gpupool.node.job_threads import in_job_thread
-from gpupool.node.storage.output import LOOK_SECONDS, Ending, OutputWatch
+from gpupool.node.storage.bulk import Stopped
+from gpupool.node.storage.finished import LOOK_SECONDS, Ending
+from gpupool.node.storage.manifests import WORK
 from gpupool.protocol import parts
 from gpupool.protocol.failures import FailureKind, Refused, failure_of
-from gpupool.protocol.job_folder import UNFINISHED, JobFolder, remark
+from gpupool.protocol.job_folder import JobFolder, remark
 from gpupool.protocol.nodes import Device
 from gpupool.protocol.request import SlotKind
+from gpupool.protocol.transfer import receive_files, send_files
 from gpupool.protocol.wire import BEAT_SECONDS, SILENCE_SECONDS, Empty, Link, LinkLost, Message
 from gpupool.util.log import ignoring
 
@@ -43,63 +49,85 @@ class Part:
         self.request = order.request
         self.devices = devices
         self._host = host
-        self._sync: PartSync | None = None
-        """On the head there is none: its ranks write straight into the job's folder."""
-        if order.head == host.name:
-            self._folder = JobFolder(host.root / "jobs" / order.job)
-        else:
-            self._folder = host.kept.begin(order.job, order.attempt)
-            self._sync = PartSync(self._folder)
+        self.files: PartFiles | None = None
+        """Once its folders and its data are ready, and until its ranks are gone."""
+        self._is_on_head = order.head == host.name
+        job_folder = JobFolder(host.root / "jobs" / order.job)
+        self._home = job_folder if order.in_place else host.kept.begin(order.job, order.attempt)
+        self._folder = job_folder if self._is_on_head else self._home
+        """Where its ranks find the call, and leave their results."""
         self._reports: queue.Queue[Message] = queue.Queue(64)
         self._build = Build(order.secrets.build, self._remark, self.request.snapshot)
         secrets = order.secrets.job
         self._masker = Masker(secrets[name] for name in self.request.masked if name in secrets)
-        self._watch: OutputWatch | None = None
         self._ending: Ending | None = Ending()
         """None once the ranks have all succeeded."""
+        self._ended_by_itself = True
+        self._job_succeeded = False
+        self._is_saved = True
         self._supervisor: Link | None = None
         self._lock = threading.Lock()
 
-    def obey(self, order: parts.Go | parts.Stop) -> None:
+    def obey(self, order: parts.Order) -> None:
         """Carry out an order of the head's."""
+        saving = self.files.saving if self.files else None
+        match order:
+            case parts.Commit() if saving:
+                saving.commit(order)
+            case parts.Commit(number):
+                self._report(parts.Committed(number, None, "has ended"))
+            case parts.CommitOver():
+                if saving:
+                    saving.commit_over(order)
+            case _:
+                self._tell_supervisor(order)
+
+    def _tell_supervisor(self, order: parts.Go | parts.Stop) -> None:
         with self._lock:
             if isinstance(order, parts.Stop):
+                self._job_succeeded = order.succeeded
                 self._build.stop()
-                if self._watch and not order.succeeded:
-                    self._watch.before_stop()
+                if self.files and not order.succeeded:
+                    self.files.saving.before_stop()
             if self._supervisor:
                 with ignoring("passing an order to a supervisor", LinkLost):
                     self._supervisor.send(order)
 
     def serve(self, head: Link) -> bool:
-        """Run the part until all its processes are gone. Returns whether this node keeps files that the head lacks."""
-        confirmed = kept = False
+        """Run the part until all its processes are gone. Returns whether this node keeps files that the store lacks."""
+        kept = False
         try:
             head.send(parts.Claimed())
-            if self._sync:
+            if not self._is_on_head:
                 self._host.snapshots.take(head, self.request.snapshot)
-                self._sync.take_inputs(head)
-            confirmed = self._run_and_report(head)
+                receive_files(head, self._folder.path)
+            self._run_and_report(head)
         finally:
-            if self._sync:
-                kept = self._host.kept.end(self._folder, confirmed)
+            if not self.order.in_place:
+                kept = self._host.kept.end(self._home, self._is_saved)
         return kept
 
-    def _run_and_report(self, head: Link) -> bool:
-        """Run the ranks, and end them if the head falls silent. Returns whether the head has all their files."""
+    def _run_and_report(self, head: Link) -> None:
+        """Run the ranks, and end them if the head falls silent."""
         running = in_job_thread(self._run)
         try:
             head.stream.settimeout(SILENCE_SECONDS)
-            succeeded = self._relay(head)
-            confirmed = not self._sync or self._sync.finish(head, succeeded)
+            self._relay(head)
+            if not self._is_on_head and (results := [f"results/{path.name}" for path in self._results()]):
+                head.send(parts.SendingResults())
+                send_files(head, self._folder.path, results)
             head.stream.settimeout(None)
-            return confirmed
         except BaseException as error:
             log.warning("Ending the part of job %s, whose head cannot be told of it: %r", self.order.job, error)
+            if self.files and self.order.store.node:
+                self.files.saving.is_abandoned = True
             self.obey(parts.Stop(grace=1))
             while not running.done():
                 self._next_report(0.05)
             raise
+
+    def _results(self) -> list[Path]:
+        return list(self._folder.results.glob("[0-9]*"))
 
     def _next_report(self, seconds: float) -> Message | None:
         try:
@@ -107,27 +135,24 @@ class Part:
         except queue.Empty:
             return None
 
-    def _relay(self, head: Link) -> bool:
-        """Pass reports on until the part is over. Returns whether its ranks all succeeded."""
+    def _relay(self, head: Link) -> None:
+        """Pass reports on until the part is over."""
         last_heartbeat = time.monotonic()
-        has_told_of_leaving = succeeded = False
+        has_told_of_leaving = False
         while not isinstance(report := self._next_report(LOOK_SECONDS), Empty):
-            if self._watch and (report is None or isinstance(report, parts.Log | parts.Usage)):
+            files, has_called = self.files, False
+            if files and (report is None or isinstance(report, parts.Log | parts.Usage)):
                 # Whoever reads that a checkpoint was written may count on it.
-                self._watch.look_if_due(soon=isinstance(report, parts.Log))
+                has_called = files.saving.tick(soon=isinstance(report, parts.Log))
             if report:
-                succeeded = succeeded or isinstance(report, parts.Done)
                 head.send(report)
             if not has_told_of_leaving and (leaving := self._host.leaving):
                 has_told_of_leaving = True
                 head.send(parts.Failed(leaving))
-            if time.monotonic() - last_heartbeat > BEAT_SECONDS:
-                head.send(parts.Heartbeat())
+            if has_called or time.monotonic() - last_heartbeat > BEAT_SECONDS:
+                head.send(files.saving.heartbeat(is_done=not self._ending) if files else parts.Heartbeat())
                 head.receive(Empty)
                 last_heartbeat = time.monotonic()
-            if self._sync:
-                self._sync.sync_if_due(head)
-        return succeeded
 
     # The rest runs in the second thread.
 
@@ -141,6 +166,8 @@ class Part:
         try:
             with contextlib.ExitStack() as cleanup:
                 self._supervise(cleanup)
+        except Stopped:
+            log.info("Job %s was stopped while its files were fetched.", self.order.job)
         except (Refused, GpuPoolError) as refusal:
             if self._build.stopped:
                 # The job's error may be the earlier one that stopped it.
@@ -153,39 +180,56 @@ class Part:
             self._reports.put(Empty())
 
     def _supervise(self, cleanup: contextlib.ExitStack) -> None:
-        request, host, folder = self.request, self._host, self._folder
+        request, host = self.request, self._host
         try:
             environment = host.environments.prepare(request.environment, self._build)
         except Refused:
             if self._build.stopped:
                 return
             raise
-        folder.output.mkdir(parents=True, exist_ok=True)
-        folder.results.mkdir(exist_ok=True)
-        workdir = None
-        if request.snapshot:
-            borrowed = host.workdirs.borrow(request.snapshot, request.project, request.cwd, folder.output, self._remark)
-            workdir = cleanup.enter_context(borrowed)
-        watch = self._watch = OutputWatch(folder, workdir)
-        cleanup.callback(self._set_aside_unfinished, watch)
+        self._folder.results.mkdir(exist_ok=True)
         # Short, because Ray puts sockets in it.
         scratch = Path(tempfile.mkdtemp(prefix="gp-", dir=short_folder()))
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        files = PartFiles(host, self.order, self._home, scratch, cleanup, self._report, lambda: self._build.stopped)
+        self.files = files
+        cleanup.callback(self._finish, files)
+        with contextlib.ExitStack() as while_running:
+            files.folders.share(while_running, lambda: self._build.stopped)
+            self._run_ranks(environment, scratch, files)
 
+    def _run_ranks(self, environment: Environment, scratch: Path, files: PartFiles) -> None:
+        host = self._host
         variables = JobVariables(self.order, host.settings)
         asked = variables.asked()
-        assigned = variables.assigned(self.devices, folder.output, host.root / "lease")
-        supervisor = cleanup.enter_context(
-            host.starter.supervisor(
-                environment, asked, request.preload, scratch, bool(self.devices), self.order.more_jobs
-            )
-        )
+        folders = files.paths_in_use()
+        # On the caller's own machine, the libraries' downloads are the caller's too.
+        if not host.settings.is_local:
+            asked |= library_variables(host.cache.libraries, {**os.environ, **asked})
+            folders.append(host.cache.folder)
+        assigned = variables.assigned(self.devices, host.root / "lease") | files.variables()
+        plan = self._plan(files.folders.visible.get(WORK, Path("/")), scratch, asked | assigned)
+        preload, has_gpus, keep = self.request.preload, bool(self.devices), self.order.more_jobs
+        with host.starter.supervisor(environment, asked, preload, scratch, has_gpus, keep, folders) as supervisor:
+            try:
+                self._launch(supervisor, plan, files)
+            except LinkLost:
+                self._ended_by_itself = False
+                if said := (scratch / "start.log").read_text(errors="replace")[-2000:].strip():
+                    problem = f"could not start the job. Mend what this names:\n{said}"
+                    raise Refused(problem, FailureKind.SETUP) from None
+                raise Refused("lost the job's supervisor, which was killed") from None
+
+    def _finish(self, files: PartFiles) -> None:
+        self._is_saved = False
         try:
-            self._launch(supervisor, self._plan(workdir or Path("/"), scratch, asked | assigned), watch)
-        except LinkLost:
-            if said := (scratch / "start.log").read_text(errors="replace")[-2000:].strip():
-                raise Refused(f"could not start the job. Mend what this names:\n{said}", FailureKind.SETUP) from None
-            raise Refused("lost the job's supervisor, which was killed") from None
+            files.finish(self._ending, self._ended_by_itself)
+        finally:
+            self._is_saved = files.is_saved
+            self.files = None
+        has_succeeded = self._job_succeeded or (len(self.order.hosts) == 1 and not self._ending)
+        if self.request.retries and not has_succeeded:
+            files.keep_for_retry()
 
     def _plan(self, code: Path, scratch: Path, env: dict[str, str]) -> LaunchPlan:
         order, request = self.order, self.request
@@ -212,13 +256,14 @@ class Part:
             starts_ray_itself=request.starts_ray_itself,
         )
 
-    def _launch(self, supervisor: Link, plan: LaunchPlan, watch: OutputWatch) -> None:
+    def _launch(self, supervisor: Link, plan: LaunchPlan, files: PartFiles) -> None:
         with self._lock:
             if self._build.stopped:
                 return
+            files.before_ranks()
             supervisor.send(plan)
             self._supervisor = supervisor
-        has_failed = self._follow(supervisor, watch)
+        has_failed = self._follow(supervisor, files)
         with self._lock:
             self._supervisor = None
         if has_failed and self.devices:
@@ -227,23 +272,25 @@ class Part:
             if unfit := self._host.share.unfit:
                 self._remark(f"Node {self._host.name} {unfit}.")
 
-    def _follow(self, supervisor: Link, watch: OutputWatch) -> bool:
+    def _follow(self, supervisor: Link, files: PartFiles) -> bool:
         """Pass the supervisor's reports on until its ranks are gone. Returns whether one failed."""
         has_failed = False
         kinds = (*parts.SUPERVISOR_REPORTS, parts.RanksGone)
         while not isinstance(report := supervisor.receive(*kinds), parts.RanksGone):
             if isinstance(report, parts.Done):
                 self._ending = None
-            elif isinstance(report, parts.Failed) and not has_failed:
+            elif isinstance(report, parts.Stacks):
+                masked = self._masker.mask(report)
+                files.keep_stacks(masked.by_rank if isinstance(masked, parts.Stacks) else {})
+            elif isinstance(report, parts.Failed):
+                self._ended_by_itself &= not report.failure.was_killed
+                if not has_failed:
+                    files.saving.look(nobody_was_killed=not report.failure.was_killed and not self._build.stopped)
                 has_failed = True
-                watch.look(nobody_was_killed=not report.failure.was_killed and not self._build.stopped)
             self._report(report)
         if rest := self._masker.rest_of_log():
             self._reports.put(parts.Log(rest))
         if self._ending:
             self._ending = Ending(report.graceful, report.forced)
+            self._ended_by_itself &= not report.forced
         return has_failed
-
-    def _set_aside_unfinished(self, watch: OutputWatch) -> None:
-        for name in watch.end(self._ending):
-            self._remark(f"The job ended in the middle of writing {name}. That part is kept as {name}{UNFINISHED}.")

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -60,15 +60,16 @@ class Starter:
         scratch: Path,
         gpus: bool,
         keep: bool,
+        folders: Sequence[Path] = (),
     ) -> Iterator[Link]:
         """Lend a link to a supervisor. With `keep`, that may serve the next job too.
 
-        What it prints before it can speak goes to `scratch/start.log`.
+        What it prints before it can speak goes to `scratch/start.log`. A container sees `folders` too.
         """
         early = {name: value for name, value in variables.items() if is_read_before_the_fork(name)}
         with io.FileIO(scratch / "start.log", "w") as log, self._lock:
             if environment.container:
-                mounts = [str(self.root), str(scratch), *filter(None, [variables.get("GPUPOOL_SCRATCH")])]
+                mounts = [*map(str, [self.root, scratch, *folders]), *filter(None, [variables.get("GPUPOOL_SCRATCH")])]
                 warm = None
                 stream = self._start_cold(_in_container(environment, early, mounts, gpus), early, log)
             else:
@@ -164,7 +165,7 @@ def _in_container(environment: Environment, early: dict[str, str], mounts: list[
         command.append("--gpus=all" if is_docker else "--device=nvidia.com/gpu=all")
     if (is_docker and os.path.isdir("/dev/infiniband")) or efa.attached():
         command.append("--device=/dev/infiniband")
-    command += [f"--volume={path}:{path}" for path in mounts]
+    command += [f"--volume={path}:{path}" for path in dict.fromkeys(mounts)]
     command += [f"--env={name}" for name in early]
     python, *arguments = python_command(environment.python, "supervisor")
     return [*command, f"--entrypoint={python}", str(environment.container), *arguments]

@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from gpupool.node.host.host import Host
@@ -13,7 +14,9 @@ from gpupool.node.host.part import Part
 from gpupool.node.job.plan import PROGRAM
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.nodes import Device, NodeFacts
-from gpupool.protocol.parts import Go, PartOver, RunPart, Stop
+from gpupool.protocol.parts import Order, PartOver, RunPart, Stop
+from gpupool.protocol.rpc import NodeRoom
+from gpupool.protocol.stored import Listing, Place
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, PROTOCOL, Link
 from gpupool.util.files import flush
 
@@ -24,10 +27,10 @@ FRESH_SECONDS = 2
 class Worker(Host):
     """A host, with the parts that run on it."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, connect: Callable[[Place], Link]) -> None:
         self.parts: dict[str, Part] = {}
         """By their attempt's token."""
-        super().__init__(root, self._held_devices)
+        super().__init__(root, self._held_devices, connect)
         self.is_stopping = False
         self.is_closed = (root / "closed").exists()
         """It takes no new job, because it is about to be removed."""
@@ -106,10 +109,21 @@ class Worker(Host):
                 del self.parts[order.token]
             self.lifetime.renew()
 
-    def order_part(self, token: str, order: Go | Stop) -> None:
+    def order_part(self, token: str, order: Order) -> None:
         """Pass an order to a part, if that is still running."""
         if part := self.parts.get(token):
             part.obey(order)
+
+    def live_listing(self, job: str) -> Listing | None:
+        """The finished files of a job that is writing in place here, if it is."""
+        files = [part.files for part in list(self.parts.values()) if part.order.job == job and part.order.in_place]
+        return next((each.live_listing() for each in files if each), None)
+
+    def room(self, folders: list[str]) -> NodeRoom:
+        """What a head has to know before it takes a job that has data, or shares its folders."""
+        lacks = [folder for folder in folders if not self.stores.path_of(Place(folder)).is_dir()]
+        obstacle = self.sharing.obstacle(may_install=self.settings.is_cloud_node)
+        return NodeRoom(self.cache.capacity(), lacks, obstacle)
 
     def stop(self) -> None:
         """End all parts and warm processes, as the agent ends."""

@@ -113,7 +113,7 @@ def _torchrun_variables(plan: LaunchPlan, local: int) -> dict[str, str]:
 def _work(plan: LaunchPlan, local: int) -> None:
     folder = JobFolder(Path(plan.folder))
     for integration in integration_modules("rank"):
-        integration.before_rank(folder.output, plan.first_rank + local)
+        integration.before_rank(Path(os.environ["GPUPOOL_OUTPUT_DIR"]), plan.first_rank + local)
     if plan.launcher is Launcher.RAY:
         from gpupool.node.job import ray_cluster
 

@@ -1,7 +1,8 @@
-"""A stack's folder in a bucket of S3 or Cloud Storage. obstore makes the requests, in a process of its own."""
+"""A folder in a bucket of S3 or Cloud Storage. obstore makes the requests, in a process of its own."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import http.client
 import io
@@ -9,16 +10,20 @@ import json
 import os
 import ssl
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from gpupool.node import watchdog
 from gpupool.node.storage.bucket_process import (
+    UNCHECKED,
     AccessKeys,
     Action,
     BucketEndpoint,
     BucketError,
+    BucketObject,
     BucketProcess,
     BucketReply,
     BucketRequest,
@@ -26,14 +31,15 @@ from gpupool.node.storage.bucket_process import (
     UploadPiece,
     is_usable_key,
 )
-from gpupool.protocol.transfer import Changed, keep_status
+from gpupool.protocol.stored import PIECE_BYTES
+from gpupool.protocol.transfer import Changed
+from gpupool.protocol.wire import CHUNK
 from gpupool.util.files import Corrupt, replacing
 from gpupool.util.log import ignoring
-from gpupool.util.web import bundled_certificates
+from gpupool.util.web import bundled_certificates, opener
 
 __all__ = ["Bucket", "BucketError", "Check", "Credentials", "open_bucket"]
 
-PIECE_BYTES = 1 << 20
 Credentials = Callable[[], AccessKeys]
 """Gives keys that are valid now. It is called often, so it keeps them until they are about to expire."""
 Check = Callable[[], None]
@@ -49,6 +55,8 @@ class Bucket:
         self.name, _, folder = path.partition("/")
         self.prefix = f"{folder.strip('/')}/" if folder.strip("/") else ""
         self._credentials = credentials or functools.partial(_node_credentials, scheme)
+        if scheme == "s3" and not region:
+            region = _region_of(self.name)
         address = BucketEndpoint(url, scheme, self.name, region, _endpoint(scheme, region), _certificate_files())
         self._process = BucketProcess(address)
 
@@ -57,25 +65,37 @@ class Bucket:
         """Whether the whole bucket is the stack's. In a bucket of the user's, a stack has a folder."""
         return not self.prefix
 
-    def _ask(
-        self, action: Action, key: str, size: int = 0, pieces: Iterable[UploadPiece] = ()
-    ) -> Iterator[BucketReply]:
-        return self._process.call(BucketRequest(action, self.prefix + key, self._credentials(), size), pieces)
+    def _ask(self, action: Action, key: str, size: int = 0, offset: int = 0) -> Iterator[BucketReply]:
+        return self._process.call(BucketRequest(action, self.prefix + key, self._credentials(), size, offset))
 
-    def put(self, key: str, file: IO[bytes], check: Check | None = None) -> None:
-        """Store a file as far as it reaches now, whole or not at all. Raises Changed if it shrinks meanwhile."""
+    def put(self, key: str, file: IO[bytes], check: Check | None = None) -> str:
+        """Store a file as far as it reaches now, whole or not at all, and return the object's version.
+
+        Raises Changed if it shrinks meanwhile.
+        """
         if self.prefix and not is_usable_key(self.prefix[:-1]):
             raise BucketError(f"{self.url} takes no uploads. Set `storage` to a folder with no `//`, `.` or `..` part.")
         if check:
             check()
         size = file.seek(0, os.SEEK_END)
-        list(self._ask("put", key, size, self._pieces(file, size, check)))
+        request = BucketRequest("put", self.prefix + key, self._credentials(), size)
+        if size > PIECE_BYTES:
+            (stored,) = self._process.call(request, self._pieces(file, size, check))
+            return stored.version
+        file.seek(0)
+        content = file.read(size)
+        if len(content) < size:
+            raise Changed
+        if check:
+            check()
+        (stored,) = self._process.call(dataclasses.replace(request, content=content))
+        return stored.version
 
     def _pieces(self, file: IO[bytes], size: int, check: Check | None) -> Iterator[UploadPiece]:
         file.seek(0)
         left = size
         while left:
-            data = file.read(min(left, PIECE_BYTES))
+            data = file.read(min(left, CHUNK))
             if not data:
                 raise Changed
             if check:
@@ -99,22 +119,35 @@ class Bucket:
         except ValueError:
             raise Corrupt(f"{self.url.rstrip('/')}/{key}") from None
 
-    def download(self, key: str, path: Path, status: tuple[int, int] | None = None) -> None:
-        """Write an object to the disk. `status` is the file's mode, and its time of modification."""
+    def read(self, key: str, offset: int, size: int, version: str | None) -> bytes | None:
+        """A stretch of an object. None if it is gone, or no longer has that `version`."""
+        try:
+            (reply,) = self._ask("read", key, size, offset)
+        except NoSuchObject:
+            return None
+        is_checked = version and reply.version and not version.startswith(UNCHECKED)
+        if len(reply.data) != size or (is_checked and reply.version != version):
+            return None
+        return reply.data
+
+    def download(self, key: str, path: Path) -> None:
+        """Write an object to the disk."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, 0o644) as file:
             for reply in self._ask("get", key):
                 file.write(reply.data)
             file.flush()
-            if status:
-                keep_status(file.fileno(), *status)
             os.fsync(file.fileno())
+
+    def objects(self, prefix: str) -> Iterator[BucketObject]:
+        """The objects whose keys start with `prefix`, in order, each key without it."""
+        for reply in self._ask("list", prefix):
+            for each in reply.objects:
+                yield each._replace(key=each.key.removeprefix(self.prefix + prefix))
 
     def sizes(self, prefix: str) -> Iterator[tuple[str, int]]:
         """The keys that start with `prefix`, without it, each with its object's size."""
-        for reply in self._ask("list", prefix):
-            for key, size in reply.sizes:
-                yield key.removeprefix(self.prefix + prefix), size
+        return ((each.key, each.size) for each in self.objects(prefix))
 
     def names(self, prefix: str) -> Iterator[str]:
         """The keys that start with `prefix`, without it."""
@@ -127,7 +160,8 @@ class Bucket:
 
     def let_expire(self, key: str) -> None:
         """Mark an object as fetched, so that the bucket's rule deletes it in time."""
-        list(self._ask("let_expire", key))
+        with ignoring("marking an object that has just been deleted", NoSuchObject):
+            list(self._ask("let_expire", key))
 
 
 def _endpoint(scheme: str, region: str | None) -> str:
@@ -136,6 +170,21 @@ def _endpoint(scheme: str, region: str | None) -> str:
         return (os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com").rstrip("/")
     custom = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     return (custom or f"https://s3.{region}.amazonaws.com").rstrip("/")
+
+
+def _region_of(bucket: str) -> str:
+    """Where a bucket of S3 is. Any region tells anyone that, in its refusal too."""
+    first = "us-east-1"
+    request = urllib.request.Request(f"{_endpoint('s3', first)}/{bucket}", method="HEAD")
+    try:
+        with opener().open(request, timeout=20) as reply:
+            headers = reply.headers
+    except urllib.error.HTTPError as refusal:
+        headers = refusal.headers
+    except (OSError, http.client.HTTPException) as error:
+        raise BucketError(f"s3://{bucket}: {error}") from None
+    # A bucket that does not exist has none, and the first request says so.
+    return str(headers.get("x-amz-bucket-region", first))
 
 
 def _certificate_files() -> list[str]:

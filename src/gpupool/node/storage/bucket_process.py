@@ -20,8 +20,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from gpupool.node.storage.store import Denied, StoreError
 from gpupool.util import forks
 from gpupool.util.log import ignoring
 from gpupool.util.proxy import exempt_loopback
@@ -33,8 +34,9 @@ IDLE_SECONDS = 20
 _START = "import sys; sys.path[:] = sys.argv[2:]; from gpupool.node.storage.object_store import main; main(sys.argv[1])"
 
 AccessKeys = dict[str, str]
-"""For S3: `AccessKeyId`, `SecretAccessKey` and perhaps `Token`. For Cloud Storage: `Token`."""
-Action = Literal["get", "put", "list", "delete", "let_expire"]
+"""For S3: `AccessKeyId`, `SecretAccessKey` and perhaps `Token`. For Cloud Storage: `Token`. Or none."""
+UNCHECKED = "unchecked "
+Action = Literal["get", "read", "put", "list", "delete", "let_expire"]
 
 
 def is_usable_key(key: str) -> bool:
@@ -43,12 +45,27 @@ def is_usable_key(key: str) -> bool:
     return not re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", key) and {"", ".", ".."}.isdisjoint(key.split("/"))
 
 
-class BucketError(Exception):
+class BucketError(StoreError):
     """A bucket refused a request, or could not be reached."""
+
+
+class BucketDenied(BucketError, Denied):
+    """The bucket refuses these keys, or does not exist."""
 
 
 class NoSuchObject(BucketError):
     """The bucket has no object of that key."""
+
+
+class BucketObject(NamedTuple):
+    """One entry of a listing."""
+
+    key: str
+    size: int
+    modified: int
+    """In nanoseconds."""
+    version: str
+    """Its ETag. Where the listing gives none, it is made from the other fields and starts with `UNCHECKED`."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +90,10 @@ class BucketRequest:
     """The whole key, or for `list` the start of the keys."""
     access: AccessKeys
     size: int = 0
-    """Of an upload."""
+    """Of an upload, or of what to `read`."""
+    offset: int = 0
+    content: bytes | None = None
+    """All of a small upload. No piece follows it."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +109,9 @@ class BucketReply:
     """The next part of an answer. None follows the last one, and a BucketError takes its place in a failure."""
 
     data: bytes = b""
-    sizes: tuple[tuple[str, int], ...] = ()
+    objects: tuple[BucketObject, ...] = ()
+    version: str = ""
+    """Of the object that was read or written."""
 
 
 class BucketProcess:

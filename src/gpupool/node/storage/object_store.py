@@ -13,22 +13,27 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from obstore.exceptions import PermissionDeniedError, UnauthenticatedError
 from obstore.store import GCSStore, S3Store
 
 from gpupool.node.storage.bucket_process import (
+    UNCHECKED,
     AccessKeys,
+    BucketDenied,
     BucketEndpoint,
     BucketError,
+    BucketObject,
     BucketReply,
     BucketRequest,
     NoSuchObject,
     UploadPiece,
     is_usable_key,
 )
-from gpupool.node.storage.plain_requests import PlainRequests, Sizes
+from gpupool.node.storage.plain_requests import PlainRequests
 from gpupool.util.log import ignoring
 
 if TYPE_CHECKING:
+    from obstore import ObjectMeta
     from obstore.store import ClientConfig, GCSCredential, RetryConfig, S3Credential
 
 # An upload holds about `PARTS_AT_ONCE` + 1 parts in memory. Its parts grow only when there would be too many.
@@ -37,6 +42,8 @@ PARTS_AT_ONCE = 4
 MOST_PARTS = 10_000
 # How obstore says that a listing has a key that it refuses, or that XML cannot hold. It has no class for either.
 _UNREADABLE_PAGE = re.compile("invalid path|Could not parse path|invalid list response")
+# A listing's refusal has no class either.
+_DENIED = re.compile(r"status code: 40[134]\b")
 # obstore's default would try for three minutes.
 _RETRIES: RetryConfig = {
     "max_retries": 3,
@@ -76,6 +83,7 @@ class ObjectStore:
                 address.name,
                 base_url=address.endpoint,
                 credential_provider=self._google_credential,
+                skip_signature=not self._access,
                 client_options=options,
                 retry_config=_RETRIES,
             )
@@ -87,6 +95,7 @@ class ObjectStore:
             unsigned_payload=True,
             disable_bulk_delete=True,
             credential_provider=self._aws_credential,
+            skip_signature=not self._access,
             client_options=options,
             retry_config=_RETRIES,
         )
@@ -94,7 +103,7 @@ class ObjectStore:
     # Both credentials expire at once, so that obstore asks again for each request.
 
     def _google_credential(self) -> GCSCredential:
-        return {"token": self._access["Token"], "expires_at": datetime.datetime.now(datetime.timezone.utc)}
+        return {"token": self._access.get("Token", ""), "expires_at": datetime.datetime.now(datetime.timezone.utc)}
 
     def _aws_credential(self) -> S3Credential:
         access = self._access
@@ -116,13 +125,17 @@ class ObjectStore:
             except FileNotFoundError:
                 connection.send(self._absence(request))
             except Exception as error:
-                connection.send(BucketError(f"{self._address.url}: {_cause(error)}"))
+                is_denied = isinstance(error, PermissionDeniedError | UnauthenticatedError) or _DENIED.search(
+                    str(error)
+                )
+                kind = BucketDenied if is_denied else BucketError
+                connection.send(kind(f"{self._address.url}: {_cause(error)}"))
             else:
                 connection.send(None)
 
     def _absence(self, request: BucketRequest) -> BucketError:
         if request.action in ("put", "list"):
-            return BucketError(f"{self._address.url} answered 404: there is no such bucket")
+            return BucketDenied(f"{self._address.url} answered 404: there is no such bucket")
         return NoSuchObject(f"{self._address.url} answered 404: it has no {request.key}")
 
     def _answer(self, request: BucketRequest, connection: Connection) -> Iterator[BucketReply]:
@@ -132,16 +145,26 @@ class ObjectStore:
             chunks = self._store.get(key).stream(min_chunk_size=1 << 20) if is_usable_key(key) else plain.get(key)
             for chunk in chunks:
                 yield BucketReply(data=bytes(chunk))
+        elif request.action == "read":
+            yield self._read(request, plain)
         elif request.action == "list":
-            for sizes in self._list(key, plain):
-                yield BucketReply(sizes=tuple(sizes))
+            for objects in self._list(key, plain):
+                yield BucketReply(objects=tuple(objects))
         elif request.action == "put":
-            self._put(request, self._receive_upload(connection))
+            content = self._receive_upload(connection) if request.content is None else request.content
+            yield BucketReply(version=self._put(request, content))
         elif request.action == "delete":
             deleter = self._store if is_usable_key(key) else plain
             deleter.delete(key)
         else:
             plain.mark_fetched(key)
+
+    def _read(self, request: BucketRequest, plain: PlainRequests) -> BucketReply:
+        if not is_usable_key(request.key):
+            return BucketReply(plain.read(request.key, request.offset, request.size))
+        found = self._store.get(request.key, options={"range": (request.offset, request.offset + request.size)})
+        version = _version(found.meta["e_tag"])
+        return BucketReply(bytes(found.bytes()), version=version)
 
     def _receive_upload(self, connection: Connection) -> Iterator[bytes]:
         """An upload's bytes. If the caller leaves before its last piece, this raises, and nothing is stored."""
@@ -152,38 +175,49 @@ class ObjectStore:
                 return
             yield piece.data
 
-    def _put(self, request: BucketRequest, content: Iterator[bytes]) -> None:
-        self._store.put(
+    def _put(self, request: BucketRequest, content: Iterator[bytes] | bytes) -> str:
+        stored = self._store.put(
             request.key,
             content,
             use_multipart=request.size > PART_BYTES,
             chunk_size=max(PART_BYTES, request.size // MOST_PARTS + 1),
             max_concurrency=PARTS_AT_ONCE,
         )
+        return _version(stored["e_tag"])
 
-    def _list(self, prefix: str, plain: PlainRequests) -> Iterator[Sizes]:
+    def _list(self, prefix: str, plain: PlainRequests) -> Iterator[list[BucketObject]]:
         """The objects whose keys start with `prefix`. From a page that obstore refuses, `plain` goes on."""
         last = ""
         try:
-            for sizes in self._pages(prefix):
-                yield sizes
-                if sizes:
-                    last = sizes[-1][0]
+            for objects in self._pages(prefix):
+                yield objects
+                if objects:
+                    last = objects[-1].key
         except Exception as error:
             if not _UNREADABLE_PAGE.search(str(error)):
                 raise
-            for sizes in plain.pages(prefix):
-                yield [(key, size) for key, size in sizes if key > last]
+            for objects in plain.pages(prefix):
+                yield [each for each in objects if each.key > last]
 
-    def _pages(self, prefix: str) -> Iterator[Sizes]:
+    def _pages(self, prefix: str) -> Iterator[list[BucketObject]]:
         """obstore's listing, which is only of whole folders, in the order of the keys."""
         folder, _, stem = prefix.rpartition("/")
         # The listing starts after this key. obstore refuses one that ends in `.` or `..`.
         offset = prefix[:-1] if stem[:-1].strip(".") else None
         for page in self._store.list(folder or None, offset=offset, chunk_size=1000):
-            yield [(each["path"], each["size"]) for each in page if each["path"].startswith(prefix)]
+            yield [_listed(each) for each in page if each["path"].startswith(prefix)]
             if page and page[-1]["path"][: len(prefix)] > prefix:
                 return
+
+
+def _version(etag: str | None) -> str:
+    return (etag or "").strip('"')
+
+
+def _listed(meta: ObjectMeta) -> BucketObject:
+    key, moment = meta["path"], meta["last_modified"]
+    version = _version(meta["e_tag"]) or f"{UNCHECKED}{key} {moment}"
+    return BucketObject(key, meta["size"], int(moment.timestamp()) * 10**9, version)
 
 
 def _cause(error: Exception) -> str:

@@ -7,6 +7,7 @@ presign them, and fails any page of a listing that has one.
 from __future__ import annotations
 
 import base64
+import calendar
 import functools
 import hashlib
 import http.client
@@ -18,15 +19,18 @@ from urllib.parse import quote, unquote_plus, urlencode, urlsplit
 from urllib.request import Request
 from xml.etree import ElementTree
 
-from gpupool.node.storage.bucket_process import AccessKeys, BucketEndpoint
+from gpupool.node.storage.bucket_process import UNCHECKED, AccessKeys, BucketEndpoint, BucketObject
 from gpupool.util.web import opener
 
 _FETCHED = b"<Tagging><TagSet><Tag><Key>gpupool-fetched</Key><Value>true</Value></Tag></TagSet></Tagging>"
 _PAUSES = (0.5, 2, 4.5)
 _opener = functools.cache(opener)
 
-Sizes = list[tuple[str, int]]
-"""Keys, each with its object's size."""
+
+def _listed(key: str, size: int, stamp: str) -> BucketObject:
+    """An entry of a listing. Its version is no ETag, since Cloud Storage's JSON API has other ones than its XML API."""
+    moment = calendar.timegm(time.strptime(stamp[:19], "%Y-%m-%dT%H:%M:%S"))
+    return BucketObject(key, size, moment * 10**9, f"{UNCHECKED}{key} {stamp}")
 
 
 class PlainRequests:
@@ -53,43 +57,58 @@ class PlainRequests:
             if reply.length:
                 raise OSError(f"the download of {key!r} broke off")
 
+    def read(self, key: str, offset: int, size: int) -> bytes:
+        """A stretch of an object."""
+        stretch = {"Range": f"bytes={offset}-{offset + size - 1}"}
+        with self._send("GET", key, {"alt": "media"} if self._on_google else {}, headers=stretch) as reply:
+            return reply.read()
+
     def delete(self, key: str) -> None:
         """Remove an object."""
         self._send("DELETE", key, {}).close()
 
-    def pages(self, prefix: str) -> Iterator[Sizes]:
+    def pages(self, prefix: str) -> Iterator[list[BucketObject]]:
         """The objects whose keys start with `prefix`, in the order of the keys."""
         read_page = self._google_page if self._on_google else self._s3_page
         following: dict[str, str] | None = {}
         while following is not None:
-            sizes, following = read_page({"prefix": prefix, **following})
-            yield sizes
+            objects, following = read_page({"prefix": prefix, **following})
+            yield objects
 
-    def _google_page(self, query: dict[str, str]) -> tuple[Sizes, dict[str, str] | None]:
+    def _google_page(self, query: dict[str, str]) -> tuple[list[BucketObject], dict[str, str] | None]:
         """One page of a listing, and the query for the next if there is one."""
         with self._send("GET", "", query) as reply:
             page = json.load(reply)
         token = page.get("nextPageToken")
-        sizes = [(item["name"], int(item["size"])) for item in page.get("items", [])]
-        return sizes, {"pageToken": token} if token else None
+        objects = [_listed(item["name"], int(item["size"]), item["updated"]) for item in page.get("items", [])]
+        return objects, {"pageToken": token} if token else None
 
-    def _s3_page(self, query: dict[str, str]) -> tuple[Sizes, dict[str, str] | None]:
+    def _s3_page(self, query: dict[str, str]) -> tuple[list[BucketObject], dict[str, str] | None]:
         # XML cannot hold most control characters, so the keys are asked for in URL encoding.
         with self._send("GET", "", {"list-type": "2", "encoding-type": "url", **query}) as reply:
             page = ElementTree.parse(reply)
         token = page.findtext("{*}NextContinuationToken")
-        sizes = [
-            (unquote_plus(item.findtext("{*}Key", "")), int(item.findtext("{*}Size", "")))
-            for item in page.findall("{*}Contents")
-        ]
-        return sizes, {"continuation-token": token} if token else None
+        objects = []
+        for item in page.findall("{*}Contents"):
+            key, size, stamp = (item.findtext(f"{{*}}{name}", "") for name in ("Key", "Size", "LastModified"))
+            objects.append(_listed(unquote_plus(key), int(size), stamp))
+        return objects, {"continuation-token": token} if token else None
 
-    def _send(self, verb: str, key: str, query: dict[str, str], body: bytes | None = None) -> http.client.HTTPResponse:
+    def _send(
+        self,
+        verb: str,
+        key: str,
+        query: dict[str, str],
+        body: bytes | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> http.client.HTTPResponse:
         """Make a request. A failure that may pass is tried again."""
         pauses = list(_PAUSES)
         while True:
+            request = self.request(verb, key, query, body)
+            request.headers.update(headers or {})
             try:
-                reply: http.client.HTTPResponse = _opener().open(self.request(verb, key, query, body), timeout=60)
+                reply: http.client.HTTPResponse = _opener().open(request, timeout=60)
                 return reply
             except urllib.error.HTTPError as refusal:
                 if refusal.code == 404:
@@ -112,7 +131,9 @@ class PlainRequests:
             url += "/" + quote(key, safe="" if self._on_google else "/")
         if query:
             url += "?" + urlencode(query, quote_via=quote)
-        if self._on_google:
+        if not self._access:
+            headers = {}
+        elif self._on_google:
             headers = {"Authorization": f"Bearer {self._access['Token']}", "Content-Type": "application/json"}
         else:
             headers = self._signed_headers(verb, url, body or b"")

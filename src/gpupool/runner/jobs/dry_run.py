@@ -41,6 +41,7 @@ def describe_request(groups: list[NodeGroup], work: Work, options: Options) -> s
         "Nodes": _nodes(prepared.request, group.pool, hardware),
         "Environment": _environment(prepared.request.environment),
         "Variables": _variables(prepared),
+        "Data": [f"{path}: {source}" for path, source in options.data.items()],
         "Limits": _limits(prepared.request),
         "Files": _files(prepared.snapshot) if prepared.snapshot else [],
     }
@@ -70,6 +71,8 @@ def _nodes(request: JobRequest, pool: Pool, hardware: PoolHardware) -> Iterator[
         else:
             share = "all its CPUs" if request.launcher is Launcher.RAY else "no GPU"
         yield f"{sizes.count(size)} with {share}"
+    if request.shared and len(sizes) > 1:
+        yield "They share one working folder and one output folder."
     if pool.gpus_per_node is None and request.slot is SlotKind.GPU:
         yield "This is a guess, since the pool has no `gpus_per_node`. A real run asks its hosts."
 

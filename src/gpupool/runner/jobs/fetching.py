@@ -1,4 +1,4 @@
-"""Brings a job's output home: from its head or the bucket, and from the workers that kept files which those lack."""
+"""Brings a job's output home: from its store, and from the nodes that kept files which that lacks."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from pathlib import Path
 
 from gpupool.errors import CouldNotLook, NodeError
 from gpupool.node.storage.bucket_folder import BucketFolder
+from gpupool.node.storage.bulk import Progress
+from gpupool.node.storage.download import GONE, copy_listing
 from gpupool.protocol.job_folder import UNFINISHED, other_name
 from gpupool.protocol.records import JobRecord, JobState
 from gpupool.protocol.rpc import GetKeptFiles, ListKeptParts, MarkKeptFetched
@@ -20,17 +22,18 @@ from gpupool.protocol.transfer import put_in_place
 from gpupool.protocol.tree import apply_layout, scan, stamp_of
 from gpupool.protocol.wire import SILENCE_SECONDS
 from gpupool.runner.jobs.finder import JobFinder
-from gpupool.runner.jobs.sources import InBucket, Nowhere, bucket_errors, receive_folder
+from gpupool.runner.jobs.outputs import open_output
+from gpupool.runner.jobs.sources import InBucket, Nowhere, Source, bucket_errors, receive_folder
 from gpupool.runner.jobs.tracker import JobTracker
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended
 from gpupool.util.files import DRAFT, listing, read_json
-from gpupool.util.terminal import printable
+from gpupool.util.terminal import printable, say
 from gpupool.util.units import show_duration
 
 MOST_NAMED = 10
 Stamps = dict[str, list[int]]
-"""The size and time of each file that a worker knows its head to have had."""
+"""The size and time of each file that a node knows the store to have had."""
 
 
 @dataclass
@@ -61,6 +64,7 @@ class Fetch:
         self._job: str = tracker.record.id
         self._fetched = Fetched()
         self._has_main_copy = False
+        self._saved: dict[str, float] = {}
         self._from_parts: set[str] = set()
         self._keepers: list[AgentClient] = []
 
@@ -72,7 +76,7 @@ class Fetch:
     def run(self) -> Fetched:
         """Make the copy."""
         if not isinstance(self._tracker.source, Nowhere):
-            self._fetched.missing = self._tracker.use(lambda source: source.copy(self._job, "output", self._target))
+            self._fetched.missing = self._tracker.use(self._copy_from_store)
             self._has_main_copy = True
         for node in self._record.kept_on:
             self._take_kept_parts(node)
@@ -89,6 +93,20 @@ class Fetch:
             self._fetched.remarks.append(f"The job was cut off while it wrote these, so they may not be whole: {shown}")
         return self._fetched
 
+    def _copy_from_store(self, source: Source) -> dict[str, str]:
+        """Returns what is missing, each with the reason."""
+        # A running job may replace a file between its listing and its copy.
+        for _ in range(2):
+            with bucket_errors():
+                if not (opened := open_output(self._finder, self._record, source)):
+                    return source.copy(self._job, "output", self._target)
+                store, output = opened
+                missing = copy_listing(store, output.listing, self._target, Progress(f"Fetching job {self._job}", say))
+            self._saved = output.saved
+            if GONE not in missing.values():
+                break
+        return missing
+
     def release_kept_parts(self) -> None:
         """Let the workers prune what they kept, now that it is here."""
         for agent in self._keepers:
@@ -101,13 +119,13 @@ class Fetch:
             age = f"{_ago(record.saved)} ago" if record.saved else "at an unknown time"
             remarks.append(f"Job {self._job} was last saved {age}, before its end. This is that copy.")
         elif is_running:
-            remarks.append(f"Job {self._job} is not over. This copy has what its head holds now.")
-        for node in sorted({*record.nodes} - {record.head}):
-            sync = record.synced.get(node)
-            if sync:
-                self._fetched.missing |= {f"{name} on {node}": why for name, why in sync.missing.items()}
+            remarks.append(f"Job {self._job} is not over. This copy has what it has saved so far.")
+        saving = [node for node in record.nodes if node != record.head or not record.output_in_place]
+        for node in saving if record.format > 1 else ():
             if not record.ended or node in record.kept_on:
-                last = f"last sent its files {_ago(sync.at)} ago" if sync else "has sent no files"
+                last = (
+                    f"last saved a change {_ago(self._saved[node])} ago" if node in self._saved else "has saved nothing"
+                )
                 remarks.append(f"Node {node} {last}.")
         if record.state is JobState.UNKNOWN:
             self._fetched.unseen.append(f"Its head, {record.head}, cannot be reached, and may have newer files.")
@@ -119,14 +137,15 @@ class Fetch:
             parts = list(self._parts_in_bucket(node))
             if isinstance(error, Ended) and not parts:
                 self._fetched.remarks.append(f"Node {node} is gone, with what the job had not saved from it.")
-            elif not parts and self._record.state is JobState.SUCCEEDED:
+            elif not parts and self._record.state is JobState.SUCCEEDED and node not in self._record.unsaved_on:
                 self._fetched.remarks.append(f"Node {node} may hold files of an earlier attempt. {error}")
             elif not parts:
                 self._fetched.unseen.append(f"Node {node} may hold newer files. {error}")
         # The latest attempt has the first claim to a name.
-        for _, download in sorted(parts, key=lambda part: -_attempt_of(part[0])):
+        for name, download in sorted(parts, key=lambda part: -_attempt_of(part[0])):
             with tempfile.TemporaryDirectory(prefix=DRAFT, dir=self._target) as folder:
-                self._merge(node, Path(folder, "output"), download(Path(folder)))
+                sent = download(Path(folder))
+                self._merge(node, Path(folder, "output"), sent, _attempt_of(name) < self._record.attempt)
 
     def _parts_on(self, node: str) -> Iterator[tuple[str, Callable[[Path], Stamps]]]:
         if not (group := self._finder.group_of(node)):
@@ -152,7 +171,8 @@ class Fetch:
     def _parts_in_bucket(self, node: str) -> Iterator[tuple[str, Callable[[Path], Stamps]]]:
         def download(stored: BucketFolder, folder: Path) -> Stamps:
             with bucket_errors():
-                stored.download("", folder)
+                self._fetched.missing |= stored.download("output", folder / "output")
+                stored.download("sent.json", folder)
             return read_json(folder / "sent.json", {})
 
         prefix = f"parts/{self._job}/{node}."
@@ -162,7 +182,7 @@ class Fetch:
             for part in parts:
                 yield part, functools.partial(download, BucketFolder(bucket, f"{prefix}{part}/"))
 
-    def _merge(self, node: str, part: Path, sent: Stamps) -> None:
+    def _merge(self, node: str, part: Path, sent: Stamps, was_retried: bool) -> None:
         tree = scan(part)
         for name, signed in tree.files.items():
             source, target = part / name, self._target / name
@@ -171,9 +191,9 @@ class Fetch:
             is_taken = target.exists() and (self._has_main_copy or name in self._from_parts)
             if is_taken and filecmp.cmp(source, target, shallow=False):
                 continue
-            # The head may have an earlier version of this very file. If a retry succeeded with that one, it stands.
+            # The store may have an earlier version of this very file. If a retry succeeded with that one, it stands.
             is_newer_version = is_taken and sent.get(name) == [*stamp_of(target.stat())]
-            if self._record.state is JobState.SUCCEEDED or (is_taken and not is_newer_version):
+            if (was_retried and self._record.state is JobState.SUCCEEDED) or (is_taken and not is_newer_version):
                 target = self._target / other_name(name, node)
                 self._fetched.remarks.append(f"Node {node} kept its own {printable(name)}: {printable(target.name)}")
             put_in_place(source, target)

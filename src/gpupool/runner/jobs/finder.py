@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from gpupool.errors import CouldNotLook, NodeError
+from gpupool.errors import CouldNotLook, NodeError, SpecError
+from gpupool.node.storage.bucket_store import BucketStore
+from gpupool.node.storage.store import Store
 from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.inventory import Inventory
 from gpupool.protocol.records import Artifact, JobRecord, JobState, load_record
 from gpupool.protocol.rpc import GetNodeRecords, GetPoolRecords, RecordList
+from gpupool.protocol.stored import Place
 from gpupool.runner.jobs.sources import InBucket, Nowhere, OnNode, Source, bucket_errors
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended, NotSetUp
@@ -74,16 +77,33 @@ class JobFinder:
         return group is None or group.gone(self.agents[node])
 
     @functools.cached_property
-    def buckets(self) -> list[Bucket]:
+    def buckets_by_cloud(self) -> dict[str, Bucket]:
         """The stack's buckets, opened with the user's credentials."""
         if not (self.cloud and self.inventory.storage):
-            return []
+            return {}
         from gpupool.node.storage.bucket import open_bucket
 
-        return [
-            open_bucket(storage.model_dump(), functools.partial(self.cloud.credentials, name))
+        return {
+            name: open_bucket(storage.model_dump(), functools.partial(self.cloud.credentials, name))
             for name, storage in self.inventory.storage.items()
-        ]
+        }
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        """The same, as a list."""
+        return list(self.buckets_by_cloud.values())
+
+    def store_in_bucket(self, place: Place) -> Store | None:
+        """A folder in one of those buckets, if the place is one."""
+        url = f"{place.url}/"
+        holding = [bucket for bucket in self.buckets if url.startswith(bucket.url)]
+        return BucketStore(holding[0], url.removeprefix(holding[0].url)) if holding else None
+
+    def own_keys(self, cloud: str) -> dict[str, str]:
+        """The user's keys to a cloud's buckets."""
+        if not self.cloud:
+            raise SpecError("This runner has no cloud account. Pass keys in `secrets`.")
+        return self.cloud.credentials(cloud)
 
     def search(self, job: str | None = None) -> JobSearch:
         """Look for one job or all, as each pool's head knows them from its nodes."""

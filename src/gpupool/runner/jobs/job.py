@@ -21,6 +21,7 @@ from gpupool.protocol.request import JobKind
 from gpupool.protocol.wire import LinkLost
 from gpupool.runner.jobs.fetching import Fetch, Fetched
 from gpupool.runner.jobs.finder import FoundJob, JobFinder
+from gpupool.runner.jobs.following import OutputFollower
 from gpupool.runner.jobs.hooks import client_hooks
 from gpupool.runner.jobs.printing import Printer
 from gpupool.runner.jobs.sources import Nowhere
@@ -123,16 +124,24 @@ class Job(Generic[R]):
         self._mark(Artifact.RESULT)
         return cast(R, results)
 
-    def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Copy the job's output here, by default into gpupool_runs/ID. Says how old the copy is, and what it lacks."""
-        target, fetched = self.copy_output(folder)
+    def fetch(self, folder: str | os.PathLike[str] | None = None, follow: bool = False) -> Path:
+        """Copy the job's output here, by default into gpupool_runs/ID. Says how old the copy is, and what it lacks.
+
+        With `follow`, it keeps the folder current until the job is over.
+        """
+        target, fetched = self.copy_output(folder, follow)
         for line in fetched.lines():
             say(line)
         return target
 
-    def copy_output(self, folder: str | os.PathLike[str] | None = None) -> tuple[Path, Fetched]:
+    def copy_output(self, folder: str | os.PathLike[str] | None = None, follow: bool = False) -> tuple[Path, Fetched]:
         """Like `fetch`, but returns what there is to say. Only a whole copy of an ended job counts as fetched."""
         target = Path(folder or Path(RUNS, self.id))
+        if follow:
+            with _writing_to(target):
+                target.mkdir(parents=True, exist_ok=True)
+                say(f"Keeping {target} current until job {self.id} is over.")
+                OutputFollower(self._finder, self.tracker, target).run()
         self.tracker.refresh()
         is_over = not self.is_active
         fetch = Fetch(self._finder, self.tracker, target)

@@ -14,6 +14,7 @@ from gpupool.node.job import logging_setup
 from gpupool.protocol.inventory import Pool
 from gpupool.protocol.recipe import Recipe
 from gpupool.protocol.request import JobKind, JobPolicy, JobRequest, JobSecrets, Launcher, SlotKind
+from gpupool.runner.data_notation import parse_source
 from gpupool.runner.jobs.sizing import PoolHardware, shape_for
 from gpupool.runner.options import Options
 from gpupool.runner.packing import recipes
@@ -50,6 +51,12 @@ class PreparedJob:
     snapshot: Snapshot | None
     analysis: CodeAnalysis = field(repr=False)
 
+    @property
+    def calls_storage_path(self) -> bool:
+        """Whether its code seems to call `gp.runtime.storage_path()`."""
+        code = self.analysis.code
+        return "storage_path" in code.names and ("runtime" in code.names or self.analysis.imports("gpupool"))
+
 
 @dataclass(frozen=True)
 class _CodeLayout:
@@ -84,7 +91,11 @@ def build_request(work: Work, options: Options, pool: Pool, hardware: PoolHardwa
     recipe = recipes.recipe_for(pool, image, hardware.has_gpus, hardware.capability, hardware.driver)
     build_secrets = recipes.build_secrets(recipe)
     analysis = _analyze(work)
-    layout = _layout_in_place(work) if in_place else _layout_in_snapshot(work, options, pool, recipe, analysis)
+    # Data is linked into the working folder, which must not be the caller's own.
+    if in_place and not options.data:
+        layout = _layout_in_place(work)
+    else:
+        layout = _layout_in_snapshot(work, options, pool, recipe, analysis)
     launcher = _launcher_for(work.kind, options)
     request = JobRequest(
         name=work.name,
@@ -190,6 +201,17 @@ def _callers_script() -> Path | None:
     return Path(os.path.abspath(file)) if file and file.endswith(".py") and not is_installed(file) else None
 
 
+def _data_places(options: Options) -> list[Path]:
+    """The paths here that a job gets as data, so that they are not also sent as code."""
+    places = []
+    for path, text in options.data.items():
+        source = parse_source(text)
+        if os.path.lexists(path) and source.root != os.path.abspath(path):
+            say_once(f"In the job, {path} is {text}, and not the {path} that you have here.")
+        places.append(Path.cwd() / path)
+    return places
+
+
 def _layout_in_place(work: Work) -> _CodeLayout:
     script = _script_of(work.command) or _callers_script()
     return _CodeLayout(None, "", work.command, str(script) if script else None, os.getcwd(), own_folders())
@@ -206,7 +228,7 @@ def _layout_in_snapshot(
         also = module_places(root, analysis.modules, script, same_environment) | recipes.sent_paths(recipe)
         if named_script and named_script.is_relative_to(root):
             also[f"project/{named_script.relative_to(root)}"] = named_script
-        snapshot = take_snapshot(options.include, also)
+        snapshot = take_snapshot(options.include, also, _data_places(options))
     cwd = str(snapshot.place_of(Path.cwd()))
     place = (snapshot.place_of(script) or f"extra/{script.name}") if script else None
     command = work.command

@@ -11,6 +11,8 @@ from typing import IO, TYPE_CHECKING, NoReturn, Protocol, TypeVar
 
 from gpupool.errors import CouldNotLook, ProvisionError
 from gpupool.node.storage.bucket_folder import BucketFolder, let_expire
+from gpupool.node.storage.job_logs import download_from_job
+from gpupool.node.storage.store import StoreError
 from gpupool.protocol.codec import to_json
 from gpupool.protocol.records import Artifact, JobRecord
 from gpupool.protocol.rpc import Cancel, FilesSent, Follow, GetFiles, GetKeptFiles, JobUpdate, MarkFetched
@@ -129,16 +131,12 @@ class OnNode:
 
 
 @contextlib.contextmanager
-def bucket_errors() -> Iterator[None]:
-    """Raise a failure of the bucket as CouldNotLook."""
-    from gpupool.node.storage.bucket import BucketError
-
+def bucket_errors(what: str = "The stack's bucket") -> Iterator[None]:
+    """Raise a failure of a bucket as CouldNotLook."""
     try:
         yield
-    except (BucketError, ProvisionError) as error:
-        raise CouldNotLook(
-            f"The stack's bucket failed: {str(error).rstrip('.')}. Check your credentials, and try again."
-        ) from None
+    except (StoreError, ProvisionError) as error:
+        raise CouldNotLook(f"{what} failed: {str(error).rstrip('.')}. Check your credentials, and try again.") from None
 
 
 class InBucket:
@@ -168,7 +166,7 @@ class InBucket:
 
     def copy(self, job: str, name: str, folder: Path) -> dict[str, str]:
         with bucket_errors():
-            return BucketFolder(self.bucket, f"jobs/{job}/").download(name, folder)
+            return download_from_job(BucketFolder(self.bucket, f"jobs/{job}/"), name, folder)
 
     def mark_fetched(self, record: JobRecord, what: list[Artifact]) -> None:
         # A job that never ended is left as it is, since another head may yet take it over.

@@ -17,6 +17,7 @@ from gpupool.protocol.request import SlotKind
 from gpupool.protocol.rpc import Accepted, Submit
 from gpupool.protocol.transfer import offer_snapshot, send_file
 from gpupool.protocol.wire import Empty, Link
+from gpupool.runner.jobs.finder import JobFinder
 from gpupool.runner.jobs.hooks import JobAdditions, OutgoingJob, client_hooks
 from gpupool.runner.jobs.request import Work, build_request
 from gpupool.runner.jobs.sizing import reported_hardware, shape_for
@@ -24,7 +25,7 @@ from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Misfit, Unreachable
 from gpupool.runner.nodes.group import NodeGroup
 from gpupool.runner.options import Options
-from gpupool.util.terminal import say_once
+from gpupool.util.terminal import say_once, step
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +36,33 @@ _PAUSES = (0.5, 1, 2, 4, 8, 0)
 class Submission:
     """A job that has been built for one group of nodes. `map` sends it many times, each with another call."""
 
-    def __init__(self, group: NodeGroup, work: Work, options: Options, in_place: bool) -> None:
+    def __init__(self, finder: JobFinder, group: NodeGroup, work: Work, options: Options, in_place: bool) -> None:
         self.group = group
         self._options = options
         group.require_current_head()
         hardware = reported_hardware(group, work.kind, options, shares_gpus=in_place)
         self.prepared = build_request(work, options, group.pool, hardware, in_place)
+        self._add_data(finder)
         lacks_gpus = any(not member.real_gpus and not member.unavailable for member in group.members)
         if self.prepared.request.slot is SlotKind.GPU and lacks_gpus:
             fault = group.head().facts.driver_fault
             cause = f"cannot use its GPUs ({fault})" if fault else "has fewer GPUs than slots"
             say_once(f"Pool {group.pool.name} {cause}, so its ranks run on the CPU.")
+
+    def _add_data(self, finder: JobFinder) -> None:
+        """Say in the request where its data lies, and share its folders if it needs storage and has no bucket."""
+        prepared, request = self.prepared, self.prepared.request
+        if self.group.pool.cloud not in finder.inventory.storage and prepared.calls_storage_path:
+            request = replace(request, shared=True)
+        own = prepared.secrets
+        if self._options.data:
+            from gpupool.runner.jobs.data_sources import DataResolver
+
+            resolver = DataResolver(finder, self.group, own.job)
+            with step("Finding the job's data"):
+                request = replace(request, data=resolver.resolve(self._options.data))
+            own = replace(own, buckets=resolver.keys)
+        self.prepared = replace(prepared, request=request, secrets=own)
 
     def send(self, call: IO[bytes] | None, detached: bool, secret_env: dict[str, str] | None = None) -> JobRecord:
         """Submit one job, with the file of its pickled `call`, which this closes. Returns the job's first record."""
@@ -67,7 +84,7 @@ class Submission:
         request, own = self.prepared.request, self.prepared.secrets
         hidden = additions.secrets | own.job | secret_env
         masked = [*additions.secrets, *request.masked, *secret_env]
-        request = replace(request, node_env=additions.node_env, has_secrets=bool(hidden), masked=masked)
+        request = replace(request, node_env=additions.node_env, has_secrets=bool(hidden or own.buckets), masked=masked)
         return Submit(job, request, replace(own, job=hidden))
 
     def _resized(self, submit: Submit) -> Submit:

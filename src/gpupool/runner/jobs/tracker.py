@@ -44,8 +44,8 @@ class JobTracker:
             raise CouldNotLook(f"Job {self.record.id} may still be running. {self._why_unknown}".strip())
         return self.record.state
 
-    def refresh(self, printer: Printer | None = None, wait: bool = False) -> None:
-        """Bring the record up to date, as far as that can be done."""
+    def refresh(self, printer: Printer | None = None, wait: bool = False, patient: bool = False) -> None:
+        """Bring the record up to date, as far as that can be done. If `patient`, it reconnects as `wait` does."""
 
         def seen(record: JobRecord) -> None:
             self.record = record
@@ -54,7 +54,7 @@ class JobTracker:
             if wait and record.state is JobState.QUEUED and (group := self._group):
                 group.refresh_members(pause=5)
 
-        self.use(lambda source: source.follow(self.record, printer, wait, seen), wait=wait)
+        self.use(lambda source: source.follow(self.record, printer, wait, seen), wait=wait or patient)
         if printer:
             printer.finish(more_may_come=self.record.state.is_active)
 

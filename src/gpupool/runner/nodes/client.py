@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from gpupool.errors import NodeError
+from gpupool.errors import GpuPoolError, NodeError, SpecError
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.inventory import Inventory, Node, Pool
 from gpupool.protocol.nodes import BucketAddress, MemberInfo, NodeFacts, NodeSettings
@@ -29,7 +29,12 @@ ANSWER_SECONDS = 120
 CONNECT_TRIES = 3
 UPGRADE_TRIES = 50
 
-_ERRORS = {FailureKind.ENDED: Ended, FailureKind.UNKNOWN_JOB: UnknownJob, FailureKind.TOO_LARGE: Misfit}
+_ERRORS: dict[FailureKind, type[GpuPoolError]] = {
+    FailureKind.ENDED: Ended,
+    FailureKind.UNKNOWN_JOB: UnknownJob,
+    FailureKind.TOO_LARGE: Misfit,
+    FailureKind.DATA: SpecError,
+}
 
 
 class _Open(NamedTuple):
@@ -55,6 +60,7 @@ class AgentClient:
         """What the agent last said of its node, if it has ever answered."""
         self._open: _Open | None = None
         self._login_is_noisy = False
+        self._bucket_schemes: set[str] = set()
         # Each tunnel's port, and the host and port that it leads to. A new connection opens them again.
         self._forwards: dict[int, tuple[str, int]] = {}
         self._reverses: dict[int, tuple[str, int]] = {}
@@ -113,7 +119,7 @@ class AgentClient:
                 raise self._error_for(refusal) from None
         raise Unreachable(f"Node {self.node.name} stopped answering: {cause}. Check that it is up.")
 
-    def _error_for(self, refusal: Refused) -> NodeError:
+    def _error_for(self, refusal: Refused) -> GpuPoolError:
         text = str(refusal) if refusal.kind is FailureKind.UNKNOWN_JOB else f"Node {self.node.name} {refusal}"
         return _ERRORS.get(refusal.kind, NodeError)(text.rstrip(".") + ".")
 
@@ -214,6 +220,12 @@ class AgentClient:
             return False
         return True
 
+    def send_bucket_libraries(self, scheme: str) -> None:
+        """Give a running agent the libraries for a kind of bucket that its own pool has none of."""
+        if scheme not in self._bucket_schemes:
+            Connection(self.pool, self.node, self.inventory.keys.client, False, self._login_is_noisy, scheme).close()
+            self._bucket_schemes.add(scheme)
+
     def _reopen_tunnels(self, connection: Connection) -> None:
         for tunnels, reopen in [(self._forwards, connection.forward), (self._reverses, connection.reverse)]:
             for port, target in tunnels.items():
@@ -227,11 +239,14 @@ class AgentClient:
             sharing = [each for each in inventory.pools if each.is_local and not each.devices]
             machine_gpus = sum(len(each.nodes) * (each.gpus_per_node or 0) for each in sharing)
         storage = inventory.storage.get(pool.cloud)
+        # Hosts of different pools read each other's volumes and jobs. Clouds have their buckets for that.
+        neighbours = [pool] if pool.on_cloud else [each for each in inventory.pools if each.cloud == pool.cloud]
+        peers = [node for each in neighbours for node in each.nodes]
         return NodeSettings(
             name=node.name,
             pool=pool.name,
             host=node.private_host,
-            has_peers=len(pool.nodes) > 1,
+            has_peers=len(peers) > 1,
             link_key=inventory.keys.link,
             is_cloud_node=pool.on_cloud,
             is_local=pool.is_local,
@@ -240,6 +255,8 @@ class AgentClient:
             first_device=node.first_device,
             machine_gpus=machine_gpus,
             storage=BucketAddress(storage.url, storage.region) if storage else None,
+            cache=pool.cache,
+            cache_gib=pool.cache_gib,
             lifetime=inventory.limits.ttl_seconds,
             idle_seconds=pool.idle_seconds,
             usd_per_hour=node.usd_per_hour,

@@ -34,6 +34,8 @@ class BootstrapOrder(TypedDict):
     """The program's digest."""
     pins: dict[str, str]
     """The version of each library that the agent needs."""
+    adds_libraries: bool
+    """An agent that is running gets them too."""
     is_cloud_node: bool
     wait_for_boot: bool
     channels: str | None
@@ -61,9 +63,18 @@ class Connection:
     """One login to a node, which starts its agent if there is none, and carries links and tunnels to it.
 
     `wait_for_boot` waits for a cloud node's set-up. `noisy` is for a login that goes on printing, and is slower.
+    `bucket_scheme` is a kind of bucket, other than the pool's own, whose libraries the agent is to get.
     """
 
-    def __init__(self, pool: Pool, node: Node, client_key: str, wait_for_boot: bool, noisy: bool) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        node: Node,
+        client_key: str,
+        wait_for_boot: bool,
+        noisy: bool,
+        bucket_scheme: str | None = None,
+    ) -> None:
         self.pool = pool
         self.node = node
         self._client_key = client_key
@@ -74,7 +85,7 @@ class Connection:
         log.info("Connecting to node %s (%s)", node.name, node.host or "local")
         self._session = NodeSession(pool, node, program.source("bootstrap"), client_key)
         try:
-            self._session.send_line(self._order(wait_for_boot, noisy))
+            self._session.send_line(self._order(wait_for_boot, noisy, bucket_scheme))
             self._found = self._bootstrap()
         except BaseException:
             self.close()
@@ -84,13 +95,14 @@ class Connection:
         else:
             self._session.close()
 
-    def _order(self, wait_for_boot: bool, noisy: bool) -> BootstrapOrder:
+    def _order(self, wait_for_boot: bool, noisy: bool, bucket_scheme: str | None) -> BootstrapOrder:
         return BootstrapOrder(
             root=self.node.root,
             tombstone=tombstone_of(self.node.root, self.node.generation),
             program=program.digest(),
             # `up` may give a pool a bucket while its agents run, so every pool that can have one is ready for it.
-            pins=wheels.pins(self.pool.kind.bucket_scheme),
+            pins=wheels.pins(bucket_scheme or self.pool.kind.bucket_scheme),
+            adds_libraries=bool(bucket_scheme),
             is_cloud_node=self.pool.on_cloud,
             wait_for_boot=wait_for_boot,
             channels=program.source("channels") if self.node.host else None,

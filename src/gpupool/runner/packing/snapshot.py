@@ -64,13 +64,17 @@ class Snapshot:
         link.send(Empty())
 
 
-def take_snapshot(include: Sequence[str] = (), also: Mapping[str, Path] | None = None) -> Snapshot:
-    """Read the project as it is now. `also` has further files and folders, by their place in the snapshot."""
+def take_snapshot(
+    include: Sequence[str] = (), also: Mapping[str, Path] | None = None, without: Sequence[Path] = ()
+) -> Snapshot:
+    """Read the project as it is now, `without` some files and folders. `also` has further ones, by their places."""
     root = project_root()
     own = project_files(root)
     for each in include:
         own |= included_files(root, _pattern(root, each))
     files = {f"project/{name}": (f"{root}/{name}", status) for name, status in own.items()}
+    if left := tuple(f"{path}/" for path in without):
+        files = {name: file for name, file in files.items() if not f"{file[0]}/".startswith(left)}
     for place, path in (also or {}).items():
         if place in files:
             continue
@@ -79,7 +83,7 @@ def take_snapshot(include: Sequence[str] = (), also: Mapping[str, Path] | None =
         elif path.is_file():
             files[place] = str(path), path.stat()
     _check_size(root, files)
-    _mention_large_ignored(root, own)
+    _mention_large_ignored(root, own, left)
     manifest, sources = {}, {}
     for name, (source, status) in sorted(files.items()):
         if _digests.get(source, (None,))[0] != signature(status):
@@ -115,12 +119,13 @@ def _check_size(root: Path, files: dict[str, tuple[str, os.stat_result]]) -> Non
         )
 
 
-def _mention_large_ignored(root: Path, sent: Files) -> None:
+def _mention_large_ignored(root: Path, sent: Files, data: tuple[str, ...]) -> None:
     """Name the large files that do not travel: once in a process, since it reads every folder again."""
     if root not in _roots_looked_over:
         _roots_looked_over.add(root)
         for path in left_out(root, sent):
-            _mention_if_large(path)
+            if not f"{path}/".startswith(data):
+                _mention_if_large(path)
 
 
 def _mention_if_large(path: str) -> None:

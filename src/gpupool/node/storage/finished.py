@@ -1,8 +1,8 @@
 """Tells the files that a job has finished writing from those that it has not. Only finished ones are saved.
 
 A file is finished once it is seen closed while the job is well. A death closes files too, so one that was open
-when its writer died is not. While a job runs, `finished.json` in its folder lists the finished ones. When it is over,
-the others are set aside under another name, and the list goes.
+when its writer died is not. While a job runs, a journal lists the finished ones for the next agent. When it is over,
+the others are set aside under another name, and the journal goes.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpupool.node.storage import writers
 from gpupool.protocol.job_folder import UNFINISHED, JobFolder
-from gpupool.protocol.tree import Tree, is_log, scan
-from gpupool.util.files import Signature, listing, read_cache, write_json, write_whole
+from gpupool.protocol.tree import Tree, is_log
+from gpupool.util.files import Signature, listing, read_cache, write_json
 from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ LOOK_SECONDS = 0.1
 DOUBT_SECONDS = 2.0
 # A checkpoint's size varies a little from one save to the next. Below this share of the last, it may have been cut off.
 LEAST_SHARE = 0.9
+# A file that stays open and unchanged for this long is no checkpoint on its way, but a database or a lock.
+STALLED_SECONDS = 60
 
 
 @dataclass
@@ -57,25 +59,6 @@ def _was_put_in_place(signed: Signature) -> bool:
     return signed[1] != signed[2]
 
 
-def _finished_list(folder: JobFolder) -> dict[str, Signature] | None:
-    return read_cache(folder.finished, {}) if folder.finished.exists() else None
-
-
-def saveable(folder: JobFolder, *tops: str) -> Tree:
-    """What can be saved now of these folders of a job's."""
-    # A job may start or end between the two reads, and the list counts if either finds it.
-    before = _finished_list(folder)
-    tree = scan(folder.path, tops)
-    after = _finished_list(folder)
-    finished = before if after is None else after
-    if finished is not None:
-        for name, signed in tree.below("output").files.items():
-            if not _is_finished(name, signed, finished.get(name)):
-                del tree.files[f"output/{name}"]
-                tree.missing[f"output/{name}"] = BEING_WRITTEN
-    return tree
-
-
 def _set_aside(folder: Path, names: Iterable[str]) -> list[str]:
     moved = []
     for name in sorted(names):
@@ -87,41 +70,57 @@ def _set_aside(folder: Path, names: Iterable[str]) -> list[str]:
     return moved
 
 
-def settle_after_crash(folder: JobFolder) -> list[str]:
-    """Set aside what was not known to be finished when the agent died. Returns the names."""
-    finished = _finished_list(folder)
-    if finished is None:
-        return []
+def set_aside_unlisted(root: Path, files: Mapping[str, Signature], journal: Path) -> list[str]:
+    """Set aside those of `files` that were not known to be finished when the agent died. Returns their names."""
+    finished: dict[str, Signature] = read_cache(journal, {})
     unfinished = [
         name
-        for name, signed in listing(folder.output).items()
+        for name, signed in files.items()
         if not (_is_finished(name, signed, finished.get(name)) or _was_put_in_place(signed))
     ]
-    moved = _set_aside(folder.output, unfinished)
-    folder.finished.unlink()
+    moved = _set_aside(root, unfinished)
+    journal.unlink(missing_ok=True)
     return moved
 
 
-class OutputWatch:
-    """Keeps the list of finished files while one node's part of a job runs."""
+def settle_after_crash(folder: JobFolder) -> list[str]:
+    """`set_aside_unlisted` for an output folder, if a job was running in it."""
+    if not folder.finished.exists():
+        return []
+    return set_aside_unlisted(folder.output, listing(folder.output), folder.finished)
 
-    def __init__(self, folder: JobFolder, workdir: Path | None) -> None:
-        self._folder = folder
-        self._workdir = workdir
-        self._finished = listing(folder.output)
-        self._listed = dict(self._finished)
+
+def _without_logs(tree: Tree) -> tuple[object, ...]:
+    return {name: signed for name, signed in tree.files.items() if not is_log(name)}, tree.links
+
+
+class FileWatch:
+    """Keeps track of which files in one folder are finished, and of when any last changed.
+
+    `read` scans the folder. `sees_writers` is False if other machines write to it too.
+    """
+
+    def __init__(
+        self, root: Path, read: Callable[[], Tree], journal: Path | None = None, sees_writers: bool = True
+    ) -> None:
+        self.root = root
+        self.changes = 0
+        """How many looks have found a change, logs aside."""
+        self._read = read
+        self._journal = journal
+        self._sees_writers = sees_writers and writers.CAN_TELL
+        self._tree = read()
+        self._finished = dict(self._tree.files)
+        self._listed: dict[str, Signature] = {}
         self._writers: dict[str, writers.Writer] = {}
-        self._workdir_writers: dict[str, writers.Writer] = {}
         self._doubted_since: dict[str, tuple[Signature, float]] = {}
         self._stopping = False
         self._over = False
-        self._looked = 0.0
+        self._looked = self._changed_at = time.monotonic()
+        self._is_in_a_file = False
         self._cost = 0.0
         self._lock = threading.Lock()
-        if self._finished:
-            write_json(folder.finished, self._finished)
-        else:
-            write_whole(folder.finished, [])
+        self._write_journal()
 
     def look_if_due(self, soon: bool) -> None:
         """Look, unless that would take more than a small share of the time. `soon` allows a larger share."""
@@ -130,7 +129,7 @@ class OutputWatch:
             self.look()
 
     def look(self, nobody_was_killed: bool = False) -> None:
-        """Bring the list up to date. `nobody_was_killed` says that whatever is closed was closed on purpose."""
+        """Bring it up to date. `nobody_was_killed` says that whatever is closed was closed on purpose."""
         with self._lock:
             if self._over:
                 return
@@ -139,25 +138,57 @@ class OutputWatch:
             self._looked = time.monotonic()
             self._cost = self._looked - began
 
+    def is_quiet(self, seconds: float) -> bool:
+        """Whether no file but a log had changed for so long at the last look, and none was half written."""
+        if not self.changes:
+            return True
+        return self._looked - self._changed_at >= (STALLED_SECONDS if self._is_in_a_file else seconds)
+
+    def finished(self) -> Tree:
+        """What the last look found. The files that were not finished are among its `missing`."""
+        with self._lock:
+            tree = self._tree
+            files = {name: signed for name, signed in tree.files.items() if self._is_finished(name, signed)}
+        held_back = dict.fromkeys(tree.files.keys() - files.keys(), BEING_WRITTEN)
+        return replace(tree, files=files, missing=tree.missing | held_back)
+
+    def _is_finished(self, name: str, signed: Signature) -> bool:
+        return self._over or _is_finished(name, signed, self._finished.get(name))
+
+    def _scan(self) -> dict[str, Signature]:
+        before, self._tree = self._tree, self._read()
+        if self._tree != before and _without_logs(self._tree) != _without_logs(before):
+            self.changes += 1
+            self._changed_at = time.monotonic()
+        return self._tree.files
+
     def _look(self, nobody_was_killed: bool) -> None:
-        files = listing(self._folder.output)
-        changed = [name for name, signed in files.items() if not _is_finished(name, signed, self._finished.get(name))]
-        open_now = writers.writers_below(self._folder.output) if changed else {}
-        output = self._folder.output.resolve() if open_now else None
+        files = self._scan()
+        changed = [name for name, signed in files.items() if not self._is_finished(name, signed)]
+        open_now = writers.writers_below(self.root) if changed else {}
+        root = self.root.resolve() if open_now else None
         for name in changed:
             # A link is being written if its target is.
-            target = os.path.relpath(os.path.realpath(output / name), output) if output else name
+            target = os.path.relpath(os.path.realpath(root / name), root) if root else name
             if target in open_now:
                 self._writers[name] = open_now[target]
             elif self._closed_for_good(name, files[name], nobody_was_killed):
                 self._finished[name] = files[name]
                 self._writers.pop(name, None)
                 self._doubted_since.pop(name, None)
+        # A new file that is open and empty is likely a lock.
+        self._is_in_a_file = any(
+            (files[name][0] or name in self._finished) and not is_log(name) and not self._is_finished(name, files[name])
+            for name in changed
+        )
         self._finished = {name: signed for name, signed in self._finished.items() if name in files}
-        if self._finished != self._listed:
+        self._write_journal()
+
+    def _write_journal(self) -> None:
+        if self._journal and self._finished != self._listed:
             # With a full disk, the old list only holds files back.
             with ignoring("writing the list of finished files", OSError):
-                write_json(self._folder.finished, self._finished)
+                write_json(self._journal, self._finished)
                 self._listed = dict(self._finished)
 
     def _has_shrunk(self, name: str, signed: Signature) -> bool:
@@ -166,10 +197,10 @@ class OutputWatch:
     def _closed_for_good(self, name: str, signed: Signature, nobody_was_killed: bool) -> bool:
         if writers.CAN_TELL and _was_put_in_place(signed):
             return True
-        if writer := self._writers.get(name):
+        if self._sees_writers and (writer := self._writers.get(name)):
             closed_by_writer = nobody_was_killed or writer.is_alive
         else:
-            closed_by_writer = nobody_was_killed or (writers.CAN_TELL and not self._stopping)
+            closed_by_writer = nobody_was_killed or (self._sees_writers and not self._stopping)
         if closed_by_writer and not self._has_shrunk(name, signed):
             return True
         if name not in self._doubted_since or self._doubted_since[name][0] != signed:
@@ -182,33 +213,30 @@ class OutputWatch:
         if not self._stopping:
             self.look()
             self._stopping = True
-            self._workdir_writers = writers.writers_below(self._workdir) if self._workdir else {}
 
     def end(self, ending: Ending | None) -> list[str]:
         """Once the job's processes are gone, set aside what they were cut off in. None is a success."""
         with self._lock:
+            files = self._scan()
+            cut_off = [name for name, signed in files.items() if ending and self._was_cut_off(name, signed, ending)]
+            if moved := _set_aside(self.root, cut_off):
+                self._scan()
             self._over = True
-            moved = []
-            if ending:
-                files = listing(self._folder.output)
-                cut_off = [name for name, signed in files.items() if self._was_cut_off(name, signed, ending)]
-                moved = _set_aside(self._folder.output, cut_off)
-            if ending and self._workdir:
-                open_at_stop = self._workdir_writers.items()
-                cut_off = [name for name, writer in open_at_stop if _was_killed(writer, ending) and not is_log(name)]
-                moved += [name.partition("/")[2] for name in _set_aside(self._workdir, cut_off)]
-            self._folder.finished.unlink(missing_ok=True)
+            self._looked = time.monotonic()
+            if self._journal:
+                self._journal.unlink(missing_ok=True)
         return moved
 
+    def rescan(self) -> None:
+        """After the end, take in the files that gpupool itself has put there."""
+        with self._lock:
+            self._tree = self._read()
+
     def _was_cut_off(self, name: str, signed: Signature, ending: Ending) -> bool:
-        if _is_finished(name, signed, self._finished.get(name)) or _was_put_in_place(signed):
+        if self._is_finished(name, signed) or _was_put_in_place(signed):
             return False
         if self._has_shrunk(name, signed):
             return True
-        if writer := self._writers.get(name):
-            return _was_killed(writer, ending)
+        if self._sees_writers and (writer := self._writers.get(name)):
+            return ending.forced or not writer.handles_sigterm
         return not ending.graceful
-
-
-def _was_killed(writer: writers.Writer, ending: Ending) -> bool:
-    return ending.forced or not writer.handles_sigterm
