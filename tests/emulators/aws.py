@@ -11,6 +11,7 @@ import re
 import socket
 import threading
 from urllib.parse import parse_qsl
+from xml.etree import ElementTree
 
 from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
@@ -23,7 +24,13 @@ from tests.emulators.aws_ec2 import Ec2, Refusal, listed, xml
 from tests.emulators.aws_scheduler import JsonRefusal, Scheduler, due_at, read_request, schedule_arn
 
 ACCOUNT = "123456789012"
-S3_ACTIONS = {"GET": "s3:GetObject", "PUT": "s3:PutObject", "POST": "s3:PutObject", "DELETE": "s3:DeleteObject"}
+S3_ACTIONS = {
+    "GET": "GetObject",
+    "HEAD": "GetObject",
+    "PUT": "PutObject",
+    "POST": "PutObject",
+    "DELETE": "DeleteObject",
+}
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
 
@@ -95,6 +102,23 @@ def _permissions(service, action, fields):
         # An account's first spot request makes this role, with the caller's rights.
         role = _iam_arn("role", "AWSServiceRoleForEC2Spot", "/aws-service-role/spot.amazonaws.com/")
         yield "iam:CreateServiceLinkedRole", role
+
+
+def _s3_permissions(verb, fields):
+    """What a request to S3 needs, as pairs of an action and a resource."""
+    bucket, _, key = fields["path"][1:].partition("/")
+    arn = f"arn:aws:s3:::{bucket}"
+    query = dict(parse_qsl(fields["query"].decode(), keep_blank_values=True))
+    if key and verb == "DELETE" and "uploadId" in query:
+        return [("s3:AbortMultipartUpload", f"{arn}/{key}")]
+    if key:
+        return [(f"s3:{S3_ACTIONS[verb]}{'Tagging' if 'tagging' in query else ''}", f"{arn}/{key}")]
+    if "delete" in query:
+        keys = ElementTree.fromstring(fields["body"]).iterfind(".//{*}Key")
+        return [("s3:DeleteObject", f"{arn}/{each.text}") for each in keys]
+    if verb == "HEAD" or (verb == "GET" and (not query or query.keys() & {"list-type", "prefix"})):
+        return [("s3:ListBucket", arn)]
+    return [("s3:*", arn)]  # the bucket's own settings
 
 
 class Aws(Emulator):
@@ -285,7 +309,8 @@ class Aws(Emulator):
         # An S3 key may hold a newline, which moto's routes do not match.
         environ["PATH_INFO"] = environ["PATH_INFO"].replace("\n", "%0A")
         body, status, headers = run_wsgi_app(self.moto, environ, buffered=True)
-        response = Response(b"".join(body), status, headers)
+        # No bytes for a HEAD: they would overwrite the length that its answer states.
+        response = Response([] if environ["REQUEST_METHOD"] == "HEAD" else b"".join(body), status, headers)
         if response.status_code == 500:
             self.violations.append(f"moto failed on {content[:300]}")
             response.status_code = 400
@@ -339,9 +364,7 @@ class Aws(Emulator):
         profile = backend("iam", "aws").instance_profiles.get(raw.get("IamInstanceProfile.Name"))
         roles = profile.roles if profile else []
         if service == "s3":
-            needed = S3_ACTIONS.get(action) if fields["path"].count("/") > 1 else "s3:ListBucket"
-            tagging = "Tagging" if fields["query"].startswith(b"tagging") else ""
-            return _allows(roles, f"{needed}{tagging}", f"arn:aws:s3:::{fields['path'][1:]}")
+            return all(_allows(roles, *needed) for needed in _s3_permissions(action, fields))
         if service == "scheduler":
             return all(_allows(roles, *needed) for needed in _permissions(service, action, fields))
         names = listed(fields, "(InstanceId|ResourceId)")

@@ -138,9 +138,10 @@ class Gcp(Emulator):
     def leftovers(self):
         return sorted(self._listing() - self._given)
 
-    def serve(self, verb, url, token, content):
+    def serve(self, verb, url, headers, content):
+        token = headers.get("Authorization", "").removeprefix("Bearer ")
         if not url.path.startswith(JSON_PATHS):
-            return self._serve_xml(verb, url, token, content)
+            return self._serve_xml(verb, url, token, headers, content)
         service, name = self._service(url.path)
         method, values = api(name).route(verb, url.path)
         query = dict(parse_qsl(url.query))
@@ -165,7 +166,7 @@ class Gcp(Emulator):
             raise AnswerLost
         return reply
 
-    def _serve_xml(self, verb, url, token, content):
+    def _serve_xml(self, verb, url, token, headers, content):
         bucket, _, key = map(unquote, url.path[1:].partition("/"))
         query = dict(parse_qsl(url.query, keep_blank_values=True))
         values = {"bucket": bucket, "object": key}
@@ -176,7 +177,7 @@ class Gcp(Emulator):
                 self._authorize(token, request)
                 if self.strikes("bucket"):
                     raise Refusal(503, "backendError", "The service is unavailable.")
-                return self.xml_storage.handle(verb, request)
+                return self.xml_storage.handle(verb, request, headers)
         except Violation:
             raise
         except Refusal as refusal:
@@ -220,9 +221,8 @@ class _Handler(BaseHTTPRequestHandler):
         if len(content) < int(self.headers.get("Content-Length", 0)):
             self.close_connection = True
             return
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         try:
-            reply = cloud.serve(self.command, urlsplit(self.path), token, content)
+            reply = cloud.serve(self.command, urlsplit(self.path), self.headers, content)
         except AnswerLost:
             self.close_connection = True
             return
@@ -247,9 +247,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.send_header("Content-Length", str(len(payload)))
         self.end_headers()
-        self.wfile.write(payload)
+        if self.command != "HEAD":
+            self.wfile.write(payload)
 
-    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
     def _content(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

@@ -4,6 +4,8 @@ import base64
 import datetime
 import hashlib
 import re
+import secrets
+from dataclasses import dataclass
 
 from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
 from tests.emulators.gcp_rules import check_labels
@@ -15,6 +17,22 @@ def _now():
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
+@dataclass(frozen=True)
+class Version:
+    """An object as it was written."""
+
+    content: bytes
+    md5: bytes
+    etag: str
+    updated: str
+
+    @classmethod
+    def of(cls, content, in_parts=False):
+        """The ETag of an object that was uploaded in parts is not its MD5."""
+        md5 = hashlib.md5(content).digest()
+        return cls(content, md5, f'"{secrets.token_hex(16) if in_parts else md5.hex()}"', _now())
+
+
 class Storage:
     def __init__(self, iam):
         self.iam = iam
@@ -23,7 +41,7 @@ class Storage:
         """Bucket name to object name to content."""
         self.custom_times = {}
         """By bucket name and object name, for the objects that have one."""
-        self._described = {}
+        self._versions = {}
 
     def create_bucket(self, body):
         name = body["name"]
@@ -70,10 +88,18 @@ class Storage:
             self.buckets[name].update(request.body)
         return self.buckets[name]
 
-    def store(self, bucket, name, content):
+    def store(self, bucket, name, content, in_parts=False):
         self.objects[bucket][name] = content
         self.custom_times.pop((bucket, name), None)
-        self._described[bucket, name] = _now()
+        self._versions[bucket, name] = Version.of(content, in_parts)
+
+    def version(self, bucket, name):
+        """An object's current version. A test may have put its content straight into `objects`."""
+        content = self.read(bucket, name)
+        known = self._versions.get((bucket, name))
+        if known is None or known.content is not content:
+            self._versions[bucket, name] = Version.of(content)
+        return self._versions[bucket, name]
 
     def read(self, bucket, name):
         if name not in self.objects[bucket]:
@@ -82,6 +108,7 @@ class Storage:
 
     def delete(self, bucket, name):
         del self.objects[bucket][name]
+        self._versions.pop((bucket, name), None)
         self.custom_times.pop((bucket, name), None)
 
     def _object(self, action, bucket, request):
@@ -106,17 +133,17 @@ class Storage:
         return content if query.get("alt") == "media" else self._describe(bucket, name)
 
     def _describe(self, bucket, name):
-        content = self.objects[bucket][name]
+        version = self.version(bucket, name)
         return {
             "bucket": bucket,
             "name": name,
-            "size": str(len(content)),
-            "md5Hash": base64.b64encode(hashlib.md5(content).digest()).decode(),
-            "updated": self._described.get((bucket, name)) or _now(),
+            "size": str(len(version.content)),
+            "md5Hash": base64.b64encode(version.md5).decode(),
+            "updated": version.updated,
             **({"customTime": self.custom_times[bucket, name]} if (bucket, name) in self.custom_times else {}),
         }
 
-    def list(self, bucket, query):
+    def list(self, bucket, query, page_size=PAGE):
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter")
         entries = set()
         for name in self.objects[bucket]:
@@ -124,10 +151,10 @@ class Storage:
                 folder, found, _ = name[len(prefix) :].partition(delimiter or "\0")
                 entries.add(prefix + folder + found)
         entries = sorted(entry for entry in entries if entry > query.get("pageToken", ""))
-        page = entries[:PAGE]
+        page = entries[:page_size]
         reply = {
             "items": [self._describe(bucket, name) for name in page if name in self.objects[bucket]],
             "prefixes": [name for name in page if name not in self.objects[bucket]],
-            "nextPageToken": page[-1] if entries[PAGE:] else None,
+            "nextPageToken": page[-1] if entries[page_size:] else None,
         }
         return {key: value for key, value in reply.items() if value}
