@@ -11,10 +11,13 @@ import gpupool as gp
 from gpupool.clouds.errors import UnusableOffer
 from gpupool.clouds.provider import account_for
 from gpupool.placement import place
+from gpupool.stack.volumes import ensure_bucket, remove_bucket_if_empty, volumes_of
 from tests.provision import REPOSITORY
-from tests.support.clouds import check_expiry, definition, sent, stack_of
+from tests.support.buckets import SCHEMES, create_bucket, object_store
+from tests.support.clouds import REGIONS, check_expiry, definition, sent, stack_of
 from tests.support.commands import gpupool
 from tests.support.user_data import files_in
+from tests.support.volumes import bucket_of, check_denied, check_pyarrow, check_reach
 
 
 def ids(cloud):
@@ -56,11 +59,36 @@ def check_gcp(gcp):
     assert not gcp.iam.policies.get("projects/my-project")
 
 
+def make_volumes(cloud):
+    """A definition's volumes. The bucket of `models` is there already, in another region, as after an earlier `up`."""
+    create_bucket(cloud, "lab-data")
+    create_bucket(cloud, "unnamed")
+    earlier = stack_of(cloud, limits={"volumes": {"models": "auto"}}, regions=REGIONS[cloud.name][1])
+    ensure_bucket(earlier, volumes_of(earlier)["models"])
+    return {"models": "auto", "corpus": f"{SCHEMES[cloud.name]}://lab-data/corpus"}
+
+
+def check_volumes(cloud, stack, tmp_path):
+    inventory = gp.attach("lab").inventory
+    assert inventory.volumes == volumes_of(stack) == volumes_of(gp.Stack("lab"))
+    regions = {name: volume.region for name, volume in inventory.volumes.items()}
+    assert regions == {"models": REGIONS[cloud.name][1], "corpus": {"aws": "us-east-1", "gcp": None}[cloud.name]}
+    assert (inventory.pools[0].cache, inventory.pools[0].cache_gib) == ("/nvme", 100)
+    instance = cloud.instances()[0]
+    for volume in inventory.volumes.values():
+        check_reach(cloud, instance, volume)
+    check_denied(cloud, instance, "unnamed")
+    check_pyarrow(cloud, instance, inventory.storage[cloud.name].url)
+    with pytest.MonkeyPatch.context() as colleague:
+        colleague.setenv("GPUPOOL_HOME", str(tmp_path / "colleague"))
+        assert not remove_bucket_if_empty(gp.Stack("lab", stack.spec), inventory.volumes["models"])
+
+
 @pytest.mark.long
-def test_a_pool_from_up_to_destroy(cloud, project, capfd):
-    def stack(ttl="2h", **changes):
+def test_a_pool_from_up_to_destroy(cloud, project, tmp_path, capfd):
+    def stack(ttl="2h", volumes=None, **changes):
         pool = {"nodes": 2, "ssh_from": "203.0.113.0/24", "tags": {"team": "vision"}, **changes}
-        return stack_of(cloud, limits={"ttl": ttl}, **pool)
+        return stack_of(cloud, limits={"ttl": ttl, "volumes": volumes}, **pool)
 
     stack().apply()
     first = ids(cloud)
@@ -75,22 +103,33 @@ def test_a_pool_from_up_to_destroy(cloud, project, capfd):
 
     cloud.new_image()
     assert stack().plan().changes == []
-    grown = stack("3h", nodes=3, regions=[*stack().spec.pools["train"].regions, "fra"])
+    volumes = make_volumes(cloud)
+    regions = [*stack().spec.pools["train"].regions, "fra"]
+    grown = stack("3h", volumes, nodes=3, regions=regions, cache="/nvme", cache_size="100GB")
+    models = volumes_of(grown)["models"]
     plan = grown.plan()
+    assert f"models: {models.url} in {models.region}, $0.02" in str(plan)
     assert {step.op for step in plan.changes if "gpupool:" not in step.type} == {"create"}
     grown.apply(plan=plan)
     assert "These nodes keep their old limits until the next `up`. train-0: " in capfd.readouterr().err
     assert ids(cloud) > first and len(ids(cloud)) == 3
     images = {json.dumps(each.raw.get("ImageId") or each.raw["disks"]) for each in cloud.instances()}
     assert len(images) == 1
+    check_volumes(cloud, grown, tmp_path)
+    files = object_store(cloud, bucket_of(models))
+    files.put("models/weights", b"1")
 
-    changed = stack(nodes=1, image={"apt": ["ffmpeg"]})
+    changed = stack(volumes={"models": "auto"}, nodes=1, image={"apt": ["ffmpeg"]})
     plan = changed.plan()
     assert "will be REPLACED, and lose their disks: train-0" in str(plan) and len(plan.doomed_nodes) == 3
     changed.apply(force=True, plan=plan)
     assert ["ffmpeg" in each.user_data for each in cloud.instances()] == [True]
+    check_denied(cloud, cloud.instances()[0], "lab-data")
     changed.destroy(force=True)
-    assert cloud.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert f"`gpupool volume rm lab NAME` deletes one.\n  models: {models.url}" in said
+    assert cloud.leftovers() == [f"buckets/{name}" for name in (bucket_of(models), "lab-data", "unnamed")]
+    assert bytes(files.get("models/weights").bytes()) == b"1" and "The engine did not finish" not in said
 
 
 @pytest.mark.long
@@ -108,6 +147,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
     gcp.compute.insert("projects/my-project/regions/us-central1/subnetworks", own_subnet)
     account = gcp.iam.create_account("my-project", {"accountId": "trainer"})["email"]
     gcp.storage.create_bucket({"name": "datasets"})
+    create_bucket(gcp, "uniform")
     named = gcp.compute.reserve("us-central1-b", "a3-ultragpu-8g", 1)
     aws.keep(), gcp.keep()
 
@@ -124,8 +164,10 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
         "g-held": {**on_gcp, "gpu": "h200:8", "reservation": named},
         "g-closed": {**on_gcp, "subnet": "mine", "service_account": account, **closed},
     }
-    stack = gp.Stack("mixed", gp.ClusterSpec(pools=pools, ttl="6h"))
+    volumes = {"models": "auto", "wide": "gs://datasets/a", "narrow": "gs://uniform/a"}
+    stack = gp.Stack("mixed", gp.ClusterSpec(pools=pools, ttl="6h", volumes=volumes))
     stack.apply()
+    assert "is granted all of gs://datasets. To narrow that" in capfd.readouterr().err
     made = {each.tags["gpupool-pool"]: each for each in aws.instances() + gcp.instances()}
     target = "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"
 
@@ -169,6 +211,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
     billing = json.loads(gpupool("status", "mixed", "--json").stdout)["billing_without_a_node"]
     assert {each["what"].split()[1] for each in billing} >= {"reservation"}
     stack.destroy(discard=True)
+    assert remove_bucket_if_empty(stack, volumes_of(stack)["models"])
     assert aws.leftovers() + gcp.leftovers() == [] and "The engine did not finish" not in capfd.readouterr().err
     assert aws.ec2.reservations[held]["state"] == aws.ec2.reservations[block]["state"] == "active"
 

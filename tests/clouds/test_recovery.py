@@ -1,10 +1,12 @@
 """Killed updates, and stacks whose state is lost."""
 
 import json
+import re
 import shutil
 
 import pytest
 
+from tests.support.buckets import SCHEMES
 from tests.support.clouds import REGIONS, stack_of
 from tests.support.commands import gpupool
 from tests.support.crashes import crash_and_recover
@@ -38,8 +40,10 @@ def test_sweep_removes_a_stack_whose_state_is_lost_and_nothing_else(cloud, proje
         grant = {"role": "roles/storage.objectUser", "members": ["user:me@example.com"]}
         cloud.iam.policy("buckets/datasets", {"etag": "AA==", "bindings": [grant]})
     cloud.keep()
-    stack_of(cloud, nodes=2, buckets={"aws": "s3://datasets", "gcp": "gs://datasets"}[cloud.name]).apply()
+    volumes = {"volumes": {"models": "auto"}}
+    stack_of(cloud, limits=volumes, nodes=2, buckets=f"{SCHEMES[cloud.name]}://datasets").apply()
     everything = cloud.leftovers()
+    (volumes_bucket,) = [each for each in everything if re.fullmatch("buckets/gpupool-volumes-[^:]*", each)]
     assert "live: `gpupool down lab`" in sweep("--yes").stdout
     shutil.rmtree(project.parent / "home")
     with monkeypatch.context() as patch:
@@ -50,4 +54,4 @@ def test_sweep_removes_a_stack_whose_state_is_lost_and_nothing_else(cloud, proje
     assert "Nothing was changed" in sweep(input="no\n", code=1).stderr
     assert cloud.leftovers() == everything
     sweep(input="yes\n")
-    assert cloud.leftovers() == [] and cloud._listing() == cloud._given
+    assert cloud._listing() == {*cloud._given, volumes_bucket}

@@ -58,7 +58,8 @@ def _allows(roles, action, resource, tags=None):
     for rule in [rule for role in roles for text in role.policies.values() for rule in json.loads(text)["Statement"]]:
         conditions = rule.get("Condition", {}).get("StringEquals", {})
         met = all(facts.get(key) == value for key, value in conditions.items())
-        if met and action in rule["Action"] and fnmatch.fnmatchcase(resource, rule["Resource"]):
+        patterns = [rule["Resource"]] if isinstance(rule["Resource"], str) else rule["Resource"]
+        if met and action in rule["Action"] and any(fnmatch.fnmatchcase(resource, each) for each in patterns):
             return True
     return False
 
@@ -136,6 +137,8 @@ class Aws(Emulator):
         """Those that were never applied to the account, which GetServiceQuota does not know."""
         self.needed = set()
         """Each permission that the user's requests took, as its action and, within IAM, its resource."""
+        self.foreign = {}
+        """The buckets of other accounts, each with whether its owner has opened it to everyone."""
         self._given, self._lock = set(), threading.RLock()
 
     def __enter__(self):
@@ -230,6 +233,13 @@ class Aws(Emulator):
                 return _allows(roles, action, f"arn:aws:ec2:{region}:{ACCOUNT}:instance/{instance_id}", tags)
         return False
 
+    def create_foreign_bucket(self, name, region, is_open):
+        """A bucket of another account's."""
+        from moto.backends import get_backend
+
+        get_backend("s3")["210987654321"]["aws"].create_bucket(name, region)
+        self.foreign[name] = is_open
+
     def new_image(self):
         self.ec2.image_version += 1
 
@@ -279,6 +289,7 @@ class Aws(Emulator):
             action, fields = read_request(incoming, content)
         elif service == "s3":
             action, fields = incoming.method, {"path": incoming.path, "query": incoming.query_string, "body": content}
+            fields["owner"] = incoming.headers.get("X-Amz-Expected-Bucket-Owner")
         else:
             fields = dict(parse_qsl(content.decode(), keep_blank_values=True))
             action = fields.get("Action")
@@ -349,11 +360,16 @@ class Aws(Emulator):
             tags = s3.get_bucket_tagging(fields["path"].rpartition(":")[2])["Tags"]
             items = "".join(f"<Tag>{xml(tag)}</Tag>" for tag in tags)
             return Response(f"<ListTagsForResourceResult><Tags>{items}</Tags></ListTagsForResourceResult>")
+        bucket = fields["path"].split("/")[1]
+        if bucket in self.foreign and (fields["owner"] == ACCOUNT or not self.foreign[bucket]):
+            denial = _denial("s3").response()
+            denial.headers["x-amz-bucket-region"] = s3.get_bucket(bucket).region_name
+            return denial
         about_objects = fields["path"].strip("/").count("/") or b"list-type" in fields["query"]
         if about_objects and self.strikes("bucket"):
             raise S3Refusal("ServiceUnavailable", "Please try again.", 503)
         response = forward()
-        if fields["body"].startswith(b"<CreateBucketConfiguration"):
+        if fields["body"].startswith(b"<CreateBucketConfiguration") and b"<Tag>" in fields["body"]:
             pairs = re.findall("<Key>(.*?)</Key><Value>(.*?)</Value>", fields["body"].decode())
             s3.put_bucket_tagging(fields["path"][1:], dict(pairs))
         return response

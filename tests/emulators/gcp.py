@@ -120,6 +120,11 @@ class Gcp(Emulator):
         with self._lock:
             self.compute.delete(instance_id)
 
+    def create_foreign_bucket(self, name, region, is_open):
+        """A bucket of another project's."""
+        self.storage.create_bucket({"name": name, "location": region})
+        self.storage.foreign[name] = is_open
+
     def new_image(self):
         self.compute.image_version += 1
 
@@ -201,7 +206,8 @@ class Gcp(Emulator):
         target = f"buckets/{request.values['bucket']}" if "bucket" in request.values else path_of(request.path)
         target = target.removesuffix("/" + request.action.rpartition(".")[2])  # as in INSTANCE/setLabels
         permission = request.action.replace("objects.insert", "objects.create").replace(".patch", ".update")
-        if not self.iam.allows(email, permission, target):
+        key = request.values.get("object") or request.query.get("name")
+        if not self.iam.allows(email, permission, target, key):
             raise Refusal(403, "forbidden", f"Required '{permission}' permission for '{target}'")
 
 

@@ -9,10 +9,19 @@ from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
 OBJECTS = {f"storage.objects.{action}" for action in ("create", "delete", "get", "list", "update")}
 PREDEFINED = {
     "roles/storage.objectUser": OBJECTS,
+    "roles/storage.bucketViewer": {"storage.buckets.get", "storage.buckets.list"},
     "roles/compute.instanceAdmin.v1": {f"compute.instances.{each}" for each in ("delete", "get", "setLabels", "stop")},
 }
-# The one form of condition that is understood here.
-CONDITION = re.compile(r'resource\.name\.extract\("/instances/\{name\}"\)\.startsWith\("([^"]+)"\)')
+# The two forms of condition that are understood here.
+IN_FOLDER = re.compile(r'resource\.name == "([^"]+)" \|\| resource\.name\.startsWith\("([^"]+)"\)')
+OF_INSTANCES = re.compile(r'resource\.name\.extract\("/instances/\{name\}"\)\.startsWith\("([^"]+)"\)')
+
+
+def _holds(condition, target, key):
+    if folder := IN_FOLDER.fullmatch(condition["expression"]):
+        name = f"projects/_/{target}/objects/{key}" if key else f"projects/_/{target}"
+        return name == folder[1] or name.startswith(folder[2])
+    return target.partition("/instances/")[2].startswith(OF_INSTANCES.fullmatch(condition["expression"])[1])
 
 
 class Iam:
@@ -112,20 +121,17 @@ class Iam:
         current.update(bindings=bindings, etag=base64.b64encode(str(next(self.serial)).encode()).decode())
         return current
 
-    def allows(self, email, permission, target):
-        """Whether a policy on `target`, or on its project, gives the account that permission."""
+    def allows(self, email, permission, target, key=None):
+        """Whether a policy on `target`, or on its project, gives the account that permission. `key` is an object's."""
         for holder in {target, "/".join(target.split("/")[:2])}:
             for binding in self.policies.get(holder, {}).get("bindings", []):
                 role = self.roles.get(binding["role"], {})
                 held = PREDEFINED.get(binding["role"]) or role.get("includedPermissions", [])
-                prefix = ""
-                if "condition" in binding:
-                    prefix = CONDITION.fullmatch(binding["condition"]["expression"])[1]
                 if (
                     f"serviceAccount:{email}" in binding["members"]
                     and permission in held
                     and not role.get("deleted")
-                    and target.partition("/instances/")[2].startswith(prefix)
+                    and ("condition" not in binding or _holds(binding["condition"], target, key))
                 ):
                     return True
         return False

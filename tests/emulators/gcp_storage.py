@@ -41,6 +41,8 @@ class Storage:
         """Bucket name to object name to content."""
         self.custom_times = {}
         """By bucket name and object name, for the objects that have one."""
+        self.foreign = {}
+        """The buckets of other projects, each with whether its owner has opened it to everyone."""
         self._versions = {}
 
     def create_bucket(self, body):
@@ -68,15 +70,21 @@ class Storage:
             return self.create_bucket(request.body)
         if request.action == "storage.buckets.list":
             prefix = request.query.get("prefix", "")
-            return {"items": [bucket for name, bucket in self.buckets.items() if name.startswith(prefix)]}
+            own = [name for name in self.buckets if name.startswith(prefix) and name not in self.foreign]
+            return {"items": [self.buckets[name] for name in own]}
         name = request.values["bucket"]
         if name not in self.buckets:
             raise not_found(name)
+        if not self.foreign.get(name, True):
+            raise Refusal(403, "forbidden", f"The caller does not have {request.action} access to the bucket.")
         if kind == "objects":
             return self._object(action, name, request)
         if kind == "anywhereCaches":
             return {}
         if action.endswith("IamPolicy"):
+            uniform = self.buckets[name].get("iamConfiguration", {}).get("uniformBucketLevelAccess", {}).get("enabled")
+            if not uniform and any("condition" in each for each in (request.body or {}).get("bindings") or []):
+                raise Violation("Conditions need uniform bucket-level access")
             return self.iam.policy(f"buckets/{name}", request.body)
         if action == "delete":
             if self.objects[name]:

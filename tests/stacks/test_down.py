@@ -124,3 +124,13 @@ def test_a_folder_with_no_project_file_keeps_its_stacks_when_it_moves(project, h
         shutil.rmtree(project)
     os.chdir(new)
     assert (find_project("lab", new / "stacks").name == name) == found
+
+
+def test_down_keeps_a_local_volume_and_names_it(project):
+    define(project, LOCAL + "volumes:\n  models:\n")
+    gp.Stack("lab").apply()
+    folder = Path(gp.attach("lab").inventory.volumes["models"].url)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "weights").write_text("1")
+    assert f"models: {folder}" in gpupool("down", "lab", "--yes", "--discard").stderr
+    assert (folder / "weights").read_text() == "1"

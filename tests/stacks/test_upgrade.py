@@ -10,6 +10,7 @@ import pytest
 
 import gpupool as gp
 from gpupool.runner.packing.recipes import PYTHON
+from gpupool.stack.volumes import volumes_of
 from tests.support.clouds import check_expiry, emulated
 from tests.support.commands import gpupool
 from tests.support.recordings import replay, restore
@@ -47,7 +48,7 @@ def scheduling(project):
 
 @pytest.mark.long
 @samples("aws", "gcp")
-def test_a_cloud_stack_opens_and_pulumi_up_leaves_its_nodes_running(sample, project):
+def test_a_cloud_stack_opens_and_pulumi_up_with_a_new_volume_leaves_its_nodes_running(sample, project):
     restore(sample, project)
     with emulated(sample.name) as cloud:
         replay(sample, cloud)
@@ -56,6 +57,8 @@ def test_a_cloud_stack_opens_and_pulumi_up_leaves_its_nodes_running(sample, proj
         assert {node.instance_id for node in before.nodes} == running
         assert before.limits.ttl_seconds == 6 * 3600 and before.storage[cloud.name].url.endswith(f"{before.id}/")
 
+        with (project / "stacks" / "lab.yaml").open("a") as definition:
+            definition.write("\nvolumes:\n  models:\n")
         scheduled = scheduling(project)
         changed = pulumi_up()
         assert scheduling(project) == scheduled
@@ -63,6 +66,7 @@ def test_a_cloud_stack_opens_and_pulumi_up_leaves_its_nodes_running(sample, proj
         assert not DISRUPTIVE & {request.action for request in cloud.requests}
         assert set(resources) <= set(cloud.leftovers())
         after = gp.attach("lab").inventory
+        assert after.volumes == volumes_of(gp.Stack("lab")) and after.volumes["models"].kept_on == cloud.name
         check_expiry(cloud)
         if cloud.name == "aws":
             # Their watchdogs were out of reach, and cannot renew a lease, so it is a long one.

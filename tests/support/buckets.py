@@ -4,9 +4,11 @@ from obstore.store import GCSStore, S3Store
 
 from tests.emulators.gcp import USER_TOKEN
 
+SCHEMES = {"aws": "s3", "gcp": "gs"}
+
 
 def create_bucket(cloud, name):
-    """A bucket of the user's own, in the cloud's default settings."""
+    """A bucket of the user's own. On GCP it has uniform access."""
     if cloud.name == "aws":
         cloud.client("s3").create_bucket(Bucket=name)
     else:

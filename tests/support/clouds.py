@@ -13,6 +13,7 @@ from tests.emulators.gcp import Gcp
 from tests.provision import REPOSITORY
 
 CLOUDS = {"aws": Aws, "gcp": Gcp}
+RESULTS_BUCKET = re.compile("gpupool-[0-9a-f]{12}")
 REGIONS = {"aws": ["us-east-2", "us-west-2"], "gcp": ["us-central1", "europe-west4"]}
 
 
@@ -61,14 +62,14 @@ def stack_of(cloud, name="lab", limits=None, **pool):
 def check_expiry(cloud):
     """The stack's own bucket lets only what was fetched expire, and keeps nothing that was deleted."""
     if cloud.name == "gcp":
-        (bucket,) = cloud.storage.buckets.values()
+        (bucket,) = [each for name, each in cloud.storage.buckets.items() if RESULTS_BUCKET.fullmatch(name)]
         rule, abort = sorted(bucket["lifecycle"]["rule"], key=lambda each: each["action"]["type"] != "Delete")
         assert (abort["action"]["type"], abort["condition"]["age"]) == ("AbortIncompleteMultipartUpload", 1)
         assert {key: value for key, value in rule["condition"].items() if value} == {"daysSinceCustomTime": 30}
         assert int(bucket["softDeletePolicy"]["retentionDurationSeconds"]) == 0
         return
     s3 = cloud.client("s3")
-    (bucket,) = s3.list_buckets()["Buckets"]
+    (bucket,) = [each for each in s3.list_buckets()["Buckets"] if RESULTS_BUCKET.fullmatch(each["Name"])]
     abort, expire = s3.get_bucket_lifecycle_configuration(Bucket=bucket["Name"])["Rules"]
     assert abort["AbortIncompleteMultipartUpload"] == {"DaysAfterInitiation": 1} and "Days" not in abort.get(
         "Expiration", {}

@@ -49,6 +49,17 @@ _PRICES: dict[str, dict[float | str, float]] = {
     "p6-b300": {48: 142.416},
     "m6i": {"large": 0.096, **{size: round(size * 0.192, 3) for size in (1, 2, 4, 8, 12, 16, 24, 32)}},
 }
+# S3 Standard's first 50 TB, from a published extract of AWS's Price List API of 2026-07-01.
+_STORAGE_REGIONS = {
+    0.023: "us-east-1 us-east-2 us-west-2 eu-west-1 eu-north-1",
+    0.024: "eu-west-2 eu-west-3",
+    0.0245: "eu-central-1",
+    0.025: "ca-central-1 me-south-1 ap-south-1 ap-northeast-1 ap-northeast-2 "
+    "ap-southeast-1 ap-southeast-2 ap-southeast-3",
+    0.026: "us-west-1",
+    0.0274: "af-south-1",
+    0.0405: "sa-east-1",
+}
 _BLOCK_PRICED = "p5e.48xlarge"
 # moto has dropped the p3 types.
 _RETIRED = {
@@ -124,6 +135,7 @@ KIND = CloudKind(
     cities=_CITIES,
     list_price_regions=("us-east-1", "us-east-2", "us-west-2"),
     mid_price_regions=("us-", "ca-", "eu-"),
+    storage_prices={region: usd for usd, regions in _STORAGE_REGIONS.items() for region in regions.split()},
     scope="region",
     pulumi_provider_type="pulumi:providers:aws",
     pulumi_node_type="aws:ec2/instance:Instance",

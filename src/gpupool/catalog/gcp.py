@@ -13,6 +13,14 @@ from collections.abc import Iterator
 from gpupool.catalog.machine import Machine, cheapest_first
 from gpupool.catalog.traits import CLOUD_KEYS, CloudKind
 
+# Standard storage in one region, from copies of Google's Cloud Storage price page: one of 2022-12-30 for the
+# United States, and a later, undated one that agrees with it and has the rest.
+_STORAGE_REGIONS = {
+    0.020: "us-central1 us-east1 us-east5 us-south1 us-west1 europe-north1 europe-west1",
+    0.023: "us-east4 us-west2 us-west3 us-west4 northamerica-northeast1 northamerica-northeast2 "
+    "europe-central2 europe-north2 europe-west2 europe-west3",
+    0.026: "northamerica-south1",
+}
 _CITIES = {
     "ams": "europe-west4", "arn": "europe-north1", "atl": "us-east1", "bom": "asia-south1",
     "bos": "northamerica-northeast1", "bru": "europe-west1", "cdg": "europe-west9", "cmh": "us-east5",
@@ -196,6 +204,7 @@ KIND = CloudKind(
     cities=_CITIES,
     list_price_regions=("us-central1", "us-east1", "us-west1", "us-south1"),
     mid_price_regions=("us-", "northamerica-", "europe-"),
+    storage_prices={region: usd for usd, regions in _STORAGE_REGIONS.items() for region in regions.split()},
     scope="project",
     pulumi_provider_type="pulumi:providers:gcp",
     pulumi_node_type="gcp:compute/instance:Instance",

@@ -11,7 +11,7 @@ from gpupool.errors import SpecError, suggest
 
 __all__ = [
     "CLOUDS", "DEFAULT_CLOUD", "HOSTS", "KINDS", "LOCAL", "CloudKind", "KindName", "PoolKind", "cloud_of",
-    "cloud_selling", "kind_of", "kinds_taking",
+    "cloud_of_bucket", "cloud_selling", "kind_of", "kinds_taking",
 ]  # fmt: skip
 
 KindName = Literal["local", "ssh", "aws", "gcp"]
@@ -38,6 +38,11 @@ def cloud_of(name: str) -> CloudKind:
     if name not in CLOUDS:
         raise SpecError(f"{name!r} is not a cloud with a catalog. {suggest(name, CLOUDS)}")
     return CLOUDS[name]
+
+
+def cloud_of_bucket(url: str) -> CloudKind | None:
+    """The cloud whose buckets have URLs like this. None for a folder, or another scheme."""
+    return next((cloud for cloud in CLOUDS.values() if url.startswith(f"{cloud.bucket_scheme}://")), None)
 
 
 def cloud_selling(machine_type: str) -> CloudKind | None:

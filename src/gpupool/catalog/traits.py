@@ -69,6 +69,8 @@ class CloudKind(PoolKind):
     """The cheapest regions, which charge the catalog's list prices."""
     mid_price_regions: tuple[str, ...]
     """Prefixes of its regions in North America and Europe, which cost less than the rest."""
+    storage_prices: Mapping[str, float]
+    """USD a GB and month in a bucket of the standard class, by region."""
 
     scope: Literal["region", "project"]
     """What one listing of its resources covers. Its Pulumi provider has a setting of that name."""
@@ -81,6 +83,12 @@ class CloudKind(PoolKind):
     """The key of a definition under which a node may be unable to renew its backstop."""
     fixed_backstop_note: str
     """What a plan says of a backstop that stays as it was set. `{backstop}` is its duration."""
+
+    def storage_price(self, region: str | None) -> tuple[float, bool]:
+        """A bucket's list price a GB and month, and whether that is an estimate: the default region's."""
+        if region and region in self.storage_prices:
+            return self.storage_prices[region], False
+        return self.storage_prices[self.default_region], True
 
     def unlisted_machine(self, name: str, gpu: str | None, gpus: int) -> Machine:
         """A machine type that the catalog lacks, with the GPUs that a definition says it has."""

@@ -77,7 +77,7 @@ def down(
     force: Force = False,
     discard: Annotated[bool, typer.Option("--discard", help="As --force, and give up unfetched results.")] = False,
 ) -> None:
-    """Bring home what was not fetched, and remove the stack."""
+    """Bring home what was not fetched, and remove the stack. Its volumes stay."""
     from gpupool.stack import known, teardown
     from gpupool.stack.rescue import consent_of
     from gpupool.stack.stack import Stack

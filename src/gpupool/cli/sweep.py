@@ -65,7 +65,9 @@ def sweep(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Find what gpupool made by its tags, and remove what no stack, job or unfetched result needs."""
+    """Find what gpupool made by its tags, and remove what no stack, job or unfetched result needs. Volumes stay."""
+    from gpupool.placement.volumes import stack_key
+    from gpupool.stack.kept_volumes import describe_bucket, search_clouds
     from gpupool.stack.sweep import remove_left_over, why_spared
     from gpupool.stack.tagged import scan_clouds
 
@@ -74,16 +76,25 @@ def sweep(
     for unused in [each for each in scan.unused if each not in scan.problems]:
         say(unused)
     judged = [(each, why_spared(each, named)) for each in scan.stacks if stack_id in (None, each.id)]
+    # Volumes carry no stack's id, so with --id they are those of that stack's name.
+    kept, unseen = search_clouds(cloud or [], project)
+    keys = {stack_key(stack.name) for stack, _ in judged}
+    volumes = [describe_bucket(each) for each in kept if not named or each.bucket.key in keys]
     if as_json:
         print_json([_describe(*each) for each in judged])
+        for text in volumes:
+            say(text)
     else:
         for stack, spared in judged:
             heading = f"{stack.name} ({stack.id}), {show_usd(stack.usd_per_hour)} an hour: {spared or 'left over'}"
             print(printable(heading), *stack.found, sep="\n  ")
+        for text in volumes:
+            print(text)
     doomed = [stack for stack, spared in judged if not spared]
     if doomed and (yes or not as_json):
         confirm(f"Remove the {count(sum(len(each.found) for each in doomed), 'thing')} left over?", yes)
         remove_left_over(doomed, named, whole=not scan.problems and not region)
     else:
         say("Nothing was removed.")
+    scan.problems += unseen
     scan.require_complete()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypedDict
 
+from gpupool.clouds.buckets import Buckets
 from gpupool.clouds.errors import LaunchFailure
 from gpupool.clouds.location import Location
 from gpupool.clouds.scan import CloudResource
@@ -41,6 +42,10 @@ class MachineImage(TypedDict):
 
 class CloudAccount(Protocol):
     """A cloud's own SDK, with the user's credentials. Every failure is a ProvisionError of one line."""
+
+    @property
+    def buckets(self) -> Buckets:
+        """Its buckets, for volumes."""
 
     def check(self) -> str:
         """Who the credentials belong to. If there are none, the error says how to get them."""

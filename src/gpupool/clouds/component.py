@@ -18,6 +18,7 @@ from gpupool.clouds.owner import owner
 from gpupool.clouds.provider import Provider, provider_for
 from gpupool.clouds.registry import check_folder, register, remember
 from gpupool.clouds.sticky import StickyValue
+from gpupool.clouds.volumes import locate_volumes
 from gpupool.placement import Placement, PoolPlacement, place
 from gpupool.protocol import inventory
 from gpupool.spec import ClusterSpec
@@ -58,6 +59,10 @@ class GpuCluster(pulumi.ComponentResource):
         self.groups = []
         for pool in placement.pools:
             self.groups += providers[pool.spec.cloud].locate(context, pool, locations or {})
+        region = self.groups[0].location.region if self.groups else None
+        context.volumes = locate_volumes(
+            pulumi.get_stack(), placement, region, make_bucket=not pulumi.runtime.is_dry_run()
+        )
         declared: dict[str, Declaration] = {}
         for kind, provider in providers.items():
             pools = [pool for pool in placement.pools if pool.spec.cloud == kind]
@@ -74,6 +79,7 @@ class GpuCluster(pulumi.ComponentResource):
             "pools": [_describe_pool(spec, pool, declared[pool.spec.cloud]) for pool in placement.pools],
             "keys": pulumi.Output.secret({"client": client_key, "link": link_key}),
             "storage": storage,
+            "volumes": {name: volume.model_dump() for name, volume in context.volumes.items()},
             "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": spec.budget},
         }
         declare_limits(context, self.inventory, [each for kind, each in declared.items() if KINDS[kind].on_cloud])
@@ -104,11 +110,12 @@ def _providers_of(placement: Placement) -> dict[str, Provider]:
 def _describe_pool(spec: ClusterSpec, pool: PoolPlacement, declared: Declaration) -> Fields:
     """A pool as the inventory has it."""
     return {
-        **pool.spec.model_dump(include={"cloud", "gpu", "python", "identity_file", "jump", "project"}),
+        **pool.spec.model_dump(include={"cloud", "gpu", "python", "identity_file", "jump", "project", "cache"}),
         "name": pool.name,
         "gpus_per_node": pool.gpus_per_node,
         "image": pool.spec.image and pool.spec.image.to_data(),
         "idle_seconds": finite(spec.idle_seconds(pool.spec)),
+        "cache_gib": pool.spec.cache_size,
         **declared.pools[pool.name],
         "nodes": [declared.nodes[name] for name in pool.node_names],
     }

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import pulumi
 
+from gpupool.catalog.kinds import cloud_of, cloud_of_bucket
 from gpupool.catalog.machine import Machine
 from gpupool.clouds.location import Location, Scope
 from gpupool.clouds.names import group_name
@@ -20,6 +21,7 @@ from gpupool.errors import ProvisionError
 from gpupool.images.compatibility import driver_to_install
 from gpupool.images.user_data import Watch, render_cloud_init, render_setup
 from gpupool.placement import FailoverGroup, Placement, PoolPlacement
+from gpupool.protocol.inventory import Volume
 from gpupool.spec import ImageSpec, PoolSpec
 from gpupool.util.keys import ssh_key
 from gpupool.util.names import label_value
@@ -100,6 +102,13 @@ class ClusterContext:
     parent: pulumi.Resource
     prerequisites: list[pulumi.Resource]
     """What must be in the state before a cloud makes anything: the stack's id and keys."""
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    """Known once the groups are located, since the first of them says where a new volumes' bucket goes."""
+
+    def volumes_on(self, located: LocatedGroup) -> dict[str, Volume]:
+        """The volumes in the buckets of a group's own cloud."""
+        cloud = cloud_of(located.spec.cloud)
+        return {name: volume for name, volume in self.volumes.items() if cloud_of_bucket(volume.url) is cloud}
 
     def name_of(self, role: str, located: LocatedGroup | None = None) -> str:
         """A resource's logical name."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from gpupool.errors import ProvisionError
+from gpupool.errors import GpuPoolError, ProvisionError, SpecError
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,11 @@ class CloudError(ProvisionError):
     def is_absence(self) -> bool:
         """Whether it says that the thing does not exist. Each cloud has its own way to say so."""
         return False
+
+
+def is_unused_cloud(error: GpuPoolError) -> bool:
+    """Whether an error says only that this machine lacks a cloud's extra, or has no credentials for it."""
+    return isinstance(error, SpecError) or (isinstance(error, CloudError) and error.no_credentials)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ STACK_TAG = "gpupool-stack"
 OWNER_TAG = "gpupool-owner"
 POOL_TAG = "gpupool-pool"
 SETUP_TAG = "gpupool-setup"
+VOLUMES_TAG = "gpupool-volumes"
+"""On the bucket of a stack's volumes, which has no ID_TAG, since it outlives every id."""
 REPLACES_TAG = "gpupool-replaces"
 """The stopped or ending instance that a node takes over from. Pulumi sees no other difference between the two."""
 UNSAVED_TAG = watchdog.UNSAVED_TAG

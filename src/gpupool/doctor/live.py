@@ -16,6 +16,7 @@ from gpupool.errors import GpuPoolError
 from gpupool.node.storage.bucket import BucketError
 from gpupool.runner.runner import Runner
 from gpupool.spec import ClusterSpec, PoolSpec
+from gpupool.spec.volumes import AUTO
 from gpupool.stack import attachment, recovery, teardown
 from gpupool.stack.rescue import Consent
 from gpupool.stack.stack import Stack
@@ -39,7 +40,10 @@ def _one_node(pool: PoolSpec) -> PoolSpec:
 def trial_of(spec: ClusterSpec) -> ClusterSpec:
     """The same definition with one node in each pool, for a short time. A pool may idle while another is checked."""
     pools = {name: _one_node(pool) for name, pool in spec.pools.items()}
-    return spec.model_copy(update={"pools": pools, "ttl": TTL_SECONDS, "idle_timeout": TTL_SECONDS})
+    # An `auto` volume would outlive the trial, in a bucket that nothing uses again.
+    volumes = {name: place for name, place in spec.volumes.items() if place != AUTO}
+    changes = {"pools": pools, "volumes": volumes, "ttl": TTL_SECONDS, "idle_timeout": TTL_SECONDS}
+    return spec.model_copy(update=changes)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from pathlib import Path
 from gpupool.catalog.kinds import CLOUDS
 from gpupool.spec import ClusterSpec
 from gpupool.spec.cluster import split_address
+from gpupool.spec.volumes import AUTO
 from gpupool.util.names import node_name
 
 MASK = "***"
@@ -54,10 +55,12 @@ def _of_this_machine() -> Iterator[str]:
 
 def _of_definition(spec: ClusterSpec) -> Iterator[str]:
     buckets = [] if spec.storage in ("auto", "none") else [spec.storage]
+    buckets += [place for place in spec.volumes.values() if "://" in place]
+    yield from (place for place in spec.volumes.values() if place != AUTO)
     for name, pool in spec.pools.items():
         buckets += pool.buckets
         yield from (getattr(pool, key) or "" for key in _PRIVATE_KEYS if getattr(pool, key) != "create")
-        yield from (*pool.private_hosts, pool.identity_file or "")
+        yield from (*pool.private_hosts, pool.identity_file or "", pool.cache or "")
         yield from (node_name(name, address) for address in pool.hosts)
         for address in [*pool.hosts, *filter(None, [pool.jump])]:
             user, host, _ = split_address(address)

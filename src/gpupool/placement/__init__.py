@@ -15,6 +15,7 @@ from gpupool.placement.offers import Offer, machine_choices, offers_in, regions_
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
 from gpupool.spec.cluster import MAX_LOCAL_NODES
 from gpupool.spec.model import BadField
+from gpupool.spec.volumes import AUTO
 from gpupool.util.names import label, node_name
 from gpupool.util.units import NEVER, count, show_duration
 
@@ -186,7 +187,7 @@ def _stand_in(pool: PoolPlacement) -> PoolSpec:
 
 
 def rehearsal_of(spec: ClusterSpec) -> ClusterSpec:
-    """The same shape on this machine, in the caller's own environment."""
+    """The same shape on this machine, in the caller's own environment. Every volume becomes one of its own."""
     pools = {}
     for pool in place(spec).pools:
         asked = pool.spec
@@ -194,4 +195,5 @@ def rehearsal_of(spec: ClusterSpec) -> ClusterSpec:
             problem = f"{asked.nodes} are too many to rehearse on one machine. Try it with {MAX_LOCAL_NODES}"
             raise spec.refusal(problem, "pools", pool.name, "nodes")
         pools[pool.name] = asked if kind_of(asked.cloud).is_local else _stand_in(pool)
-    return ClusterSpec(pools=pools, ttl=spec.ttl, idle_timeout=spec.idle_timeout)
+    volumes = dict.fromkeys(spec.volumes, AUTO)
+    return ClusterSpec(pools=pools, ttl=spec.ttl, idle_timeout=spec.idle_timeout, volumes=volumes)

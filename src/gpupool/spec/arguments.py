@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 if TYPE_CHECKING:
@@ -102,6 +103,8 @@ class PoolArguments(TypedDict, total=False):
     private_hosts: Sequence[str] | None
     identity_file: str | None
     python: str | None
+    cache: str | PurePath | None
+    cache_size: SizeLike | None
 
 
 class ClusterArguments(TypedDict, total=False):
@@ -114,4 +117,5 @@ class ClusterArguments(TypedDict, total=False):
     budget: float | str | None
     storage: Literal["auto", "none"] | str | None
     storage_expiry: DurationLike | None
+    volumes: Mapping[str, Literal["auto"] | str | PurePath | None] | None
     tags: Mapping[str, str | float] | None

@@ -12,6 +12,7 @@ from gpupool.catalog.gpus import canonical_gpu
 from gpupool.catalog.kinds import KINDS, LOCAL, KindName, kinds_taking
 from gpupool.spec.image import ImageSpec, find_image
 from gpupool.spec.model import BadField, Duration, Lower, Model, OneOrMany, Size, Text, beside_definition, matching
+from gpupool.spec.volumes import AUTO, LONGEST_NAME, MAX_VOLUMES, NodeFolder, Volumes, lies_in
 from gpupool.util.units import NEVER
 
 if TYPE_CHECKING:
@@ -150,6 +151,12 @@ class PoolSpec(Model):
     )
     identity_file: Text | None = Field(None, description="A private key. Default: your own SSH settings.")
     python: Text | None = Field(None, description="An interpreter on the nodes, used as it is.")
+    cache: NodeFolder | None = Field(
+        None, description="The folder in which each node makes its data cache. Default: on the node's fastest disk."
+    )
+    cache_size: Size | None = Field(
+        None, description="The most that a node's data cache keeps. Default: a share of its disk."
+    )
 
     if TYPE_CHECKING:
 
@@ -256,7 +263,7 @@ def _as_pool(pool: object) -> object:
 
 
 class ClusterSpec(Model):
-    """The definition of a stack: its pools, its limits on time and money, and where its results are kept."""
+    """The definition of a stack: its pools, its limits on time and money, and where its data is kept."""
 
     version: int = Field(1, ge=1, le=1, description="The format of this definition.")
     pools: dict[
@@ -275,6 +282,14 @@ class ClusterSpec(Model):
     storage_expiry: Duration = Field(
         30 * 86400, description="When results in the stack's own bucket expire, once fetched. The rest stay."
     )
+    volumes: Volumes = Field(
+        {},
+        json_schema_extra={"maxProperties": MAX_VOLUMES},
+        description=(
+            "Folders that outlive jobs and `down`, by name: `auto`, a bucket's prefix, or a path that every host "
+            f"shares. Up to {MAX_VOLUMES}, with names of up to {LONGEST_NAME} characters."
+        ),
+    )
     tags: Tags = Field({}, description="Tags or labels for every cloud resource.")
 
     if TYPE_CHECKING:
@@ -288,6 +303,17 @@ class ClusterSpec(Model):
             if pool.reservation == "create" and (pool.reserve_for or self.ttl) == NEVER and not self.budget:
                 problem = "bills until it ends, used or not. Set `reserve_for`, `ttl` or `budget`"
                 raise BadField(problem, "pools", name, "reservation")
+        return self
+
+    @model_validator(mode="after")
+    def _volumes_hold_nothing_else(self) -> ClusterSpec:
+        others = {"the stack's `storage`": self.storage.rstrip("/")}
+        others |= {f"the `cache` of pool {name}": pool.cache for name, pool in self.pools.items() if pool.cache}
+        for name, place in self.volumes.items():
+            for what, other in others.items():
+                if place != AUTO and lies_in(other, place):
+                    problem = f"{place} holds {what}, which would go with the volume. Give each a folder of its own"
+                    raise BadField(problem, "volumes", name)
         return self
 
     def idle_seconds(self, pool: PoolSpec) -> float:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from gpupool.catalog.kinds import cloud_of_bucket
 from gpupool.clouds.account import CloudAccount
 from gpupool.clouds.errors import CloudError
 from gpupool.clouds.location import Scope
@@ -14,6 +15,7 @@ from gpupool.clouds.provider import account_for, provider_for
 from gpupool.clouds.scan import CloudResource, IncompleteScan
 from gpupool.errors import GpuPoolError, ProvisionError
 from gpupool.protocol.inventory import Inventory
+from gpupool.spec.volumes import split_bucket_url
 from gpupool.util.terminal import say_once
 
 log = logging.getLogger(__name__)
@@ -70,11 +72,18 @@ class Accounts:
                 scopes += map(provider_for(pool.cloud).scope_of, pool.nodes)
         return cls(inventory.id, filter(None, scopes))
 
+    def _account(self, cloud: str, project: str | None) -> CloudAccount:
+        if (cloud, project) not in self._accounts:
+            self._accounts[cloud, project] = account_for(cloud, project)
+        return self._accounts[cloud, project]
+
+    def _account_on(self, cloud: str) -> CloudAccount:
+        """The stack's first account on a cloud, or the user's default one where it has no pool."""
+        return self._account(cloud, next((project for name, project in self._regions if name == cloud), None))
+
     def _each(self) -> Iterator[tuple[str, CloudAccount, list[str]]]:
-        for key, regions in self._regions.items():
-            if key not in self._accounts:
-                self._accounts[key] = account_for(*key)
-            yield key[0], self._accounts[key], regions
+        for (cloud, project), regions in self._regions.items():
+            yield cloud, self._account(cloud, project), regions
 
     def instances(self) -> list[CloudResource]:
         """The stack's instances that run, or are starting."""
@@ -123,9 +132,18 @@ class Accounts:
             return self._listing[1]
 
     def credentials(self, cloud: str) -> dict[str, str]:
-        """The user's credentials for the stack's bucket on a cloud."""
+        """The user's credentials for buckets on a cloud, whether or not the stack has a pool there."""
         with self._lock:
-            return next(account for name, account, _ in self._each() if name == cloud).bucket_credentials()
+            return self._account_on(cloud).bucket_credentials()
+
+    def bucket_region(self, url: str) -> str | None:
+        """The region that requests to a URL's bucket must name. None where they name none. Raises NoSuchBucket."""
+        cloud = cloud_of_bucket(url)
+        if cloud is None:
+            return None
+        with self._lock:
+            account = self._account_on(cloud.name)
+        return account.buckets.signing_region(split_bucket_url(url)[0])
 
 
 def remove(found: Sequence[CloudResource]) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from gpupool.clouds.volumes import declared_volumes
 from gpupool.placement import Placement, PoolPlacement
 from gpupool.protocol.inventory import Inventory, Keys, Node, Pool
 
 
 def declared_inventory(name: str, placement: Placement) -> Inventory:
-    """Each pool at its first choice of machine and region. Its nodes cannot be reached."""
-    return Inventory(name=name, id="", pools=[_pool(pool) for pool in placement.pools], keys=Keys(client="", link=""))
+    """Each pool at its first choice of machine and region. Its nodes and its volumes' bucket cannot be reached."""
+    pools = [_pool(pool) for pool in placement.pools]
+    volumes = declared_volumes(name, placement)
+    return Inventory(name=name, id="", pools=pools, keys=Keys(client="", link=""), volumes=volumes)
 
 
 def _pool(pool: PoolPlacement) -> Pool:
@@ -28,4 +31,6 @@ def _pool(pool: PoolPlacement) -> Pool:
         reservation=spec.reservation,
         image=spec.image.to_data() if spec.image else None,
         python=spec.python,
+        cache=spec.cache,
+        cache_gib=spec.cache_size,
     )

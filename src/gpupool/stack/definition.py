@@ -10,12 +10,13 @@ from gpupool.compute import rehearsing
 from gpupool.errors import SpecError
 from gpupool.placement import rehearsal_of
 from gpupool.spec import ClusterSpec
+from gpupool.spec.volumes import AUTO
 from gpupool.stack.engine.project import REHEARSAL, Reference
 
 
-def is_all_local(spec: ClusterSpec) -> bool:
-    """Whether all of a definition's pools are on this machine, so that it is its own rehearsal."""
-    return all(kind_of(pool.cloud).is_local for pool in spec.pools.values())
+def is_own_rehearsal(spec: ClusterSpec) -> bool:
+    """Whether all of a definition's pools are on this machine, and it has no volume for a rehearsal to spoil."""
+    return not spec.volumes and all(kind_of(pool.cloud).is_local for pool in spec.pools.values())
 
 
 def as_typed(stack: str) -> str:
@@ -30,8 +31,8 @@ class StackDefinition:
         self._given = given
         self.reference = Reference.of(name)
         if (local or rehearsing()) and not self.reference.rehearsal:
-            is_own_rehearsal = self.exists and is_all_local(self._written)
-            if not is_own_rehearsal:
+            needs_no_other = self.exists and is_own_rehearsal(self._written)
+            if not needs_no_other:
                 self.reference = Reference.of(name, local=True)
 
     @property
@@ -55,3 +56,10 @@ class StackDefinition:
     def spec(self) -> ClusterSpec:
         """The definition to apply: as it was written, or for a rehearsal its shape on this machine."""
         return rehearsal_of(self._written) if self.reference.rehearsal else self._written
+
+    @property
+    def stood_in_for(self) -> dict[str, str]:
+        """The places of the user's own for which a rehearsal has volumes on this machine, by the volume's name."""
+        if not self.reference.rehearsal:
+            return {}
+        return {name: place for name, place in self._written.volumes.items() if place != AUTO}

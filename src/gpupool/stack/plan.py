@@ -16,6 +16,7 @@ from gpupool.placement.machines import named_machine
 from gpupool.spec import PoolSpec
 from gpupool.stack import plan_text
 from gpupool.stack.plan_data import ChangeData, GroupData, PlanData, PoolData
+from gpupool.stack.plan_volumes import PlannedVolumes
 from gpupool.util.units import finite
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Plan:
     """Pulumi's diff. None in an offline plan."""
     locations: dict[str, Location] = field(default_factory=dict)
     """Where each group is or would go, by group name. Empty in an offline plan."""
+    volumes: PlannedVolumes = field(default_factory=PlannedVolumes)
+    """Where each volume lives. An offline plan does not know the end of the name of their bucket."""
 
     @property
     def changes(self) -> list[ResourceStep]:
@@ -65,6 +68,12 @@ class Plan:
     def doomed_nodes(self) -> list[str]:
         """The nodes that would be replaced or deleted, and so lose their disks."""
         return self.nodes_to("replace", "delete")
+
+    @property
+    def first_region(self) -> str | None:
+        """The region of the first group on a cloud, where a new volumes' bucket goes. None if there is none."""
+        regions = (self._offer(pool, pool.groups[0]).region for pool in self.placement.pools if pool.machines)
+        return next(regions, None)
 
     def _offer(self, pool: PoolPlacement, group: FailoverGroup) -> Offer:
         location = self.locations.get(group_name(pool.name, group.region))
@@ -134,6 +143,7 @@ class Plan:
         return {
             "stack": self.name,
             "pools": pools,
+            "volumes": self.volumes.to_data(self.placement, pools),
             "usd_per_hour": _total([pool["usd_per_hour"] for pool in pools]),
             "most_usd": _total([pool["most_usd"] for pool in pools]),
             "lifetime_seconds": finite(self.placement.lifetime),

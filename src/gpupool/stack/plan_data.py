@@ -39,6 +39,24 @@ class PoolData(TypedDict):
     notes: list[str]
 
 
+class VolumeData(TypedDict):
+    """One volume, with where it lives and what its files cost."""
+
+    name: str
+    url: str
+    region: str | None
+    kept_on: str | None
+    """The kind of pool on which gpupool keeps it. None for a place of the user's own."""
+    where: str
+    """Its place in words."""
+    usd_per_gb_month: float
+    estimate: bool
+    """The price is another region's."""
+    notes: list[str]
+    warnings: list[str]
+    """Of the pools that cannot reach it."""
+
+
 class ChangeData(TypedDict):
     """One resource that `up` would create, update, replace or delete."""
 
@@ -52,6 +70,7 @@ class PlanData(TypedDict):
 
     stack: str
     pools: list[PoolData]
+    volumes: list[VolumeData]
     usd_per_hour: float | None
     most_usd: float | None
     lifetime_seconds: float | None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpupool.catalog.kinds import CLOUDS, CloudKind, cloud_of
 from gpupool.placement import Placement, PoolPlacement
 from gpupool.placement.ceiling import OVERHEAD_SECONDS
-from gpupool.stack.plan_data import GroupData, PlanData, PoolData
+from gpupool.stack.plan_data import GroupData, PlanData, PoolData, VolumeData
 from gpupool.util.units import NEVER, count, show_duration, show_usd
 
 if TYPE_CHECKING:
@@ -72,6 +72,24 @@ def _pool_lines(placement: Placement, pool: PoolPlacement, priced: PoolData, off
     if reserved := priced["reserved_seconds"]:
         lines.append(f"its reservation bills for {show_duration(reserved)} or until `down`, so idling saves nothing")
     return lines
+
+
+def _volume_price(volume: VolumeData) -> str:
+    if not volume["usd_per_gb_month"]:
+        return "free"
+    text = f"${volume['usd_per_gb_month']:.4f}".removesuffix("0") + " a GB-month"
+    return f"{text} (estimate)" if volume["estimate"] else text
+
+
+def _volume_lines(volumes: list[VolumeData]) -> list[str]:
+    lines = []
+    for volume in volumes:
+        lines.append(f"{volume['name']}: {volume['where']}, {_volume_price(volume)}")
+        lines += [f"  {note}" for note in volume["notes"]]
+        lines += [f"  Warning: {warning}" for warning in volume["warnings"]]
+    if any(volume["usd_per_gb_month"] for volume in volumes):
+        return [*lines, "They outlive `down`, and bill until they are deleted. Storage is outside `budget`."]
+    return [*lines, "They outlive `down`."]
 
 
 def _clouds_with_fixed_backstop(placement: Placement) -> list[CloudKind]:
@@ -143,6 +161,8 @@ def as_text(placement: Placement, data: PlanData, changes: list[ResourceStep] | 
     for pool, priced in zip(placement.pools, data["pools"], strict=True):
         lines = [*_pool_lines(placement, pool, priced, offline=changes is None), *pool.notes]
         sections.append(_section(f"Pool {pool.name} ({pool.spec.cloud})", lines))
+    if data["volumes"]:
+        sections.append(_section("Volumes", _volume_lines(data["volumes"])))
     sections.append(_total_lines(placement, data))
     if changes is not None:
         sections.append(_section("Changes", _change_lines(changes)))
@@ -152,5 +172,6 @@ def as_text(placement: Placement, data: PlanData, changes: list[ResourceStep] | 
 def as_html(text: str) -> str:
     """A plan's text as a notebook shows it."""
     lines = html.escape(text).split("\n")
-    marked = [f"<b>{line}</b>" if line.startswith(("Stack", "Pool", "Total", "Changes")) else line for line in lines]
+    headings = ("Stack", "Pool", "Volumes", "Total", "Changes")
+    marked = [f"<b>{line}</b>" if line.startswith(headings) else line for line in lines]
     return '<pre style="line-height:1.4">{}</pre>'.format("\n".join(marked))

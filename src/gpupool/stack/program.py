@@ -18,7 +18,7 @@ from gpupool.errors import GpuPoolError, SpecError
 from gpupool.placement import rehearsal_of
 from gpupool.protocol import inventory
 from gpupool.spec import ClusterSpec
-from gpupool.stack.definition import is_all_local
+from gpupool.stack.definition import is_own_rehearsal
 from gpupool.stack.engine.project import HANDOVER, REHEARSAL, Reference
 
 
@@ -29,7 +29,7 @@ def _own_definition() -> ClusterSpec:
     if not definition:
         raise SpecError(f"There is no stacks/{stack.removesuffix(REHEARSAL)}.yaml. Write it, or select another stack.")
     spec = ClusterSpec.load(definition.absolute())
-    if rehearsing() and not stack.endswith(REHEARSAL) and not is_all_local(spec):
+    if rehearsing() and not stack.endswith(REHEARSAL) and not is_own_rehearsal(spec):
         raise SpecError(f"A rehearsal must not take the real stack's place. Select the stack {stack}{REHEARSAL}.")
     return rehearsal_of(spec) if stack.endswith(REHEARSAL) else spec
 

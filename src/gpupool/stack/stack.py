@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import os
 from typing import TYPE_CHECKING
 
+from gpupool.clouds.volumes import declared_volumes, locate_volumes
 from gpupool.errors import GpuPoolError, ProvisionError, SpecError, argument
 from gpupool.placement import Placement, place
 from gpupool.spec import ClusterSpec
 from gpupool.stack.definition import StackDefinition, as_typed
 from gpupool.stack.engine.project import REHEARSAL, TEMPORARY, find_project, note_definition
 from gpupool.stack.plan import Plan
+from gpupool.stack.plan_volumes import PlannedVolumes
 from gpupool.util.log import ignoring
 from gpupool.util.terminal import say, step
 from gpupool.util.units import parse_duration
@@ -56,6 +59,11 @@ class Stack:
     def spec(self) -> ClusterSpec:
         """The definition. It is read once, so that `up` applies what `plan` showed."""
         return self._definition.spec
+
+    @property
+    def has_definition(self) -> bool:
+        """Whether it was given a definition, or has a file. Without one it can still be taken down."""
+        return self._definition.exists
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -104,14 +112,18 @@ class Stack:
         Args:
             offline: Leave out the changes, so that it needs no engine and no account.
         """
+        stood_in_for = self._definition.stood_in_for
         if offline:
-            return Plan(self.name, self.placement)
+            volumes = declared_volumes(self.name, self.placement)
+            return Plan(self.name, self.placement, volumes=PlannedVolumes(volumes, stood_in_for))
         from gpupool.catalog.prices import refresh_in_background
 
-        self._ready_state()
+        held = self._ready_state().inventory
         if any(pool.machines for pool in self.placement.pools):
             refresh_in_background()
-        return self._preview()
+        plan = self._preview()
+        volumes = locate_volumes(self.name, self.placement, plan.first_region)
+        return dataclasses.replace(plan, volumes=PlannedVolumes(volumes, stood_in_for, held.volumes if held else {}))
 
     def _preview(self) -> Plan:
         from gpupool.stack.engine.reruns import Reruns
@@ -186,7 +198,7 @@ class Stack:
         attachment.forget(self.engine)
 
     def destroy(self, force: bool = False, discard: bool = False) -> None:
-        """Bring home what was not fetched, then remove everything. It refuses if that could lose anything.
+        """Bring home what was not fetched, then remove all but the volumes. It refuses if that could lose anything.
 
         `down` is another name for it.
 

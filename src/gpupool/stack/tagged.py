@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpupool.catalog.kinds import CLOUDS
-from gpupool.clouds.errors import CloudError
+from gpupool.clouds.errors import is_unused_cloud
 from gpupool.clouds.location import Scope
 from gpupool.clouds.owner import is_ours
 from gpupool.clouds.provider import account_for
@@ -130,9 +130,8 @@ def scan_clouds(
             found = partly.found
             scan.problems.append(str(partly))
         except GpuPoolError as error:
-            is_unused = isinstance(error, SpecError) or (isinstance(error, CloudError) and error.no_credentials)
             sentence = f"{cloud} was not searched: {error}"
-            if is_unused and not clouds:
+            if is_unused_cloud(error) and not clouds:
                 scan.unused.append(sentence)
             else:
                 scan.problems.append(sentence)

@@ -9,11 +9,11 @@ from gpupool.clouds.registry import unregister
 from gpupool.clouds.retirement import STAYS_ON
 from gpupool.clouds.scan import BILLING, CloudResource, IncompleteScan
 from gpupool.errors import CouldNotLook, ProvisionError
-from gpupool.stack import attachment, known, recovery
+from gpupool.stack import attachment, kept_volumes, known, recovery
 from gpupool.stack.accounts import Accounts, remove
 from gpupool.stack.engine.project import TEMPORARY
 from gpupool.stack.engine.state import State
-from gpupool.stack.journal import UpdateJournal
+from gpupool.stack.journal import UpdateJournal, scopes_in
 from gpupool.stack.rescue import Consent, bring_buckets_home, bring_home, has_been_reopened
 from gpupool.stack.tagged import TaggedStack
 from gpupool.util.terminal import say, step
@@ -38,7 +38,12 @@ def down(journal: UpdateJournal, state: State | None, consent: Consent, name: st
         if accounts and not journal.was_destroying(accounts.id):
             bring_buckets_home(accounts.id, accounts, consent)
     engine.lets_hosts_go = consent is Consent.RESULTS
+    scopes = scopes_in(state) if state else journal.entry.places
     hosts_left = destroy(journal, state)
+    if inventory:
+        kept_volumes.name_those_of(inventory)
+    else:
+        kept_volumes.name_those_in(scopes, engine.stack)
     if state and engine.stack.startswith(TEMPORARY):
         engine.remove()
     if hosts_left:
@@ -54,6 +59,7 @@ def down_tagged(tagged: TaggedStack, consent: Consent) -> None:
     if accounts.has_clouds:
         bring_home(tagged.inventory, accounts, consent, tagged.id)
         _raise_unless_gone(tagged.name, tagged.id, _clear(accounts))
+        kept_volumes.name_those_in(accounts.scopes, tagged.name)
     unregister(tagged.id)
 
 

@@ -1,4 +1,4 @@
-"""The stack's bucket, and the role through which a pool's nodes reach it."""
+"""The stack's bucket, and the role through which a pool's nodes reach it and the volumes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from gpupool.clouds.aws.account import AwsAccount
 from gpupool.clouds.aws.backstop import BackstopSchedules
 from gpupool.clouds.aws.network import AwsRegion
 from gpupool.clouds.context import ClusterContext, LocatedGroup
+from gpupool.spec.volumes import split_bucket_url
 from gpupool.util.units import NEVER
 
 FETCHED_TAG = "gpupool-fetched"
+_OBJECT_ACTIONS = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
 
 
 def declare_bucket(context: ClusterContext, region: AwsRegion) -> dict[str, str]:
@@ -50,11 +52,32 @@ def named_bucket(context: ClusterContext, account: AwsAccount) -> dict[str, str]
 def _statements(url: str) -> list[dict[str, object]]:
     bucket, _, folder = url.removeprefix("s3://").strip("/").partition("/")
     objects = f"{folder}/*" if folder else "*"
-    actions = ["s3:GetObject", "s3:PutObject", "s3:PutObjectTagging", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+    actions = [*_OBJECT_ACTIONS, "s3:PutObjectTagging"]
     return [
         {"Effect": "Allow", "Action": actions, "Resource": f"arn:aws:s3:::{bucket}/{objects}"},
         # Without this, S3 calls a missing object forbidden.
         {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": f"arn:aws:s3:::{bucket}"},
+    ]
+
+
+def _marker_statements(url: str) -> list[dict[str, object]]:
+    """Let pyarrow, through which Ray Train writes, put its empty marker on each folder above the stack's own."""
+    bucket, folder = split_bucket_url(url)
+    parts = folder.split("/")
+    markers = [f"arn:aws:s3:::{bucket}/{'/'.join(parts[:depth])}/" for depth in range(1, len(parts))]
+    return [{"Effect": "Allow", "Action": ["s3:PutObject"], "Resource": markers}] if markers else []
+
+
+def _volume_statements(urls: list[str]) -> list[dict[str, object]]:
+    """Two statements for all volumes, since a role's policies share a limit on their size."""
+    if not urls:
+        return []
+    objects = [f"arn:aws:s3:::{url.removeprefix('s3://')}*" for url in urls]
+    buckets = sorted({f"arn:aws:s3:::{split_bucket_url(url)[0]}" for url in urls})
+    return [
+        {"Effect": "Allow", "Action": _OBJECT_ACTIONS, "Resource": objects},
+        # Narrowed to a prefix, this would not cover a HEAD of the bucket, which pyarrow sends.
+        {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": buckets},
     ]
 
 
@@ -76,9 +99,10 @@ def instance_profile(
     """Declare a group's role and its policies, unless the pool names a profile."""
     if located.spec.instance_profile:
         return NodeProfile(located.spec.instance_profile, [])
-    urls = list(located.spec.buckets)
+    on_buckets = [each for url in located.spec.buckets for each in _statements(url)]
     if storage:
-        urls.insert(0, storage["url"])
+        on_buckets = [*_statements(storage["url"]), *_marker_statements(storage["url"]), *on_buckets]
+    on_volumes = _volume_statements([volume.url for volume in context.volumes_on(located).values()])
     name = f"gpupool-{context.id}-{located.label}"
     tags = context.tags(located)
     trust = {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}
@@ -98,15 +122,14 @@ def instance_profile(
             context.name_of("lease-policy", located), name="lease", role=role.name, policy=lease, opts=options
         )
     ]
-    if urls:
-        buckets = json.dumps(
-            {"Version": "2012-10-17", "Statement": [each for url in urls for each in _statements(url)]}
-        )
-        policies.append(
-            aws.iam.RolePolicy(
-                context.name_of("policy", located), name="buckets", role=role.name, policy=buckets, opts=options
+    for logical, physical, statements in [("policy", "buckets", on_buckets), ("volume-policy", "volumes", on_volumes)]:
+        if statements:
+            document = json.dumps({"Version": "2012-10-17", "Statement": statements})
+            policies.append(
+                aws.iam.RolePolicy(
+                    context.name_of(logical, located), name=physical, role=role.name, policy=document, opts=options
+                )
             )
-        )
     # Recovery tells things apart by id, and these two have their names as ids.
     profile = aws.iam.InstanceProfile(
         context.name_of("profile", located),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from gpupool.clouds.account import MachineImage, Quota
 from gpupool.clouds.aws import failures, quotas, sweeping
+from gpupool.clouds.aws.buckets import S3Buckets
 from gpupool.clouds.aws.instances import InstanceState, instances_of
 from gpupool.clouds.aws.session import AwsError, AwsSession, Described
 from gpupool.clouds.errors import LaunchFailure, UnusableOffer
@@ -28,6 +29,7 @@ class AwsAccount:
 
     def __init__(self) -> None:
         self.session = AwsSession()
+        self.buckets = S3Buckets(self.session)
 
     def check(self) -> str:
         """The ARN that the credentials belong to."""

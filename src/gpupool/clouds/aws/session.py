@@ -23,6 +23,7 @@ NO_CREDENTIALS = "No AWS credentials were found. Run `aws login` or `aws configu
 _BAD_CREDENTIALS = ("AuthFailure", "InvalidClientTokenId", "ExpiredToken", "RequestExpired", "SignatureDoesNotMatch")
 # What S3 calls the location of buckets in its two oldest regions.
 _OLD_LOCATIONS = {None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}
+_REGION_HEADER = "x-amz-bucket-region"
 _DENIALS = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException", "OptInRequired")
 
 
@@ -90,10 +91,21 @@ class AwsSession:
         reply = self.call("ec2", region, "describe_instances", **arguments)
         return [each for batch in reply.get("Reservations", []) for each in batch["Instances"]]
 
-    def bucket_region(self, name: str) -> str:
+    def bucket_region(self, name: str, **arguments: object) -> str:
         """The region that a bucket is in."""
-        location = self.call("s3", None, "get_bucket_location", Bucket=name).get("LocationConstraint")
+        location = self.call("s3", None, "get_bucket_location", Bucket=name, **arguments).get("LocationConstraint")
         return _OLD_LOCATIONS.get(location, location)
+
+    def announced_region(self, name: str) -> str:
+        """The region of a bucket in any account. Only its owner may ask for that, but S3 names it even in a denial."""
+        with _translated("head_bucket"):
+            try:
+                reply = self._client("s3", None).head_bucket(Bucket=name)
+            except ClientError as error:
+                reply = error.response
+                if _REGION_HEADER not in reply["ResponseMetadata"]["HTTPHeaders"]:
+                    raise
+        return reply["ResponseMetadata"]["HTTPHeaders"][_REGION_HEADER]
 
     def credentials(self) -> dict[str, str]:
         """The current keys, as EC2's metadata service words them."""

@@ -9,6 +9,7 @@ from gpupool.catalog.gcp import has_attached_gpus
 from gpupool.clouds.account import MachineImage, Quota
 from gpupool.clouds.errors import LaunchFailure, UnusableOffer
 from gpupool.clouds.gcp import failures, sweeping
+from gpupool.clouds.gcp.buckets import GcsBuckets
 from gpupool.clouds.gcp.quotas import QuotaReader
 from gpupool.clouds.gcp.reservations import ReservationTerms, problem_with
 from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
@@ -46,6 +47,7 @@ class GcpAccount:
 
     def __init__(self, project: str | None = None) -> None:
         self.session = GcpSession(project)
+        self.buckets = GcsBuckets(self.session)
 
     def check(self) -> str:
         """The project that the credentials can read."""

@@ -11,11 +11,11 @@ import pulumi
 import pulumi_gcp as gcp
 
 from gpupool.clouds.context import ClusterContext, LocatedGroup
+from gpupool.clouds.gcp.buckets import as_labels
+from gpupool.clouds.gcp.grants import Grant
 from gpupool.clouds.names import name_part
-from gpupool.util.names import label, label_value
 from gpupool.util.units import NEVER
 
-STORAGE_ROLE = "roles/storage.objectUser"
 # The largest that GCP allows. At its default of 1460, TCP between nodes falls well short of the card's speed.
 MTU = 8896
 
@@ -45,7 +45,7 @@ class GcpProject:
 
     def labels(self, located: LocatedGroup | None = None) -> dict[str, str]:
         """The tags, in the form that GCP allows for labels."""
-        return {label(key.replace("_", "-"), 63): label_value(text) for key, text in self.context.tags(located).items()}
+        return as_labels(self.context.tags(located))
 
     def description(self, located: LocatedGroup | None = None) -> str:
         """The tags as JSON, for what takes no labels. Only gpupool's own: a new description would replace a network."""
@@ -116,9 +116,9 @@ class GcpProject:
         )
 
     def service_account(
-        self, located: LocatedGroup, buckets: dict[str, pulumi.Input[str]]
+        self, located: LocatedGroup, grants: dict[str, Grant]
     ) -> tuple[pulumi.Input[str], list[pulumi.Resource]]:
-        """Declare a group's service account, unless it names one. Returns its email, and its grants on `buckets`."""
+        """Declare a group's service account, unless it names one. Returns its email, and its grants."""
         email: pulumi.Input[str] = (
             located.spec.service_account
             or gcp.serviceaccount.Account(
@@ -132,11 +132,12 @@ class GcpProject:
         )
         return email, [
             gcp.storage.BucketIAMMember(
-                self.context.name_of(f"grant.{name_part(role)}", located),
-                bucket=bucket,
-                role=STORAGE_ROLE,
+                self.context.name_of(f"grant.{name_part(key)}", located),
+                bucket=grant.bucket,
+                role=grant.role,
+                condition={"title": "gpupool volume", "expression": grant.condition} if grant.condition else None,
                 member=pulumi.Output.concat("serviceAccount:", email),
                 opts=self.options(),
             )
-            for role, bucket in buckets.items()
+            for key, grant in grants.items()
         ]

@@ -12,6 +12,7 @@ import pulumi_gcp as gcp
 from gpupool.catalog.gcp import SSD_GB, boot_disk_type, has_attached_gpus
 from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
 from gpupool.clouds.gcp.account import GceInstance, GcpAccount
+from gpupool.clouds.gcp.grants import Grant, grants_of
 from gpupool.clouds.gcp.project import GcpProject
 from gpupool.clouds.gcp.reservations import ReservationTerms
 from gpupool.clouds.provider import shared_account
@@ -46,9 +47,8 @@ def declare(context: ClusterContext, groups: list[LocatedGroup]) -> Declaration:
     (remembered,) = context.sticky(context.name_of("gcp.backstop"), [context.placement.backstop])
     backstop = max(remembered or 0, context.placement.backstop)
     for located in groups:
-        listed = {url.split("/")[2]: url.split("/")[2] for url in located.spec.buckets}
         nodes = GcpNodes(context, located, project(located.location.details["project"]), backstop, declared)
-        nodes.declare({**buckets, **listed})
+        nodes.declare(grants_of(context, located, nodes.account.buckets, buckets))
     return declared
 
 
@@ -77,8 +77,8 @@ class GcpNodes:
         if self.reservation and self.reservation != "create":
             self.terms = self.account.reservation_terms(self.reservation, located.location.zone)
 
-    def declare(self, buckets: dict[str, pulumi.Input[str]]) -> None:
-        """Declare each of the group's instances, with access to `buckets`."""
+    def declare(self, access: dict[str, Grant]) -> None:
+        """Declare each of the group's instances, with this access to buckets."""
         located = self.located
         machine = located.machine
         details = located.location.details
@@ -86,7 +86,7 @@ class GcpNodes:
             network, subnet = details["network"], details["subnet"]
         else:
             network, subnet = self.project.network(located.location.region)
-        email, grants = self.project.service_account(located, buckets)
+        email, grants = self.project.service_account(located, access)
         shared: dict[str, object] = {
             "zone": located.location.zone,
             "machine_type": machine.name,
