@@ -97,7 +97,7 @@ def test_down_waits_for_a_bucket_that_is_still_listed_after_its_deletion(gcp, pr
     stack, (bucket,), listings = tagged(gcp), gcp.storage.buckets.values(), []
 
     def lag(request):
-        if request.action == "storage.buckets.list" and bucket["name"] not in gcp.storage.objects:
+        if request.query.get("prefix") == "gpupool-" and bucket["name"] not in gcp.storage.objects:
             listings.append(request)
             gcp.storage.buckets = {bucket["name"]: bucket} if len(listings) < 3 else {}
 
