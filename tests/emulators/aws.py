@@ -11,6 +11,7 @@ import re
 import socket
 import threading
 from urllib.parse import parse_qsl
+from xml.etree import ElementTree
 
 from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
@@ -23,7 +24,13 @@ from tests.emulators.aws_ec2 import Ec2, Refusal, listed, xml
 from tests.emulators.aws_scheduler import JsonRefusal, Scheduler, due_at, read_request, schedule_arn
 
 ACCOUNT = "123456789012"
-S3_ACTIONS = {"GET": "s3:GetObject", "PUT": "s3:PutObject", "POST": "s3:PutObject", "DELETE": "s3:DeleteObject"}
+S3_ACTIONS = {
+    "GET": "GetObject",
+    "HEAD": "GetObject",
+    "PUT": "PutObject",
+    "POST": "PutObject",
+    "DELETE": "DeleteObject",
+}
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
 
@@ -51,7 +58,8 @@ def _allows(roles, action, resource, tags=None):
     for rule in [rule for role in roles for text in role.policies.values() for rule in json.loads(text)["Statement"]]:
         conditions = rule.get("Condition", {}).get("StringEquals", {})
         met = all(facts.get(key) == value for key, value in conditions.items())
-        if met and action in rule["Action"] and fnmatch.fnmatchcase(resource, rule["Resource"]):
+        patterns = [rule["Resource"]] if isinstance(rule["Resource"], str) else rule["Resource"]
+        if met and action in rule["Action"] and any(fnmatch.fnmatchcase(resource, each) for each in patterns):
             return True
     return False
 
@@ -97,6 +105,23 @@ def _permissions(service, action, fields):
         yield "iam:CreateServiceLinkedRole", role
 
 
+def _s3_permissions(verb, fields):
+    """What a request to S3 needs, as pairs of an action and a resource."""
+    bucket, _, key = fields["path"][1:].partition("/")
+    arn = f"arn:aws:s3:::{bucket}"
+    query = dict(parse_qsl(fields["query"].decode(), keep_blank_values=True))
+    if key and verb == "DELETE" and "uploadId" in query:
+        return [("s3:AbortMultipartUpload", f"{arn}/{key}")]
+    if key:
+        return [(f"s3:{S3_ACTIONS[verb]}{'Tagging' if 'tagging' in query else ''}", f"{arn}/{key}")]
+    if "delete" in query:
+        keys = ElementTree.fromstring(fields["body"]).iterfind(".//{*}Key")
+        return [("s3:DeleteObject", f"{arn}/{each.text}") for each in keys]
+    if verb == "HEAD" or (verb == "GET" and (not query or query.keys() & {"list-type", "prefix"})):
+        return [("s3:ListBucket", arn)]
+    return [("s3:*", arn)]  # the bucket's own settings
+
+
 class Aws(Emulator):
     name = "aws"
 
@@ -112,6 +137,8 @@ class Aws(Emulator):
         """Those that were never applied to the account, which GetServiceQuota does not know."""
         self.needed = set()
         """Each permission that the user's requests took, as its action and, within IAM, its resource."""
+        self.foreign = {}
+        """The buckets of other accounts, each with whether its owner has opened it to everyone."""
         self._given, self._lock = set(), threading.RLock()
 
     def __enter__(self):
@@ -206,6 +233,13 @@ class Aws(Emulator):
                 return _allows(roles, action, f"arn:aws:ec2:{region}:{ACCOUNT}:instance/{instance_id}", tags)
         return False
 
+    def create_foreign_bucket(self, name, region, is_open):
+        """A bucket of another account's."""
+        from moto.backends import get_backend
+
+        get_backend("s3")["210987654321"]["aws"].create_bucket(name, region)
+        self.foreign[name] = is_open
+
     def new_image(self):
         self.ec2.image_version += 1
 
@@ -255,6 +289,7 @@ class Aws(Emulator):
             action, fields = read_request(incoming, content)
         elif service == "s3":
             action, fields = incoming.method, {"path": incoming.path, "query": incoming.query_string, "body": content}
+            fields["owner"] = incoming.headers.get("X-Amz-Expected-Bucket-Owner")
         else:
             fields = dict(parse_qsl(content.decode(), keep_blank_values=True))
             action = fields.get("Action")
@@ -285,7 +320,8 @@ class Aws(Emulator):
         # An S3 key may hold a newline, which moto's routes do not match.
         environ["PATH_INFO"] = environ["PATH_INFO"].replace("\n", "%0A")
         body, status, headers = run_wsgi_app(self.moto, environ, buffered=True)
-        response = Response(b"".join(body), status, headers)
+        # No bytes for a HEAD: they would overwrite the length that its answer states.
+        response = Response([] if environ["REQUEST_METHOD"] == "HEAD" else b"".join(body), status, headers)
         if response.status_code == 500:
             self.violations.append(f"moto failed on {content[:300]}")
             response.status_code = 400
@@ -324,11 +360,16 @@ class Aws(Emulator):
             tags = s3.get_bucket_tagging(fields["path"].rpartition(":")[2])["Tags"]
             items = "".join(f"<Tag>{xml(tag)}</Tag>" for tag in tags)
             return Response(f"<ListTagsForResourceResult><Tags>{items}</Tags></ListTagsForResourceResult>")
+        bucket = fields["path"].split("/")[1]
+        if bucket in self.foreign and (fields["owner"] == ACCOUNT or not self.foreign[bucket]):
+            denial = _denial("s3").response()
+            denial.headers["x-amz-bucket-region"] = s3.get_bucket(bucket).region_name
+            return denial
         about_objects = fields["path"].strip("/").count("/") or b"list-type" in fields["query"]
         if about_objects and self.strikes("bucket"):
             raise S3Refusal("ServiceUnavailable", "Please try again.", 503)
         response = forward()
-        if fields["body"].startswith(b"<CreateBucketConfiguration"):
+        if fields["body"].startswith(b"<CreateBucketConfiguration") and b"<Tag>" in fields["body"]:
             pairs = re.findall("<Key>(.*?)</Key><Value>(.*?)</Value>", fields["body"].decode())
             s3.put_bucket_tagging(fields["path"][1:], dict(pairs))
         return response
@@ -339,9 +380,7 @@ class Aws(Emulator):
         profile = backend("iam", "aws").instance_profiles.get(raw.get("IamInstanceProfile.Name"))
         roles = profile.roles if profile else []
         if service == "s3":
-            needed = S3_ACTIONS.get(action) if fields["path"].count("/") > 1 else "s3:ListBucket"
-            tagging = "Tagging" if fields["query"].startswith(b"tagging") else ""
-            return _allows(roles, f"{needed}{tagging}", f"arn:aws:s3:::{fields['path'][1:]}")
+            return all(_allows(roles, *needed) for needed in _s3_permissions(action, fields))
         if service == "scheduler":
             return all(_allows(roles, *needed) for needed in _permissions(service, action, fields))
         names = listed(fields, "(InstanceId|ResourceId)")
