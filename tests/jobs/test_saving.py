@@ -51,20 +51,16 @@ def stall_in_second_save(gate, node, mode):
     time.sleep(600)
 
 
-def head_has(machines, job, name):
-    return (machines.root(0) / "jobs" / job.id / "output" / name).exists()
-
-
 @pytest.mark.parametrize(("mode", "end"), [("wb", "lose"), ("r+b", "cancel")])
 def test_a_checkpoint_that_is_being_written_never_replaces_the_good_copy(two, signals, capfd, mode, end):
     with two.runner():
         job = stall_in_second_save.submit(signals / "go", "main-1", mode)
-        wait_for(lambda: head_has(two, job, "last.ckpt"))
+        wait_for(lambda: (job.fetch("early") / "last.ckpt").exists())
         (signals / "go").touch()
-        wait_for(lambda: head_has(two, job, "train.log") and job.status() and job.record.synced["main-1"].missing)
-        assert contents(job.fetch("early")) == {"last.ckpt": b"1" * 2 * HALF, "train.log": b"step 2\n"}
+        wait_for(lambda: (job.fetch("early") / "train.log").exists())
+        assert contents(Path("early")) == {"last.ckpt": b"1" * 2 * HALF, "train.log": b"step 2\n"}
         said = capfd.readouterr().err
-        assert "Node main-1 last sent its files" in said and "last.ckpt on main-1 is still being written" in said
+        assert "Node main-1 last saved a change" in said and "last.ckpt on main-1 is still being written" in said
         two.lose(1) if end == "lose" else job.cancel()
         job.wait()
         assert (job.fetch() / "last.ckpt").read_bytes() == b"1" * 2 * HALF
@@ -175,7 +171,7 @@ def test_a_fetch_past_a_head_that_is_out_of_reach_names_the_worker_that_may_hold
         runner.job(job.id).fetch()
 
 
-def test_a_worker_removes_what_the_head_has_confirmed(two):
+def test_a_worker_removes_what_the_store_has(two):
     with two.runner():
         assert shard.submit(10, 0).wait() == "succeeded"
     wait_for(lambda: not [*two.root(1).glob("parts/*"), *two.root(1).glob("trash/*")])
@@ -237,7 +233,7 @@ def test_what_cannot_come_home_is_named(pool, capfd):
 
 
 @pytest.mark.parametrize("place", ["output", "working"])
-def test_of_two_files_of_one_name_the_lowest_rank_keeps_it(pool, place):
+def test_of_two_files_of_one_name_the_lowest_rank_keeps_it(pool, place, capfd):
     @gp.distributed(gpus=2, nodes=2, torch=False)
     def clash():
         folder = output() if place == "output" else Path()
@@ -247,20 +243,7 @@ def test_of_two_files_of_one_name_the_lowest_rank_keeps_it(pool, place):
     job = clash.submit()
     job.wait()
     expected = {"model.pt": b"0", f"model.pt.from-{pool.nodes[1].name}": b"1", "config.json": b"same"}
-    assert contents(job.fetch()) == expected and "Several nodes wrote model.pt" in job.logs()
-
-
-def test_a_workers_file_survives_when_the_head_writes_over_it_later(two):
-    @gp.distributed(torch=False)
-    def clash():
-        if os.environ["RANK"] == "0":
-            until(output() / "model.pt")
-        (output() / "model.pt").write_text("rank " + os.environ["RANK"])
-
-    with two.runner():
-        job = clash.submit()
-        job.wait()
-        assert contents(job.fetch()) == {"model.pt": b"rank 0", "model.pt.from-main-1": b"rank 1"}
+    assert contents(job.fetch()) == expected and "Several nodes wrote model.pt" in capfd.readouterr().err
 
 
 def test_the_working_folder_does_not_overwrite_the_output_folder(pool):

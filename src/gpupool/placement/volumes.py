@@ -47,8 +47,8 @@ def reach_warnings(placement: Placement, volume: str) -> list[str]:
         who = f"Pool {pool.name} ({kind.name})"
         if place == AUTO and kind.name != kept_on:
             warnings.append(f"{who} cannot reach it, since it is kept on {kept_on}. Use it from a pool there.")
-        elif cloud and kind is not cloud:
-            warnings.append(f"{who} has no role on {cloud.title}, so it is granted nothing there.")
+        elif cloud and kind is not cloud and not kind.is_local:
+            warnings.append(f"{who} has no role on {cloud.title}, so its jobs need keys in `secrets`.")
         elif place != AUTO and not cloud and kind.on_cloud:
             warnings.append(f"{who} has this folder only if its machine image mounts it. Else use {AUTO}.")
     return warnings

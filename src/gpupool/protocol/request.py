@@ -131,7 +131,7 @@ class JobPolicy:
     timeout: float | None = None
     retries: int = 0
     retry_on_error: bool = False
-    shared: bool = False
+    shared: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -238,8 +238,11 @@ class Options:
             data_from_flags,
         ),
     )
-    shared: bool = _option(
-        False, "Give all the job's nodes one working folder and one output folder.", _switch, Flag("--shared", bool)
+    shared: bool | None = _option(
+        None,
+        "Give all nodes one working folder and one output folder. Default: if `storage_path()` needs that.",
+        _switch,
+        Flag("--shared/--no-shared", bool),
     )
     timeout: float | None = _option(
         None,

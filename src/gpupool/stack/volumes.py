@@ -119,6 +119,12 @@ def ensure_bucket(stack: Stack, volume: Volume) -> Volume:
     return volume.model_copy(update={"region": region})
 
 
+def has_bucket(stack: Stack, volume: Volume) -> bool:
+    """Whether the bucket in which gpupool keeps a volume has been made."""
+    cloud = cloud_of_bucket(volume.url)
+    return bool(cloud and _account(stack, cloud).buckets.own_region(split_bucket_url(volume.url)[0]))
+
+
 def remove_bucket_if_empty(stack: Stack, volume: Volume) -> bool:
     """Delete the volumes' bucket that held a volume, if it is empty and the stack is down. Says whether it did."""
     cloud = cloud_of_bucket(volume.url)

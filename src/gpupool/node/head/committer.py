@@ -170,5 +170,5 @@ class Committer:
         """Commit what the attempt has left, if it ended cleanly."""
         saves = [self._last_saves.get(node) for node in self._nodes]
         have_written = [self._heard[node].has_written for node in self._nodes]
-        if is_clean_end(saves, have_written, failure, self._job.request.shared):
+        if is_clean_end(saves, have_written, failure, bool(self._job.request.shared) and len(saves) > 1):
             self._store([save.state for save in saves if save])

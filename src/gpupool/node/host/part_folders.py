@@ -14,10 +14,10 @@ from gpupool.node.host.host import Host
 from gpupool.node.host.stable_paths import StablePaths
 from gpupool.node.host.workdir import Workdir
 from gpupool.node.storage.finished import FileWatch
-from gpupool.node.storage.manifests import OUTPUT, WORK
+from gpupool.node.storage.manifests import OUTPUT, WORK, shown_name
 from gpupool.node.storage.writers import writers_below
 from gpupool.protocol.failures import FailureKind, Refused
-from gpupool.protocol.job_folder import JobFolder, name_in_output
+from gpupool.protocol.job_folder import JobFolder
 from gpupool.protocol.parts import RunPart
 from gpupool.protocol.stored import StoredFile
 from gpupool.protocol.tree import is_log, scan
@@ -138,10 +138,7 @@ class PartFolders:
 
     def note_stored(self, files: Mapping[str, StoredFile]) -> None:
         """Record what the store has. If this part is kept, `fetch` can then tell what is new in it."""
-        stamps = {}
-        for name, file in files.items():
-            top, _, rest = name.partition("/")
-            stamps[rest if top == OUTPUT else name_in_output(rest)] = file.size, file.modified
+        stamps = {shown_name(name): (file.size, file.modified) for name, file in files.items()}
         with ignoring("noting which files the store has", OSError):
             write_whole(self._home.sent, [json.dumps(stamps).encode()])
 

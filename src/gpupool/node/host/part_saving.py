@@ -15,13 +15,13 @@ from gpupool.node.host.part_folders import PartFolders
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.bulk import Progress, Stopped
 from gpupool.node.storage.finished import BEING_WRITTEN, Ending
-from gpupool.node.storage.manifests import OUTPUT
+from gpupool.node.storage.manifests import shown_name
 from gpupool.node.storage.saver import LocalState, Saver
 from gpupool.node.storage.store import StoreError
 from gpupool.node.storage.upload import CHANGED, local_files
 from gpupool.protocol import parts
 from gpupool.protocol.failures import failure_of
-from gpupool.protocol.job_folder import name_in_output, remark
+from gpupool.protocol.job_folder import remark
 from gpupool.protocol.stored import Listing, StoredFile
 from gpupool.protocol.tree import Tree
 from gpupool.protocol.wire import Message
@@ -234,7 +234,7 @@ class PartSaving:
                     failed = self._save(offer.local, self.progress())
                     changed = [name for name, why in failed.items() if why == CHANGED]
                     if changed:
-                        problem = f"had {name_in_output(changed[0])} change while it was saved"
+                        problem = f"had {shown_name(changed[0])} change while it was saved"
                     else:
                         state = self.saver.offer() if self.saver else parts.PartState()
                         offer.deleted = self.saver.manifest.deleted if self.saver else {}
@@ -273,7 +273,7 @@ class PartSaving:
         self._is_over = True
         cut_off = []
         for top, watch in self.watches.items():
-            cut_off += [name if top == OUTPUT else name_in_output(name) for name in watch.end(ending)]
+            cut_off += [shown_name(f"{top}/{name}") for name in watch.end(ending)]
         for volume in self.volumes:
             cut_off += [f"{volume.source.path}/{name}" for name in volume.watch.end(ending)]
         while not self.is_abandoned and not self._busy.acquire(timeout=0.1):

@@ -19,6 +19,7 @@ from gpupool.errors import GpuPoolError
 from gpupool.node.storage.download import read_file, read_object
 from gpupool.node.storage.store import Store
 from gpupool.protocol.codec import BadData, decode
+from gpupool.protocol.job_folder import name_in_output
 from gpupool.protocol.stored import Listing, StoredFile
 from gpupool.util.files import Corrupt
 
@@ -69,6 +70,12 @@ def decode_saved(kind: type[T], content: bytes, key: str) -> T:
         return decode(kind, data)
     except (ValueError, TypeError, BadData):
         raise Corrupt(key) from None
+
+
+def shown_name(name: str) -> str:
+    """What a manifest's name is in the output that comes home."""
+    top, _, rest = name.partition("/")
+    return rest if top == OUTPUT else name_in_output(rest)
 
 
 def attempt_of(key: str) -> int:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from gpupool.node.storage.manifests import OUTPUT, WORK, Manifest
+from gpupool.node.storage.manifests import OUTPUT, WORK, Manifest, shown_name
 from gpupool.protocol.job_folder import UNFINISHED, link_in_output, name_in_output, other_name
 from gpupool.protocol.stored import Listing, StoredFile
 from gpupool.protocol.tree import is_log, parents_of
@@ -43,7 +43,7 @@ def _merge_parts(parts: list[Manifest], same: SameContent) -> _Merged:
         for name, file in part.listing.files.items():
             if not file.inherited:
                 written.setdefault(name, []).append((part, file))
-            elif name not in replaced_names:
+            elif (name, file.content) not in replaced:
                 listing.files.setdefault(name, file)
         for name, target in part.listing.links.items():
             if (name, target) not in replaced:
@@ -101,9 +101,9 @@ def _add_leftovers(
         listing.files[name if keeps_name else other_name(name, f"attempt-{attempt}")] = file
 
 
-def _as_output(saved: Listing, same: SameContent) -> Listing:
-    """The output folder, with what was in the working folder moved into it."""
-    output, work = saved.below(OUTPUT), saved.below(WORK)
+def _as_output(part: Manifest, same: SameContent) -> Manifest:
+    """A part as its output folder alone, with what was in its working folder moved into that."""
+    output, work = part.listing.below(OUTPUT), part.listing.below(WORK)
     for name, file in work.files.items():
         shown = name_in_output(name)
         present = output.files.get(shown)
@@ -115,7 +115,9 @@ def _as_output(saved: Listing, same: SameContent) -> Listing:
     for name, target in work.links.items():
         output.links.setdefault(name_in_output(name), link_in_output(name, target))
     output.missing |= {name_in_output(name): why for name, why in work.missing.items()}
-    return output
+    deleted = {shown_name(name): file for name, file in part.deleted.items()}
+    replaced = {shown_name(name): was for name, was in part.replaced.items()}
+    return replace(part, listing=output, deleted=deleted, replaced=replaced)
 
 
 def _make_way_for_folders(listing: Listing) -> None:
@@ -129,7 +131,7 @@ def _make_way_for_folders(listing: Listing) -> None:
 
 def output_of(manifests: Iterable[Manifest], succeeded: bool, same: SameContent = same_digests) -> Listing:
     """A job's output as it comes home, from the last manifest of each of its parts."""
-    newest_first = sorted(manifests, key=lambda part: -part.attempt)
+    newest_first = sorted((_as_output(part, same) for part in manifests), key=lambda part: -part.attempt)
     listing = None
     passed_on: set[tuple[str, str]] = set()
     for attempt, group in itertools.groupby(newest_first, lambda part: part.attempt):
@@ -143,6 +145,6 @@ def output_of(manifests: Iterable[Manifest], succeeded: bool, same: SameContent 
             for part in parts:
                 passed_on |= part.replaced.items()
                 passed_on |= {(name, file.content) for name, file in part.listing.files.items() if file.inherited}
-    output = _as_output(listing or Listing(), same)
+    output = listing or Listing()
     _make_way_for_folders(output)
     return output

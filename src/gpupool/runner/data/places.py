@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -37,6 +38,11 @@ def named_volume(volumes: Mapping[str, Volume], name: str) -> Volume:
     return volumes[name]
 
 
+def folder_of(volume: Volume) -> str:
+    """A volume's folder, as a node takes it."""
+    return posixpath.join("~", volume.url)
+
+
 def is_on_one_host(volume: Volume) -> bool:
     """Whether gpupool keeps a volume in the home of one of the stack's hosts."""
     return bool(volume.kept_on and kind_of(volume.kept_on).has_hosts)
@@ -49,7 +55,7 @@ def keeper_of(groups: list[NodeGroup], volume: Volume) -> AgentClient:
 
     def has_it(agent: AgentClient) -> bool:
         group_of[agent].require_current_head()
-        return not group_of[agent].reach(agent).ask(GetRoom([f"~/{volume.url}"])).lacks
+        return not group_of[agent].reach(agent).ask(GetRoom([folder_of(volume)])).lacks
 
     answers: dict[AgentClient, bool | NodeError] = {}
     for batch in (hosts[:1], hosts[1:]):
@@ -57,7 +63,7 @@ def keeper_of(groups: list[NodeGroup], volume: Volume) -> AgentClient:
         if having := [agent for agent, answer in answers.items() if answer is True]:
             return having[0]
     if silent := [str(answer) for answer in answers.values() if isinstance(answer, NodeError)]:
-        raise CouldNotLook(f"The volume in ~/{volume.url} may be on a host that cannot be asked. {silent[0]}")
+        raise CouldNotLook(f"The volume in {folder_of(volume)} may be on a host that cannot be asked. {silent[0]}")
     return hosts[0]
 
 

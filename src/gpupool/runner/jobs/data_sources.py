@@ -17,7 +17,7 @@ from gpupool.protocol.records import JobState
 from gpupool.protocol.request import DataSource, SourceKind
 from gpupool.protocol.rpc import GetLimits, GetRoom
 from gpupool.protocol.stored import UPLOADS, Place
-from gpupool.runner.data.places import cloud_of, is_on_one_host, keeper_of, named_volume, on_node, open_on
+from gpupool.runner.data.places import cloud_of, folder_of, is_on_one_host, keeper_of, named_volume, on_node, open_on
 from gpupool.runner.data.uploads import read_local, send_folder
 from gpupool.runner.data_notation import NamedSource, parse_source
 from gpupool.runner.jobs.finder import JobFinder
@@ -84,10 +84,10 @@ class DataResolver:
                 "nodes. Run the job there, or make the volume a bucket or a path that all hosts share."
             )
         if is_on_one_host(volume):
-            return on_node(keeper_of(self._finder.groups, volume), f"~/{volume.url}")
+            return on_node(keeper_of(self._finder.groups, volume), folder_of(volume))
         if volume.kept_on and kind_of(volume.kept_on).is_local:
             os.makedirs(volume.url, exist_ok=True)
-        return Place(volume.url)
+        return Place(folder_of(volume))
 
     def _job(self, path: str, source: NamedSource) -> DataSource:
         search = self._finder.search(source.root)

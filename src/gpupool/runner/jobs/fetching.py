@@ -7,7 +7,7 @@ import functools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -105,6 +105,7 @@ class Fetch:
             self._saved = output.saved
             if GONE not in missing.values():
                 break
+        self._fetched.remarks += _explain_names(output.listing.files, self._record.nodes)[:MOST_NAMED]
         return missing
 
     def release_kept_parts(self) -> None:
@@ -200,6 +201,19 @@ class Fetch:
             self._from_parts.add(name)
         links = {name: to for name, to in tree.links.items() if not os.path.lexists(self._target / name)}
         apply_layout(self._target, {"folders": tree.folders, "links": links})
+
+
+def _explain_names(names: Iterable[str], nodes: list[str]) -> list[str]:
+    """A sentence for each file that has another name here than the job gave it."""
+    remarks = []
+    for name in sorted(name for name in names if ".from-" in name):
+        own, _, origin = map(printable, name.rpartition(".from-"))
+        if origin in nodes:
+            remarks.append(f"Several nodes wrote {own}. That of {origin} is {printable(name)}.")
+        elif origin.startswith("attempt-"):
+            attempt = origin.replace("-", " ")
+            remarks.append(f"No retry got the {own} that {attempt} wrote last. It is {printable(name)}.")
+    return remarks
 
 
 def _attempt_of(part: str) -> int:

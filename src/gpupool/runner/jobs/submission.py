@@ -52,7 +52,8 @@ class Submission:
     def _add_data(self, finder: JobFinder) -> None:
         """Say in the request where its data lies, and share its folders if it needs storage and has no bucket."""
         prepared, request = self.prepared, self.prepared.request
-        if self.group.pool.cloud not in finder.inventory.storage and prepared.calls_storage_path:
+        has_bucket = self.group.pool.cloud in finder.inventory.storage
+        if request.shared is None and not has_bucket and prepared.calls_storage_path:
             request = replace(request, shared=True)
         own = prepared.secrets
         if self._options.data:
