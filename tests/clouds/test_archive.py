@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -12,16 +13,28 @@ from gpupool.clouds.provider import account_for
 from gpupool.protocol.inventory import Storage
 from gpupool.runner.nodes import wheels
 from tests.emulators.gcp import USER_TOKEN
+from tests.support.checkpoints import until
+from tests.support.commands import run
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
+from tests.support.releases import unpack_package
 from tests.support.watchdogs import metadata_server
 
-SAVE_OFTEN = "from gpupool.node.head import archive; archive.SYNC_SECONDS = archive.RETRY_SECONDS = 0.2"
+SAVE_OFTEN = """
+from gpupool.node.head import archive
+from gpupool.node.host import part_saving
+archive.SYNC_SECONDS = part_saving.SAVE_SECONDS = part_saving.RETRY_SECONDS = 0.2
+"""
 
 
 class Credentials:
     def credentials(self, _cloud):
         return account_for("gcp").bucket_credentials()
+
+
+def from_the_bucket(inventory):
+    """A runner of a stack whose nodes are gone."""
+    return gp.Runner(inventory.model_copy(update={"pools": []}), Credentials())
 
 
 @pytest.fixture
@@ -51,6 +64,8 @@ def stall_in_second_save(gate):
         return (output / "last.ckpt").read_text(), (output / "last.ckpt").stat().st_mtime
     (output / "last.ckpt").write_text("epoch 1, whole")
     os.utime(output / "last.ckpt", (1234, 1234))
+    gp.runtime.commit()
+    print("committed", flush=True)
     while not gate.exists():
         time.sleep(0.02)
     with open(output / "last.ckpt", "w") as file:
@@ -62,9 +77,10 @@ def stall_in_second_save(gate):
 def stalled(nodes, signals, **options):
     """A job on the head that is in the middle of its second save, of which the bucket knows."""
     job = stall_in_second_save.options(**options).submit(signals / "go")
-    wait_for(lambda: f"jobs/{job.id}/output/last.ckpt" in nodes.objects)
+    wait_for(lambda: "committed" in job.logs())
     (signals / "go").touch()
-    wait_for(lambda: b"train.log" in nodes.objects.get(f"jobs/{job.id}/manifest.json", b""))
+    wait_for(lambda: (job.fetch("while-running") / "train.log").exists())
+    wait_for(lambda: b'"running"' in nodes.objects.get(f"records/{job.id}", b""))
     return job
 
 
@@ -95,7 +111,7 @@ def test_a_retry_after_a_crash_in_the_middle_of_a_save_resumes_from_the_whole_co
     assert nodes.attach().job(job.id).result() == ("epoch 1, whole", 1234)
 
 
-def test_what_a_worker_kept_outlives_it_in_the_bucket(nodes):
+def test_a_worker_whose_head_dies_saves_what_it_has(nodes):
     @gp.distributed(torch=False)
     def shard():
         if os.environ["RANK"] == "1":
@@ -107,9 +123,26 @@ def test_what_a_worker_kept_outlives_it_in_the_bucket(nodes):
         job = shard.submit()
         wait_for(lambda: "written" in job.logs() and b"main-1" in nodes.objects.get(f"records/{job.id}", b""))
     nodes.lose(0)
-    wait_for(lambda: [*nodes.root(1).glob("parts/*/archived")])
+    wait_for(lambda: not [*nodes.root(1).glob("parts/*")])
     nodes.lose(1)
     assert (nodes.attach().job(job.id).fetch() / "shard-1.pt").read_text() == "weights"
+
+
+def test_what_a_node_kept_in_a_crash_outlives_it_in_the_bucket(nodes):
+    @gp.function
+    def train():
+        Path("model.pt").write_text("weights")
+        print("written", flush=True)
+        time.sleep(600)
+
+    nodes.start_agent(0)
+    with nodes.attach():
+        job = train.submit()
+        wait_for(lambda: "written" in job.logs())
+    nodes.start_agent(0)
+    wait_for(lambda: [*nodes.root(0).glob("parts/*/archived")] and [*nodes.root(0).glob("jobs/*/archived")])
+    nodes.lose(0), nodes.lose(1)
+    assert (nodes.attach().job(job.id).fetch() / "model.pt").read_text() == "weights"
 
 
 def test_a_job_can_expire_only_once_it_is_fetched(nodes, gcp):
@@ -118,4 +151,106 @@ def test_a_job_can_expire_only_once_it_is_fetched(nodes, gcp):
         kept.wait(), fetched.result(), fetched.fetch()
     wait_for(lambda: ("gpupool-results", f"records/{fetched.id}") in gcp.storage.custom_times)
     assert {key for _, key in gcp.storage.custom_times} == {key for key in [*nodes.objects] if fetched.id in key}
-    assert f"jobs/{kept.id}/output/model.pt" in nodes.objects
+    assert [key for key in [*nodes.objects] if key.startswith(f"jobs/{kept.id}/saved/pieces/")]
+
+
+def test_output_goes_from_each_node_to_the_bucket_and_none_through_the_head(nodes):
+    @gp.distributed(torch=False)
+    def shard():
+        Path(f"shard-{os.environ['RANK']}.pt").write_text(f"weights of rank {os.environ['RANK']}")
+
+    with nodes.attach():
+        job = shard.submit()
+        job.wait()
+        on_head = [path.read_bytes() for path in (nodes.root(0) / "jobs").rglob("*") if path.is_file()]
+        assert not any(b"weights of rank 1" in content for content in on_head)
+        assert sorted(path.read_text() for path in job.fetch().iterdir()) == ["weights of rank 0", "weights of rank 1"]
+
+
+def test_a_client_with_no_credentials_fetches_through_the_head(nodes):
+    with nodes.attach() as runner:
+        job = gp.function(lambda: Path("model.pt").write_text("weights")).submit()
+        job.wait()
+    with gp.Runner(runner.inventory) as runner:
+        assert (runner.job(job.id).fetch() / "model.pt").read_text() == "weights"
+
+
+def test_a_log_that_grows_is_not_sent_again(nodes, gcp, signals):
+    @gp.function
+    def chatter():
+        with open("train.log", "w") as log:
+            for text in ("x" * 500_000, "one line more"):
+                print(text, flush=True)
+                print(text, file=log, flush=True)
+                until(signals / text[0])
+
+    def holding(text):
+        return [key for key, content in [*nodes.objects.items()] if text in content and "/pieces/" in key]
+
+    sizes = []
+    with nodes.attach():
+        job = chatter.submit()
+        wait_for(lambda: sum(nodes.objects.get(key, b"").count(b"x") for key in holding(b"xxx")) >= 1_000_000)
+        gcp.on_request = lambda request: sizes.append(len(request.content or b""))
+        (signals / "x").touch()
+        wait_for(lambda: len(holding(b"one line more")) == 2)
+        assert max(sizes) < 10_000
+    assert from_the_bucket(nodes.attach().inventory).job(job.id).logs() == "x" * 500_000 + "\none line more\n"
+
+
+def test_a_job_reads_the_output_of_one_whose_nodes_are_gone(nodes):
+    with nodes.attach():
+        first = gp.function(lambda: Path("model.pt").write_text("weights")).submit()
+        first.wait()
+    wait_for((nodes.root(0) / "jobs" / first.id / "archived").exists)
+    for folder in [nodes.root(0) / "jobs" / first.id, *nodes.root(1).glob("copies/*")]:
+        run("rm", "-r", folder)
+    with nodes.attach():
+        assert gp.function(Path("in/model.pt").read_text, data={"in": first})() == "weights"
+
+
+def test_a_node_keeps_its_files_while_the_bucket_is_down_and_the_job_succeeds(nodes, gcp):
+    gcp.fail("bucket")
+    with nodes.attach():
+        job = gp.function(lambda: Path("model.pt").write_text("weights")).submit()
+        assert job.wait() == "succeeded" and "It keeps them" in job.logs()
+        assert [(path.name, path.read_text()) for path in job.fetch().iterdir()] == [("model.pt", "weights")]
+
+
+OLD_CLIENT = """
+import os, pathlib, sys
+import gpupool as gp
+from gpupool.inventory import Inventory
+
+@gp.distributed(gpus=2, torch=False)
+def train():
+    rank = gp.runtime.get_global_rank()
+    (folder := pathlib.Path(os.environ["GPUPOOL_OUTPUT_DIR"], "step 9")).mkdir(exist_ok=True)
+    (folder / f"{rank}.bin").write_bytes(bytes([rank]) * (9 << 20))
+    print("saved")
+    return rank
+
+with gp.Runner(Inventory.model_validate_json(sys.argv[1])) as runner:
+    runner.wait_ready()
+    job = train.submit()
+    job.wait()
+print(job.id)
+"""
+
+
+def test_a_job_that_the_first_release_saved_to_a_bucket_comes_home_whole(gcp, project):
+    gcp.storage.create_bucket({"name": "gpupool-results"})
+    (project / "submit.py").write_text(OLD_CLIENT)
+    with metadata_server(lambda path: json.dumps({"access_token": USER_TOKEN, "expires_in": 3600})):
+        endpoints = {name: os.environ[name] for name in ("STORAGE_EMULATOR_HOST", "GCE_METADATA_HOST")}
+        machines = Machines(project.parent / "machines", "ssh", gpus=1, variables=endpoints)
+        inventory = machines.inventory()
+        inventory.storage = {"ssh": Storage(url="gs://gpupool-results/")}
+        env = {**os.environ, "PYTHONPATH": str(unpack_package("57815ad", project.parent / "release"))}
+        job = run(sys.executable, "submit.py", inventory.model_dump_json(), env=env).stdout.strip()
+        wait_for(lambda: b"succeeded" in gcp.storage.objects["gpupool-results"].get(f"records/{job}", b""))
+        machines.close()
+    found = from_the_bucket(inventory).job(job)
+    fetched = {path.name: path.read_bytes() for path in (found.fetch() / "step 9").iterdir()}
+    assert fetched == {"0.bin": bytes(9 << 20), "1.bin": b"\1" * (9 << 20)}
+    assert (found.result(), found.logs().count("saved")) == ([0, 1], 2)

@@ -23,7 +23,6 @@ from gpupool.node.storage.bucket import BucketError, open_bucket
 from gpupool.node.storage.bucket_folder import BucketFolder, let_expire
 from gpupool.node.storage.object_store import PART_BYTES
 from gpupool.node.storage.plain_requests import PlainRequests
-from gpupool.node.storage.replica import Replica
 from gpupool.protocol.transfer import Changed
 from gpupool.protocol.tree import scan
 from gpupool.util.hardware import free_port
@@ -95,7 +94,7 @@ def test_names_folders_links_times_and_modes_come_back(bucket, project):
     (job / "output/step-9" / odd[0]).chmod(0o750)
     for path in (job / "output/step-9" / odd[0], job / "output/step-9"):
         os.utime(path, (1234, 1234))
-    BucketFolder(bucket, "jobs/a/").upload(Replica(job), scan(job), succeeded=True)
+    BucketFolder(bucket, "jobs/a/").upload(job, scan(job))
 
     assert BucketFolder(bucket, "jobs/a/").download("output", home := project / "home") == {}
     assert sorted(os.listdir(home / "latest")) == sorted(odd) and os.listdir(home / "empty") == []
@@ -121,12 +120,12 @@ def test_an_upload_that_is_overtaken_leaves_the_earlier_object(cloud, bucket, pr
 
 def test_a_file_that_changed_since_it_was_listed_is_not_uploaded_and_is_named(bucket, project):
     write_files(job := project / "job", {"output/last.ckpt": "whole"})
-    stored, copy = BucketFolder(bucket, "jobs/a/"), Replica(job)
-    stored.upload(copy, scan(job), succeeded=False)
+    stored = BucketFolder(bucket, "jobs/a/")
+    stored.upload(job, scan(job))
     (job / "output/last.ckpt").write_text("the next one")
     listed = scan(job)
     (job / "output/last.ckpt").write_text("to")
-    stored.upload(copy, listed, succeeded=False)
+    stored.upload(job, listed)
     missing = BucketFolder(bucket, "jobs/a/").download("output", project / "home")
     assert (missing, (project / "home/last.ckpt").read_text()) == (
         {"last.ckpt": "changed while it was copied"},
@@ -164,8 +163,7 @@ def test_a_job_whose_file_names_were_stored_raw_comes_back_whole(cloud, bucket, 
         for each, content in files.items():
             store_raw(cloud, f"jobs/{job}/{each}", content)
         stored, home = BucketFolder(bucket, f"jobs/{job}/"), project / str(job)
-        assert stored.names("log") == ["log"]
-        assert stored.download("", home) == {}
+        assert stored.download("log", home) == stored.download("output", home / "output") == {}
         assert {each: (home / each).read_bytes() for each in files} == files
 
 
@@ -199,8 +197,8 @@ def test_a_file_is_uploaded_whatever_characters_its_name_has(gcp, project):
     names = [f"a{chr(code)}" for code in range(1, 0xA1) if chr(code) != "/"] + ["...", " ", "\u2028"]
     write_files(job := project / "job", {f"output/{name}": "x" for name in names})
     bucket = create_bucket(gcp)
-    BucketFolder(bucket, "jobs/a/").upload(Replica(job), scan(job), succeeded=True)
-    assert sorted(BucketFolder(bucket, "jobs/a/").names("output")) == sorted(f"output/{name}" for name in names)
+    BucketFolder(bucket, "jobs/a/").upload(job, scan(job))
+    assert sorted(BucketFolder(bucket, "jobs/a/").list("output").files) == sorted(f"output/{name}" for name in names)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_after_a_spot_notice_a_later_up_resumes_the_job_from_the_bucket(gcp, pro
         resumed = stack.up().job(job.id)
         assert resumed.result() == ("epoch 7", "as submitted")
         assert resumed.logs().count("waiting") == 1
-        wait_for(lambda: [key for key in [*bucket] if "/output/" in key] == [f"jobs/{job.id}/output/final"])
+        assert os.listdir(resumed.fetch()) == ["final"]
 
         # The warning of maintenance takes the same way to a job.
         with gp.attach("lab") as runner:

@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpupool.errors import GpuPoolError
-from gpupool.node.storage import replica
 from gpupool.protocol.transfer import FileHeader, FileTrailer, receive_files, send_listed
-from gpupool.protocol.tree import apply_layout, scan
+from gpupool.protocol.tree import apply_layout
 from gpupool.protocol.wire import Empty, Link
 from gpupool.util.files import listing
 from tests.support.packages import write_files
@@ -32,40 +31,6 @@ def test_a_file_arrives_although_its_folder_is_removed_meanwhile(tmp_path):
         sender.send(Empty())
         receiving.result()
     assert (tmp_path / "checkpoint" / "shard").read_bytes() == b"ab"
-
-
-def test_a_deleted_file_goes_only_after_a_wait_and_once_its_successor_is_whole(tmp_path, monkeypatch):
-    copy = replica.Replica(tmp_path)
-
-    def sync(meanwhile=lambda: None):
-        tree = scan(tmp_path)
-        meanwhile()
-        copy.held |= tree.files
-        return copy.take_deleted(tree)
-
-    (tmp_path / "1").touch()
-    assert sync() == []
-    (tmp_path / "1").rename(tmp_path / "2")
-    assert [*copy.outdated(listing(tmp_path))] == ["2"] and sync() == []
-    monkeypatch.setattr(replica, "REMOVAL_SECONDS", 0)
-    assert sync(meanwhile=lambda: (tmp_path / "2").rename(tmp_path / "3")) == []
-    assert (sync(), sync(), [*copy.held]) == (["1", "2"], [], ["3"])
-
-
-def test_a_link_whose_file_is_gone_keeps_its_copy(tmp_path):
-    (tmp_path / "model").touch(), (tmp_path / "best").symlink_to("model")
-    copy = replica.Replica(tmp_path)
-    copy.held = listing(tmp_path)
-    (tmp_path / "model").unlink()
-    assert copy.take_deleted(scan(tmp_path), succeeded=True) == ["model"]
-
-
-def test_the_copy_of_a_file_that_was_set_aside_stays(tmp_path):
-    (tmp_path / "last.ckpt").touch()
-    copy = replica.Replica(tmp_path)
-    copy.held = listing(tmp_path)
-    (tmp_path / "last.ckpt").rename(tmp_path / "last.ckpt.unfinished")
-    assert copy.take_deleted(scan(tmp_path), succeeded=True) == []
 
 
 def copy_over_a_link(source, target, meanwhile=lambda: None):

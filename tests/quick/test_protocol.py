@@ -148,7 +148,7 @@ def test_a_record_of_the_wrong_shape_is_corrupt(damage):
 
 def test_a_record_of_a_newer_format_is_refused():
     with pytest.raises(Refused, match="format 2.*Upgrade gpupool"):
-        load_record({"format": 2}, "record.json")
+        load_record({"format": 3}, "record.json")
 
 
 @pytest.mark.parametrize(

@@ -214,3 +214,32 @@ def test_the_work_of_a_submission_does_not_grow_with_the_queue(monkeypatch):
         post(state, q.Submitted(job(number)))
         costs.append(len(calls))
     assert costs[-1] == costs[10] > 0
+
+
+def one_gpu_queue():
+    state = q.QueueState()
+    queue.step(state, q.NodesChanged({"node": q.QueueNode(SlotCounts(gpu=1, cpu=1))}), 0)
+    return state
+
+
+def started_by(state, event):
+    queue.step(state, event, 0)
+    return [action.job for action in queue.step(state, q.Tick(), 0) if isinstance(action, q.StartAttempt)]
+
+
+def test_a_held_job_is_passed_and_once_released_has_its_old_turn():
+    state, demand = one_gpu_queue(), q.Demand(Shape(SlotKind.GPU, 1, None))
+    assert started_by(state, q.Submitted(q.QueueEntry("held", 1, demand, is_held=True))) == []
+    assert not queue.has_work(state)
+    assert started_by(state, q.Submitted(q.QueueEntry("first", 2, demand))) == ["first"]
+    assert (
+        started_by(state, q.Submitted(q.QueueEntry("later", 3, demand))) == started_by(state, q.Released("held")) == []
+    )
+    assert started_by(state, q.AttemptEnded("first", None)) == ["held"]
+
+
+@pytest.mark.parametrize("fell_back", [False, True])
+def test_an_earlier_state_is_tried_with_no_retry_left(fell_back):
+    state = one_gpu_queue()
+    started_by(state, q.Submitted(q.QueueEntry("job", 1, q.Demand(Shape(SlotKind.GPU, 1, None)), retries=1, attempt=2)))
+    assert started_by(state, q.AttemptEnded("job", Failure(FailureKind.RAISED, ""), fell_back)) == ["job"] * fell_back

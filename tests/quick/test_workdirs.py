@@ -17,9 +17,11 @@ from tests.support.packages import write_files
 def test_no_virtual_environment_comes_home(tmp_path, place):
     store, output = SnapshotStore(tmp_path), tmp_path / "job" / "output"
     (store.blobs / "empty").write_text(json.dumps({}))
-    with Workdirs(tmp_path, store).borrow("empty", "a", "project", output, print) as code:
-        run(sys.executable, "-m", "venv", "--without-pip", code / "project" / place)
-        write_files(code / "project", {"model.pt": "", "tools/log": "", "env/conda-meta/history": "", "env/lib/a": ""})
+    with Workdirs(tmp_path, store).borrow("empty", "a", "project", output, print) as work:
+        run(sys.executable, "-m", "venv", "--without-pip", work.path / "project" / place)
+        write_files(
+            work.path / "project", {"model.pt": "", "tools/log": "", "env/conda-meta/history": "", "env/lib/a": ""}
+        )
     assert listing(output).keys() == {"model.pt", "tools/log"}
 
 
@@ -40,13 +42,13 @@ def borrow(tmp_path):
 def test_after_an_edit_a_file_written_in_another_folder_comes_home(tmp_path, borrow):
     with borrow("first"):
         pass
-    with borrow("second") as code:
-        (code / "project/data/copy").write_text((code / "project/main.py").read_text())
+    with borrow("second") as work:
+        (work.path / "project/data/copy").write_text((work.path / "project/main.py").read_text())
     assert (tmp_path / "output/data/copy").read_text() == "second"
 
 
 def test_a_folder_that_a_job_removed_is_back_after_an_edit(borrow):
-    with borrow("first") as code:
-        shutil.rmtree(code / "project/data")
-    with borrow("second") as code:
-        assert (code / "project/data/table").read_text() == "rows"
+    with borrow("first") as work:
+        shutil.rmtree(work.path / "project/data")
+    with borrow("second") as work:
+        assert (work.path / "project/data/table").read_text() == "rows"

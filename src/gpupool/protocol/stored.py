@@ -31,6 +31,8 @@ class Place:
     url: str
     """`s3://bucket/prefix`, `gs://bucket/prefix` or a folder. A relative folder lies in its node's own."""
     region: str | None = None
+    endpoint: str | None = None
+    """Of a bucket's service, if that is not the one that the node's own settings name."""
     by_role: bool = False
     """A node reaches this bucket by its own role."""
     node: str | None = None

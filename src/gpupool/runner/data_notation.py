@@ -20,7 +20,7 @@ class NamedSource:
     """A source as the user has named it."""
 
     text: str
-    kind: Literal["volume", "job", "bucket", "local"]
+    kind: Literal["volume", "job", "bucket", "path"]
     root: str
     """The volume's name, the job's id, the bucket's URL, or the local path."""
     name: str = ""
@@ -51,7 +51,7 @@ def parse_source(text: str) -> NamedSource:
         return NamedSource(text, "job", match[1], inner_name(match[2], text))
     if not text or "\0" in text:
         raise SpecError(f"{text!r} is no source of data. Write {_FORMS}.")
-    return NamedSource(text, "local", os.path.abspath(os.path.expanduser(text)))
+    return NamedSource(text, "path", os.path.abspath(os.path.expanduser(text)))
 
 
 def _source_text(source: object) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpupool.node.data.cache import NoRoom, SourceChanged
-from gpupool.node.data.stores import KEY_VARIABLES, Stores
+from gpupool.node.data.stores import Stores
+from gpupool.node.storage.bucket_settings import KEY_VARIABLES
 from gpupool.node.storage.download import read_object
 from gpupool.node.storage.job_output import plain_output, read_output
 from gpupool.node.storage.manifests import SavedListing, decode_saved

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from gpupool.node.storage.bucket_settings import keys_in
 from gpupool.node.storage.bucket_store import BucketStore
 from gpupool.node.storage.folder_store import FolderStore
 from gpupool.node.storage.remote_store import RemoteStore
@@ -26,20 +27,6 @@ T = TypeVar("T")
 
 # The other node may have to list a large folder, or wait for its disk.
 ANSWER_SECONDS = 120
-KEY_VARIABLES = {
-    "s3": {
-        "AccessKeyId": "AWS_ACCESS_KEY_ID",
-        "SecretAccessKey": "AWS_SECRET_ACCESS_KEY",
-        "Token": "AWS_SESSION_TOKEN",
-    },
-    "gs": {"Token": "CLOUDSDK_AUTH_ACCESS_TOKEN"},
-}
-"""The variables that hold the keys to each kind of bucket, as the clouds' own tools name them."""
-
-
-def keys_in(variables: Mapping[str, str], scheme: str) -> dict[str, str]:
-    """The keys to a kind of bucket that are among some variables."""
-    return {key: variables[name] for key, name in KEY_VARIABLES[scheme].items() if variables.get(name)}
 
 
 class Stores:
@@ -82,7 +69,7 @@ class Stores:
             given = secrets and (keys_in(secrets.job, scheme) or secrets.buckets.get(scheme))
             keys = tuple((given or keys_in(os.environ, scheme)).items())
         with self._lock:
-            return BucketStore(_bucket(url, place.region, keys))
+            return BucketStore(_bucket(url, place.region, keys, place.endpoint))
 
     def talk(self, place: Place, dialogue: Callable[[Link], T]) -> T:
         """Hold a conversation with the node that a place is on. It is repeated once on a new link."""
@@ -100,8 +87,10 @@ class Stores:
 
 
 @functools.lru_cache(32)
-def _bucket(url: str, region: str | None, keys: tuple[tuple[str, str], ...] | None) -> Bucket:
+def _bucket(
+    url: str, region: str | None, keys: tuple[tuple[str, str], ...] | None, endpoint: str | None = None
+) -> Bucket:
     """With None for `keys`, by the node's role. Its modules take memory, so only a node that needs them loads them."""
     from gpupool.node.storage.bucket import Bucket
 
-    return Bucket(url, region, None if keys is None else lambda: dict(keys))
+    return Bucket(url, region, None if keys is None else lambda: dict(keys), endpoint)

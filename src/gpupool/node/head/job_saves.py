@@ -112,13 +112,15 @@ class JobSaves:
     def output(self, record: JobRecord, folder: JobFolder) -> JobOutput:
         """What a job's output is now."""
         place = self.place_of(record, folder)
-        here = self.on_node(self._worker.name, f"jobs/{record.id}")
-        if not record.has_saved and folder.output.exists() and place != here:
-            place = here
+        if not record.has_saved:
+            place = self.on_node(self._worker.name, f"jobs/{record.id}")
         store = self._worker.stores.open(place)
 
         def plain() -> Listing:
             live = self._worker.live_listing(record.id)
             return plain_output(store) if live is None else live
 
-        return read_output(store, place, record, plain)
+        try:
+            return read_output(store, place, record, plain)
+        except StoreError as error:
+            raise Refused(f"cannot read the job's files: {error}", FailureKind.SETUP) from None

@@ -152,6 +152,8 @@ class Part:
             if has_called or time.monotonic() - last_heartbeat > BEAT_SECONDS:
                 head.send(files.saving.heartbeat(is_done=not self._ending) if files else parts.Heartbeat())
                 head.receive(Empty)
+                if files and files.has_just_used_storage():
+                    head.send(parts.HasOutput())
                 last_heartbeat = time.monotonic()
 
     # The rest runs in the second thread.

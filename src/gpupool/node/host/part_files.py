@@ -55,7 +55,7 @@ class PartFiles:
         self._home = home
         self._scratch = scratch
         self._report = report
-        self._has_run = False
+        self._has_run = self._has_used_storage = False
         self.folders = PartFolders(host, order, home, cleanup, self._remark)
         self.data = DataMounts(host, order, self.folders, cleanup, self._remark, is_stopped)
         # Until the ranks run, the folders hold nothing that the store lacks.
@@ -113,6 +113,13 @@ class PartFiles:
             listing.update(store.describe_live(watch.finished(), self._home.live(top).name).under(top))
         return listing
 
+    def has_just_used_storage(self) -> bool:
+        """Whether a rank has asked for the job's own folder in the bucket. It says so once."""
+        if self._has_used_storage or not self._order.store.scheme:
+            return False
+        self._has_used_storage = (self._scratch / STORAGE_USED).exists()
+        return self._has_used_storage
+
     def keep_stacks(self, by_rank: dict[str, str]) -> None:
         """Put in the output where each rank was."""
         folder = self.folders.visible[OUTPUT] / "stacks"
@@ -123,7 +130,7 @@ class PartFiles:
 
     def finish(self, ending: Ending | None, ended_by_itself: bool) -> None:
         """Save what the ranks have left. `ending` is None if they all succeeded."""
-        if self._order.store.scheme and (self._scratch / STORAGE_USED).exists():
+        if self.has_just_used_storage():
             self._report(parts.HasOutput())
         if self.folders.are_taken_over:
             self.saving.is_abandoned = True

@@ -31,6 +31,7 @@ from gpupool.node.storage.bucket_process import (
     UploadPiece,
     is_usable_key,
 )
+from gpupool.node.storage.bucket_settings import endpoint_in
 from gpupool.protocol.stored import PIECE_BYTES
 from gpupool.protocol.transfer import Changed
 from gpupool.protocol.wire import CHUNK
@@ -49,15 +50,20 @@ Check = Callable[[], None]
 class Bucket:
     """The objects under one `s3://` or `gs://` URL, by their keys below it. Its failures are BucketError."""
 
-    def __init__(self, url: str, region: str | None, credentials: Credentials | None) -> None:
+    def __init__(
+        self, url: str, region: str | None, credentials: Credentials | None, endpoint: str | None = None
+    ) -> None:
         self.url = url
         scheme, _, path = url.partition("://")
         self.name, _, folder = path.partition("/")
         self.prefix = f"{folder.strip('/')}/" if folder.strip("/") else ""
         self._credentials = credentials or functools.partial(_node_credentials, scheme)
+        endpoint = endpoint or endpoint_in(os.environ, scheme)
         if scheme == "s3" and not region:
-            region = _region_of(self.name)
-        address = BucketEndpoint(url, scheme, self.name, region, _endpoint(scheme, region), _certificate_files())
+            region = _region_of(self.name, endpoint)
+        address = BucketEndpoint(
+            url, scheme, self.name, region, endpoint or _own_endpoint(scheme, region), _certificate_files()
+        )
         self._process = BucketProcess(address)
 
     @property
@@ -164,18 +170,14 @@ class Bucket:
             list(self._ask("let_expire", key))
 
 
-def _endpoint(scheme: str, region: str | None) -> str:
-    """The service's address, or the one that its own SDK's settings put in its place."""
-    if scheme == "gs":
-        return (os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com").rstrip("/")
-    custom = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return (custom or f"https://s3.{region}.amazonaws.com").rstrip("/")
+def _own_endpoint(scheme: str, region: str | None) -> str:
+    return "https://storage.googleapis.com" if scheme == "gs" else f"https://s3.{region}.amazonaws.com"
 
 
-def _region_of(bucket: str) -> str:
+def _region_of(bucket: str, endpoint: str | None) -> str:
     """Where a bucket of S3 is. Any region tells anyone that, in its refusal too."""
     first = "us-east-1"
-    request = urllib.request.Request(f"{_endpoint('s3', first)}/{bucket}", method="HEAD")
+    request = urllib.request.Request(f"{endpoint or _own_endpoint('s3', first)}/{bucket}", method="HEAD")
     try:
         with opener().open(request, timeout=20) as reply:
             headers = reply.headers

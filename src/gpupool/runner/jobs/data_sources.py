@@ -10,7 +10,7 @@ from pathlib import Path
 from gpupool.catalog.kinds import kind_of
 from gpupool.errors import GpuPoolError, SpecError
 from gpupool.node.data.sources import MORE_ROOM
-from gpupool.node.data.stores import keys_in
+from gpupool.node.storage.bucket_settings import endpoint_in, keys_in
 from gpupool.node.storage.bulk import Progress
 from gpupool.protocol.inventory import Volume
 from gpupool.protocol.records import JobState
@@ -29,23 +29,22 @@ from gpupool.util.units import show_bytes
 
 
 class DataResolver:
-    """For one job on one group of nodes. `secrets` are the job's own."""
+    """For one job on one group of nodes. `env` and `secrets` are the job's own."""
 
-    def __init__(self, finder: JobFinder, group: NodeGroup, secrets: Mapping[str, str]) -> None:
+    def __init__(self, finder: JobFinder, group: NodeGroup, env: Mapping[str, str], secrets: Mapping[str, str]) -> None:
         self.keys: dict[str, dict[str, str]] = {}
         """The caller's keys, by scheme, for the buckets that nodes on the caller's own machine read."""
         self._finder = finder
         self._group = group
         self._pool = group.pool
+        self._variables = {**env, **secrets}
         self._secrets = secrets
 
     def resolve(self, data: Mapping[str, str]) -> list[DataSource]:
         """Find each source, and send those that are local. Raises SpecError for one that the pool cannot use."""
-        resolvers = {"volume": self._volume, "job": self._job, "bucket": self._bucket, "local": self._local}
+        resolvers = {"volume": self._volume, "job": self._job, "bucket": self._bucket, "path": self._local}
         # Local ones last, so that no upload is in vain.
-        named = sorted(
-            ((path, parse_source(text)) for path, text in data.items()), key=lambda it: it[1].kind == "local"
-        )
+        named = sorted(((path, parse_source(text)) for path, text in data.items()), key=lambda it: it[1].kind == "path")
         return [resolvers[source.kind](path, source) for path, source in named]
 
     def _stack_bucket(self) -> Place | None:
@@ -55,9 +54,10 @@ class DataResolver:
     def _bucket_place(self, url: str, region: str | None = None, is_gpupools: bool = False) -> Place:
         scheme = url.partition("://")[0]
         has_own_keys = bool(keys_in(self._secrets, scheme))
+        variables = {**os.environ, **self._variables} if self._pool.is_local else self._variables
+        place = Place(url, region, endpoint=endpoint_in(variables, scheme))
         if self._pool.kind.bucket_scheme == scheme:
-            return Place(url, region, by_role=is_gpupools or not has_own_keys)
-        place = Place(url, region)
+            return Place(url, region, by_role=True) if is_gpupools or not has_own_keys else place
         on_each(self._group.agents, lambda agent: self._group.reach(agent).send_bucket_libraries(scheme))
         if self._pool.is_local and not has_own_keys:
             try:

@@ -75,13 +75,18 @@ class Fetch:
 
     def run(self) -> Fetched:
         """Make the copy."""
+        lost = f"Job {self._job}'s files are on {self._record.head}, which cannot be reached, and in no bucket."
         if not isinstance(self._tracker.source, Nowhere):
-            self._fetched.missing = self._tracker.use(self._copy_from_store)
-            self._has_main_copy = True
+            try:
+                self._fetched.missing = self._tracker.use(self._copy_from_store)
+                self._has_main_copy = True
+            except NodeError as error:
+                if not self._record.kept_on:
+                    raise
+                lost = str(error)
         for node in self._record.kept_on:
             self._take_kept_parts(node)
         if not self._has_main_copy:
-            lost = f"Job {self._job}'s files are on {self._record.head}, which cannot be reached, and in no bucket."
             if not self._from_parts:
                 raise CouldNotLook(" ".join([lost, *self._fetched.unseen]))
             self._fetched.unseen.append(f"{lost} This copy has only what its other nodes kept.")

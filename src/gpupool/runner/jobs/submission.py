@@ -59,7 +59,7 @@ class Submission:
         if self._options.data:
             from gpupool.runner.jobs.data_sources import DataResolver
 
-            resolver = DataResolver(finder, self.group, own.job)
+            resolver = DataResolver(finder, self.group, request.env, own.job)
             with step("Finding the job's data"):
                 request = replace(request, data=resolver.resolve(self._options.data))
             own = replace(own, buckets=resolver.keys)
