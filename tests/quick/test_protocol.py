@@ -147,7 +147,7 @@ def test_a_record_of_the_wrong_shape_is_corrupt(damage):
 
 
 def test_a_record_of_a_newer_format_is_refused():
-    with pytest.raises(Refused, match="format 2.*Upgrade gpupool"):
+    with pytest.raises(Refused, match="format 3.*Upgrade gpupool"):
         load_record({"format": 3}, "record.json")
 
 
