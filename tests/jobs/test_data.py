@@ -297,12 +297,12 @@ def test_data_that_is_larger_than_the_disk_is_refused(runner, lab, volume):
 
 
 def test_the_caches_of_hugging_face_and_torch_lie_in_the_nodes_cache(runner, lab):
-    found = gp.function(lambda: [os.environ[name] for name in ("HF_HUB_CACHE", "TORCH_HOME")])()
+    found = gp.function(lambda: [os.environ[name] for name in ("HF_HOME", "TORCH_HOME")])()
     assert all(Path(folder).is_relative_to(lab.root(0) / "cache") for folder in found)
 
 
 def test_a_library_cache_that_the_user_has_placed_stays(runner):
-    assert gp.function(lambda: os.environ.get("HF_HUB_CACHE"), env={"HF_HOME": "/models"})() is None
+    assert gp.function(lambda: os.environ.get("HF_HOME"), env={"XDG_CACHE_HOME": "/models"})() is None
 
 
 def test_shared_nodes_see_one_working_folder_and_one_output_folder_at_the_same_paths(runner):

@@ -100,11 +100,13 @@ def test_data_that_the_disk_cannot_hold_is_refused_before_any_is_fetched(borrow,
 
 
 def test_the_libraries_downloads_count_towards_the_limit(borrow, cache):
-    write_files(cache.libraries, {"hub/models--old/blob": "x" * 200, "hub/models--new/blob": "x" * 100})
-    os.utime(cache.libraries / "hub/models--old/blob", (0, 0))
+    write_files(
+        cache.libraries, {"huggingface/hub/models--old/blob": "x" * 200, "huggingface/hub/models--new/blob": "x" * 100}
+    )
+    os.utime(cache.libraries / "huggingface/hub/models--old/blob", (0, 0))
     use(borrow, "a")
     cache.trim()
-    assert (os.listdir(cache.libraries / "hub"), use(borrow, "a", 0)) == (["models--new"], 0)
+    assert (os.listdir(cache.libraries / "huggingface/hub"), use(borrow, "a", 0)) == (["models--new"], 0)
 
 
 def test_a_home_on_the_network_gets_its_cache_on_a_local_disk_until_the_node_is_removed(tmp_path, monkeypatch):

@@ -238,6 +238,15 @@ def test_a_retry_that_only_wrote_its_settings_before_it_failed_still_goes_back(s
     assert texts(retry_of(store, 3)[1].output) == {"last": "whole" * 100}
 
 
+def test_a_retry_that_has_committed_a_checkpoint_of_its_own_never_goes_back(store):
+    states, node = States(store, 1), Node(store)
+    for step in "12":
+        commit(states, node, {"last": step})
+    states, node = retry_of(store, 2)
+    commit(states, node, {"last": "3"})
+    assert states.fall_back(written_bytes=0) is None
+
+
 def test_the_only_state_is_never_dropped(store):
     commit(States(store, 1), Node(store), {"last": "a day's work"})
     assert retry_of(store, 2)[0].fall_back(0) is None

@@ -16,6 +16,7 @@ PRINTED = {
     "function_cnn": r"Training accuracy: (9\d|100)%",
     "dask_optuna": "Best x: [123]\n",
     "pipeline": r"\[3, 4, 3, 4, 4\]",
+    "data": r"(?s)Total: 570\n.*starting after epoch 2",
     "runtime_loop": r"\[rank 0\] epoch 2",
     "ddp_mlflow": r"Runs: \w+",
 }

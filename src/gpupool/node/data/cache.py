@@ -167,7 +167,7 @@ class Cache:
 
     def trim(self) -> None:
         """Bring the copies and the libraries' downloads together within the limit. No job may be running."""
-        downloads = {path: _size_and_last_use(path) for path in self.libraries.glob("*/*") if path.is_dir()}
+        downloads = {path: _size_and_last_use(path) for path in self.libraries.glob("*/*/*") if path.is_dir()}
         total = sum(size for size, _ in downloads.values())
         last_uses = [(modified(copy.path), copy.size, None) for copy in list(self._copies)]
         total += sum(size for _, size, _ in last_uses)

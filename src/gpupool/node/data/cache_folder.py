@@ -20,13 +20,8 @@ LOCAL_DISK = "/scratch"
 NETWORK_DISKS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "fuse.")
 LOCAL_FOLDERS = (LOCAL_DISK, "/local", "/var/tmp")
 
-# For each library: its usual folder in ~/.cache, the variables by which a user moves that, and what gpupool sets.
-# HF_HOME stays as it is, since the user's token lies there.
-_LIBRARIES = (
-    ("huggingface/hub", ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"), "HF_HUB_CACHE"),
-    ("huggingface/datasets", ("HF_HOME", "HF_DATASETS_CACHE"), "HF_DATASETS_CACHE"),
-    ("torch", ("TORCH_HOME",), "TORCH_HOME"),
-)
+# Each library's folder in ~/.cache, and the variable that moves it. The narrower ones that a user may set still count.
+_LIBRARIES = {"huggingface": "HF_HOME", "torch": "TORCH_HOME"}
 
 
 def _is_on_the_network(path: Path) -> bool:
@@ -53,7 +48,7 @@ def cache_folder(root: Path, settings: NodeSettings) -> Path:
     folder = disk / f"gpupool-cache-{digest_of(str(root))}" if disk else root / "cache"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not is_private(str(folder)):
+        if disk and not is_private(str(folder)):
             raise PermissionError(0, "It is another user's, or open to others")
     except OSError as error:
         problem = f"cannot keep its cache in {folder}: {error.strerror}. Name another folder as the pool's `cache`"
@@ -66,8 +61,8 @@ def cache_folder(root: Path, settings: NodeSettings) -> Path:
 def library_variables(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
     """The variables that move libraries' caches into `folder`. One that the user has placed or filled stays."""
     moved = {}
-    for usual, own_choices, variable in _LIBRARIES:
-        is_placed = any(name in variables for name in (*own_choices, "XDG_CACHE_HOME"))
-        if not is_placed and not os.path.isdir(os.path.expanduser(f"~/.cache/{usual}")):
-            moved[variable] = str(folder / usual.replace("/", "-"))
+    for library, variable in _LIBRARIES.items():
+        is_placed = variable in variables or "XDG_CACHE_HOME" in variables
+        if not is_placed and not os.path.isdir(os.path.expanduser(f"~/.cache/{library}")):
+            moved[variable] = str(folder / library)
     return moved

@@ -91,7 +91,10 @@ class States:
 
     def fall_back(self, written_bytes: int) -> State | None:
         """Drop the state that the attempt started from, if it got no further and there is an earlier one: that one."""
-        if not self._started_from or self._has_progressed(written_bytes) or self._started_from not in self.kept[1:]:
+        # A node that was cut off has not said how much it wrote.
+        if self._has_progressed(max(written_bytes, self._written_bytes)):
+            return None
+        if not self._started_from or self._started_from not in self.kept[1:]:
             return None
         self._write(self.kept[: self.kept.index(self._started_from)])
         return self.kept[-1]

@@ -204,14 +204,13 @@ class Part:
         host = self._host
         variables = JobVariables(self.order, host.settings)
         asked = variables.asked()
-        folders = files.paths_in_use()
-        # On the caller's own machine, the libraries' downloads are the caller's too.
-        if not host.settings.is_local:
-            asked |= library_variables(host.cache.libraries, {**os.environ, **asked})
-            folders.append(host.cache.folder)
+        # On the caller's own machine the downloads are the caller's too, and a container may have models built in.
+        if not (host.settings.is_local or environment.container):
+            asked |= library_variables(host.cache.libraries, {**os.environ, **environment.variables, **asked})
         assigned = variables.assigned(self.devices, host.root / "lease") | files.variables()
         plan = self._plan(files.folders.visible.get(WORK, Path("/")), scratch, asked | assigned)
         preload, has_gpus, keep = self.request.preload, bool(self.devices), self.order.more_jobs
+        folders = files.paths_in_use()
         with host.starter.supervisor(environment, asked, preload, scratch, has_gpus, keep, folders) as supervisor:
             try:
                 self._launch(supervisor, plan, files)
@@ -230,7 +229,7 @@ class Part:
             self._is_saved = files.is_saved
             self.files = None
         has_succeeded = self._job_succeeded or (len(self.order.hosts) == 1 and not self._ending)
-        if self.request.retries and not has_succeeded:
+        if self.order.attempt <= self.request.retries and not has_succeeded:
             files.keep_for_retry()
 
     def _plan(self, code: Path, scratch: Path, env: dict[str, str]) -> LaunchPlan:
