@@ -283,6 +283,10 @@ class Options:
                     value = info.check(value)
             object.__setattr__(self, name, value)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # A stored call or result lacks the options that were added after it was pickled.
+        vars(self).update({name: info.default for name, info in OPTIONS.items()} | state)
+
     @property
     def makes_a_stack(self) -> bool:
         """Whether they describe machines, for a temporary stack."""

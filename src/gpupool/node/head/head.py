@@ -223,10 +223,12 @@ class Head:
                 job = self.jobs.active[entry.id] = self._arriving[entry.id]
                 if entry.demand.is_service:
                     self._services.add(entry.id)
-                if entry.is_held:
-                    self.dependencies.hold(job)
                 if not job.record.resumed:
                     self.events.add(EventKind.QUEUED, job.id, job.record.name)
+                if entry.is_held:
+                    awaited = ", ".join(source.job for source in job.request.data if source.job)
+                    self.events.add(EventKind.WAITING, job.id, f"Waiting for the output of {awaited}.")
+                    self.dependencies.hold(job)
             case q.StartAttempt(job_id, slots):
                 self.under_way.add(job_id)
                 self._start(self.jobs.active[job_id], slots)

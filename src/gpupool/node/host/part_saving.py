@@ -276,8 +276,11 @@ class PartSaving:
             cut_off += [shown_name(f"{top}/{name}") for name in watch.end(ending)]
         for volume in self.volumes:
             cut_off += [f"{volume.source.path}/{name}" for name in volume.watch.end(ending)]
-        while not self.is_abandoned and not self._busy.acquire(timeout=0.1):
-            log.debug("Waiting for a save that is under way.")
+        # A save that is under way goes on to its end. Any that starts later does nothing.
+        while not self.is_abandoned:
+            if self._busy.acquire(timeout=0.1):
+                self._busy.release()
+                break
         return cut_off
 
     def save_last(self, is_final: bool) -> dict[str, str]:
