@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpupool.errors import GpuPoolError
 from gpupool.node.peers import accept_peer, connect_peer, tls_context
-from gpupool.protocol import parts, rpc
+from gpupool.protocol import rpc
 from gpupool.protocol.codec import BadData
 from gpupool.protocol.failures import Refused, failure_of
 from gpupool.protocol.nodes import NodeSettings
@@ -26,11 +26,12 @@ from gpupool.util.threads import in_background
 
 log = logging.getLogger(__name__)
 
-# Of two requests with one `op`, that with more fields is tried first.
-_REQUESTS: list[type[Message]] = sorted(
-    (kind for kind in Rpc.__subclasses__() if kind.__module__ in (rpc.__name__, parts.__name__)),
-    key=lambda kind: -len(kind.__annotations__),
-)
+
+def _known_requests() -> list[type[Message]]:
+    """The requests of every protocol module that is imported, in the order in which they are tried."""
+    kinds = [kind for kind in Rpc.__subclasses__() if kind.__module__.startswith("gpupool.protocol.")]
+    # Of two requests with one `op`, that with more fields is tried first.
+    return sorted(kinds, key=lambda kind: -len(kind.__annotations__))
 
 
 class Server:
@@ -43,6 +44,7 @@ class Server:
         self._key = root / "link.pem"
         self._port_file = root / "port"
         self._answer = answer
+        self._requests = _known_requests()
         self._serving: set[Link] = set()
         self._last_asked = time.monotonic()
         self._pinged: dict[Link, tuple[str, float]] = {}
@@ -121,7 +123,7 @@ class Server:
         """The next request that this agent knows, or None once the other end has left."""
         while True:
             try:
-                return link.receive(*_REQUESTS)
+                return link.receive(*self._requests)
             except LinkLost:
                 return None
             except BadData as error:
