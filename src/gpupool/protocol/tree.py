@@ -17,6 +17,8 @@ from gpupool.util.files import DRAFT, Signature, flush, inside, signature
 from gpupool.util.log import ignoring
 
 T = TypeVar("T")
+# Our own drafts, and what FUSE and NFS call a deleted file that is still open.
+_NOT_FILES = (DRAFT, ".fuse_hidden", ".nfs0")
 _LOG = re.compile(r"(^|/)log$|\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents|mlruns.*/metrics/")
 
 
@@ -125,7 +127,7 @@ def scan(root: Path, tops: Iterable[str] = ("",), skip: Container[str] = (), mos
 
 
 def _add(tree: Tree, name: str, entry: os.DirEntry[str], root: Path, top: str) -> None:
-    if entry.name.startswith(DRAFT):
+    if entry.name.startswith(_NOT_FILES):
         return
     try:
         status = entry.stat()

@@ -99,10 +99,12 @@ class PartFiles:
 
     def paths_in_use(self) -> list[Path]:
         """The folders outside the node's own that the ranks need."""
-        paths = [*self.folders.visible.values(), *self.data.outside]
+        paths = list(self.folders.visible.values())
         if self._order.shares_folders:
-            paths = [self.folders.meeting_point, self.folders.visible[OUTPUT].parent, *self.data.outside]
-        return [path for path in paths if not path.is_relative_to(self._host.root)]
+            meeting_point, run = self.folders.meeting_point, self.folders.visible[OUTPUT].parent
+            # docker, which is root, may not enter a user's mount. It can bind the folder that holds one.
+            paths = [meeting_point] if run.parent == meeting_point else [meeting_point, run]
+        return [path for path in [*paths, *self.data.outside] if not path.is_relative_to(self._host.root)]
 
     def live_listing(self) -> Listing:
         """For a part that writes in place: its finished files, by keys in the job's folder."""
@@ -122,7 +124,9 @@ class PartFiles:
 
     def keep_stacks(self, by_rank: dict[str, str]) -> None:
         """Put in the output where each rank was."""
-        folder = self.folders.visible[OUTPUT] / "stacks"
+        if not self.folders.has_own:
+            return
+        folder = self.folders.real[OUTPUT] / "stacks"
         with ignoring("storing the ranks' stacks", OSError):
             folder.mkdir(exist_ok=True)
             for rank, text in by_rank.items():

@@ -45,7 +45,7 @@ class PartFolders:
         if self.has_own:
             self._make()
         self.visible = dict(self.real)
-        """Where the ranks see them."""
+        """Where the ranks see them. The agent must not touch these: it carries a mount's requests, and could hang."""
         if order.shares_folders:
             self._make_meeting_point()
 
@@ -134,7 +134,10 @@ class PartFolders:
 
     def has_open_files(self) -> bool:
         """Whether this node is writing to the first node's folders, which that one may not see."""
-        return OUTPUT in self.visible and not all(map(is_log, writers_below(self.visible[OUTPUT].parent)))
+        if OUTPUT not in self.visible:
+            return False
+        run = self.visible[OUTPUT].parent
+        return not all(map(is_log, writers_below(run.parent.resolve() / run.name)))
 
     def note_stored(self, files: Mapping[str, StoredFile]) -> None:
         """Record what the store has. If this part is kept, `fetch` can then tell what is new in it."""

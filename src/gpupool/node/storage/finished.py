@@ -165,7 +165,7 @@ class FileWatch:
     def _look(self, nobody_was_killed: bool) -> None:
         files = self._scan()
         changed = [name for name, signed in files.items() if not self._is_finished(name, signed)]
-        open_now = writers.writers_below(self.root) if changed else {}
+        open_now = writers.writers_below(self.root.resolve()) if changed else {}
         root = self.root.resolve() if open_now else None
         for name in changed:
             # A link is being written if its target is.

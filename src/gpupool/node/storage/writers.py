@@ -39,10 +39,10 @@ class Writer:
 
 
 def writers_below(folder: Path) -> dict[str, Writer]:
-    """This user's writers of the files below `folder`, by relative name."""
+    """This user's writers of the files below `folder`, by relative name. Its path must have no link in it."""
     if not CAN_TELL:
         return {}
-    prefix = f"{folder.resolve()}/"
+    prefix = f"{folder}/"
     found = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
