@@ -9,30 +9,18 @@ import os
 import secrets
 from pathlib import Path
 
+from gpupool.api.stackless_exit import remove_node
 from gpupool.catalog.kinds import LOCAL
 from gpupool.compute import rehearsing
-from gpupool.errors import GpuPoolError, SpecError
+from gpupool.errors import SpecError
 from gpupool.node.host.gpus import survey
-from gpupool.node.host.workdirs import clear_up_after_crash
-from gpupool.node.retire import end_agent, retire
-from gpupool.node.storage.bulk import Progress
-from gpupool.node.storage.download import copy_listing
-from gpupool.node.storage.finished import settle_after_crash
-from gpupool.node.storage.folder_store import FolderStore
-from gpupool.node.storage.job_output import plain_output, read_output
-from gpupool.node.storage.manifests import OUTPUT
-from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol.inventory import Inventory, Keys, Node, Pool
-from gpupool.protocol.job_folder import JobFolder
-from gpupool.protocol.records import Artifact
 from gpupool.protocol.request import JobKind
-from gpupool.protocol.stored import Place
 from gpupool.runner.blocks import enclosing_runner
 from gpupool.runner.options import Options
-from gpupool.runner.packing.project import RUNS
 from gpupool.runner.runner import Runner
 from gpupool.util.home import home
-from gpupool.util.terminal import say, say_once
+from gpupool.util.terminal import say_once
 from gpupool.util.units import count
 
 log = logging.getLogger(__name__)
@@ -117,38 +105,6 @@ def _machine(_home: str, nodes: int, slots: int, pid: int) -> Runner:
         if os.getpid() == pid:
             runner.close()
             for node in members:
-                _retire_here(Path(node.root))
+                remove_node(Path(node.root))
 
     return runner
-
-
-def _retire_here(root: Path) -> None:
-    """Remove a node as this process ends. Output that nobody has fetched is moved out first, or else it stays."""
-    end_agent(str(root))
-    try:
-        if root.exists():
-            clear_up_after_crash(root, SnapshotStore(root))
-        for folder in map(JobFolder, [*root.glob("jobs/*"), *root.glob("parts/*")]):
-            _bring_home(folder)
-    except (OSError, GpuPoolError) as error:
-        say(f"Output that was not fetched stays in {root}, since it could not be brought home: {error}")
-        return
-    retire(str(root))
-
-
-def _bring_home(folder: JobFolder) -> None:
-    """Copy the output of a job, or of a part that was kept, unless it has been fetched."""
-    record = folder.read_record()
-    is_fetched = record and not record.state.is_active and Artifact.OUTPUT not in record.unfetched
-    if is_fetched or folder.fetched.exists():
-        return
-    settle_after_crash(folder)
-    store = FolderStore(folder.path)
-    if record:
-        listing = read_output(store, Place(str(folder.path)), record, lambda: plain_output(store)).listing
-    else:
-        listing = plain_output(store).below(OUTPUT)
-    if not listing.is_empty:
-        target = Path(RUNS, folder.path.name)
-        copy_listing(store, listing, target, Progress())
-        say(f"The output of job {folder.path.name} was not fetched. It is now in {target}")
