@@ -56,7 +56,7 @@ def storage_path() -> str:
         raise GpuPoolError("This job's nodes share no folder and have no bucket. Submit it with shared=True.")
     if "://" not in path:
         os.makedirs(path, exist_ok=True)
-    # Ray gives its workers the driver's variables, which name a folder of another node.
+    # A Ray worker has its own node's variables, unless the driver has passed on its own in a `runtime_env`.
     if os.path.isdir(control := os.environ["GPUPOOL_CONTROL_DIR"]):
         Path(control, STORAGE_USED).touch()
     return path

@@ -1,14 +1,18 @@
 """Ordinary scripts of Hugging Face, FSDP2 and Ray keep their checkpoints on two hosts that share no disk."""
 
+import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
+import gpupool as gp
 from gpupool.node.head.states import States
 from gpupool.node.storage.folder_store import FolderStore
 from gpupool.node.storage.manifests import read_manifests, shown_name
+from gpupool.protocol.rpc import ListActive
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -28,19 +32,22 @@ def hosts(tmp_path_factory):
 
 
 @pytest.fixture
-def launch(hosts, project):
+def runner(hosts, project):
+    with hosts.runner() as runner:
+        yield runner
+        for job in runner.groups[0].ask(ListActive()).jobs:
+            runner.job(job).cancel()
+
+
+@pytest.fixture
+def launch(runner, project):
     """Submits one of the scripts, as the only file of a project. By default it gets both hosts."""
 
     def launch(script, *arguments, **options):
         shutil.copy(SCRIPTS / script, project)
-        jobs.append(runner.launch(script, arguments, **{"gpus": 2, **options}))
-        return jobs[-1]
+        return runner.launch(script, arguments, **{"gpus": 2, **options})
 
-    jobs = []
-    with hosts.runner() as runner:
-        yield launch
-        for job in jobs:
-            job.cancel()
+    return launch
 
 
 def output_of(job):
@@ -102,3 +109,23 @@ def test_ray_train_checkpoints_from_both_nodes_into_a_shared_working_folder(laun
 def test_ray_tune_checkpoints_from_both_nodes_into_the_storage_path(launch):
     output = output_of(launch("ray_tune.py", ray=True))
     assert nodes_that_wrote(output, "storage/run/*/checkpoint_*/shard") == ["main-0", "main-1"]
+
+
+def test_a_ray_worker_on_the_second_node_can_commit_after_the_driver_has(hosts, runner):
+    @gp.ray_launch(gpus=2, retries=1)
+    def drive():
+        import ray
+
+        def save():
+            Path(f"{os.environ['GPUPOOL_NODE']}.pt").write_text("w")
+            gp.runtime.commit()
+
+        save()
+        own = ray.get_runtime_context().get_node_id()
+        ray.get(ray.remote(label_selector={"ray.io/node-id": f"!{own}"})(save).remote())
+        print("committed", flush=True)
+        time.sleep(600)
+
+    job = drive.submit()
+    wait_for(lambda: "committed" in job.logs())
+    assert committed_files(hosts, job) == {"main-0.pt", "main-1.pt"}

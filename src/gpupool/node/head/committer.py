@@ -69,7 +69,9 @@ class Committer:
         self._last_saves: dict[str, parts.LastSave] = {}
         self._over: set[str] = set()
         self._round: _Round | None = None
-        self._rounds = self._calls_served = 0
+        self._rounds = 0
+        # By node, since those of a Ray job do not all call equally often.
+        self._calls_served = dict.fromkeys(nodes, 0)
         self._news_since: float | None = None
         self._not_before = 0.0
         self._lock = threading.Lock()
@@ -86,10 +88,10 @@ class Committer:
 
     def _start_if_due(self) -> None:
         heard, now = self._heard.values(), time.monotonic()
-        callers = [each.calls > self._calls_served for each in heard]
+        callers = [each.calls > self._calls_served[node] for node, each in self._heard.items()]
         all_wait = all(has_called or each.is_done for has_called, each in zip(callers, heard, strict=True))
         if any(callers) and (all_wait or self._over or self._job.request.kind is JobKind.RAY):
-            self._calls_served = max(each.calls for each in heard)
+            self._calls_served = {node: each.calls for node, each in self._heard.items()}
             self._start(even_if_busy=True, is_called_for=True)
         elif any(each.has_news for each in heard) and not self._over and now >= self._not_before:
             self._news_since = self._news_since or now
