@@ -1,6 +1,7 @@
 """A retry starts from the last state that all the job's nodes committed together."""
 
 import os
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -127,6 +128,26 @@ def test_a_checkpoint_that_one_rank_rotates_away_after_a_retry_is_gone_from_the_
     job = train.submit()
     job.result()
     assert (os.listdir(job.fetch()), texts(job.fetch())) == (["step-2"], {"step-2/model.pt": "w"})
+
+
+def test_a_folder_that_a_retry_removes_does_not_come_home_from_the_node_that_was_lost(hosts):
+    @gp.distributed(torch=False, retries=1)
+    def train():
+        shard = Path(f"step-1/shard-{os.environ['RANK']}")
+        if attempt() == 2:
+            return shutil.rmtree(shard.parent)
+        shard.parent.mkdir()
+        shard.write_text("w")
+        gp.runtime.commit()
+        print("committed", flush=True)
+        time.sleep(600)
+
+    with hosts.runner():
+        job = train.submit()
+        wait_for(lambda: job.logs().count("committed") == 2)
+        hosts.reboot(1)
+        job.result()
+        assert os.listdir(job.fetch()) == []
 
 
 def test_a_log_goes_on_in_a_retry(pool):

@@ -19,7 +19,7 @@ from gpupool.protocol.job_folder import UNFINISHED, other_name
 from gpupool.protocol.records import JobRecord, JobState
 from gpupool.protocol.rpc import GetKeptFiles, ListKeptParts, MarkKeptFetched
 from gpupool.protocol.transfer import put_in_place
-from gpupool.protocol.tree import apply_layout, scan, stamp_of
+from gpupool.protocol.tree import apply_layout, parents_of, scan, stamp_of
 from gpupool.protocol.wire import SILENCE_SECONDS
 from gpupool.runner.jobs.finder import JobFinder
 from gpupool.runner.jobs.outputs import open_output
@@ -185,6 +185,7 @@ class Fetch:
 
     def _merge(self, node: str, part: Path, sent: Stamps, was_retried: bool) -> None:
         tree = scan(part)
+        is_superseded = was_retried and self._record.state is JobState.SUCCEEDED
         for name, signed in tree.files.items():
             source, target = part / name, self._target / name
             if self._has_main_copy and sent.get(name) == [*signed[:2]]:
@@ -194,13 +195,16 @@ class Fetch:
                 continue
             # The store may have an earlier version of this very file. If a retry succeeded with that one, it stands.
             is_newer_version = is_taken and sent.get(name) == [*stamp_of(target.stat())]
-            if (was_retried and self._record.state is JobState.SUCCEEDED) or (is_taken and not is_newer_version):
+            if is_superseded or (is_taken and not is_newer_version):
                 target = self._target / other_name(name, node)
                 self._fetched.remarks.append(f"Node {node} kept its own {printable(name)}: {printable(target.name)}")
             put_in_place(source, target)
             self._from_parts.add(name)
         links = {name: to for name, to in tree.links.items() if not os.path.lexists(self._target / name)}
-        apply_layout(self._target, {"folders": tree.folders, "links": links})
+        # An empty folder would pass for a checkpoint that the retry has removed.
+        wanted = parents_of(links) if is_superseded else tree.folders.keys()
+        folders = {name: status for name, status in tree.folders.items() if name in wanted}
+        apply_layout(self._target, {"folders": folders, "links": links})
 
 
 def _explain_names(names: Iterable[str], nodes: list[str]) -> list[str]:
