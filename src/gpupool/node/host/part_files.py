@@ -55,7 +55,7 @@ class PartFiles:
         self._home = home
         self._scratch = scratch
         self._report = report
-        self._has_run = False
+        self._has_run = self._has_used_storage = False
         self.folders = PartFolders(host, order, home, cleanup, self._remark)
         self.data = DataMounts(host, order, self.folders, cleanup, self._remark, is_stopped)
         # Until the ranks run, the folders hold nothing that the store lacks.
@@ -99,10 +99,12 @@ class PartFiles:
 
     def paths_in_use(self) -> list[Path]:
         """The folders outside the node's own that the ranks need."""
-        paths = [*self.folders.visible.values(), *self.data.outside]
+        paths = list(self.folders.visible.values())
         if self._order.shares_folders:
-            paths = [self.folders.meeting_point, self.folders.visible[OUTPUT].parent, *self.data.outside]
-        return [path for path in paths if not path.is_relative_to(self._host.root)]
+            meeting_point, run = self.folders.meeting_point, self.folders.visible[OUTPUT].parent
+            # docker, which is root, may not enter a user's mount. It can bind the folder that holds one.
+            paths = [meeting_point] if run.parent == meeting_point else [meeting_point, run]
+        return [path for path in [*paths, *self.data.outside] if not path.is_relative_to(self._host.root)]
 
     def live_listing(self) -> Listing:
         """For a part that writes in place: its finished files, by keys in the job's folder."""
@@ -113,9 +115,18 @@ class PartFiles:
             listing.update(store.describe_live(watch.finished(), self._home.live(top).name).under(top))
         return listing
 
+    def has_just_used_storage(self) -> bool:
+        """Whether a rank has asked for the job's own folder in the bucket. It says so once."""
+        if self._has_used_storage or not self._order.store.scheme:
+            return False
+        self._has_used_storage = (self._scratch / STORAGE_USED).exists()
+        return self._has_used_storage
+
     def keep_stacks(self, by_rank: dict[str, str]) -> None:
         """Put in the output where each rank was."""
-        folder = self.folders.visible[OUTPUT] / "stacks"
+        if not self.folders.has_own:
+            return
+        folder = self.folders.real[OUTPUT] / "stacks"
         with ignoring("storing the ranks' stacks", OSError):
             folder.mkdir(exist_ok=True)
             for rank, text in by_rank.items():
@@ -123,7 +134,7 @@ class PartFiles:
 
     def finish(self, ending: Ending | None, ended_by_itself: bool) -> None:
         """Save what the ranks have left. `ending` is None if they all succeeded."""
-        if self._order.store.scheme and (self._scratch / STORAGE_USED).exists():
+        if self.has_just_used_storage():
             self._report(parts.HasOutput())
         if self.folders.are_taken_over:
             self.saving.is_abandoned = True

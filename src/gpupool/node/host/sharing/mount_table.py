@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 import subprocess
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from gpupool.node.host.sharing.programs import find_fusermount
 
@@ -15,17 +14,30 @@ log = logging.getLogger(__name__)
 UNMOUNT_SECONDS = 5
 
 
+class _Mounted(NamedTuple):
+    source: str
+    type: str
+
+
+def _mounts() -> dict[Path, _Mounted]:
+    """The uppermost mount at each mount point."""
+    # Here, so that an agent whose jobs mount nothing starts without it.
+    import psutil
+
+    return {Path(each.mountpoint): _Mounted(each.device, each.fstype) for each in psutil.disk_partitions(all=True)}
+
+
 def source_at(path: Path) -> str | None:
     """The name of the uppermost file system that is mounted at `path`, whose parent must be free of links."""
-    sources = [mount.device for mount in psutil.disk_partitions(all=True) if mount.mountpoint == str(path)]
-    return sources[-1] if sources else None
+    mounted = _mounts().get(path)
+    return mounted.source if mounted else None
 
 
 def type_at(path: Path) -> str:
     """The type of the file system that holds `path`, or would hold it."""
-    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    mounts = _mounts()
     real = path.resolve()
-    return next((types[folder] for folder in [real, *real.parents] if folder in types), "")
+    return next((mounts[folder].type for folder in [real, *real.parents] if folder in mounts), "")
 
 
 def unmount(path: Path, source: str) -> None:
