@@ -13,8 +13,8 @@ from gpupool.clouds.provider import account_for
 from gpupool.protocol.inventory import Storage
 from gpupool.runner.nodes import wheels
 from tests.emulators.gcp import USER_TOKEN
-from tests.support.checkpoints import until
 from tests.support.commands import run
+from tests.support.files import until
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 from tests.support.releases import unpack_package

@@ -120,6 +120,19 @@ def test_an_object_that_was_replaced_is_fetched_again(cloud, corpus, here):
     assert job.result() == {**CORPUS, "in/a": "9"} and "has fetched 1 B" in job.logs()
 
 
+def test_a_source_that_changes_while_it_is_fetched_is_listed_again(gcp, project):
+    def replace_once(request):
+        if request.action == "storage.objects.get":
+            gcp.on_request = None
+            gcp.storage.store("lab-data", "val/a", b"newer")
+
+    create_bucket(gcp, "lab-data")
+    gcp.storage.store("lab-data", "val/a", b"older")
+    gcp.on_request = replace_once
+    with gp.Runner(Machines(project.parent / "machines", "local", nodes=1).inventory(), Accounts("", [])):
+        assert texts.options(data={"in": "gs://lab-data/val"})("in") == {"in/a": "newer"}
+
+
 @pytest.mark.parametrize(("rest", "said"), [("lab-data/va", "nothing there"), ("lab-date/val", "Check its name")])
 def test_a_prefix_or_a_bucket_that_does_not_exist_is_refused(cloud, corpus, here, rest, said):
     with pytest.raises(gp.SpecError, match=said):

@@ -153,3 +153,24 @@ def test_a_container_runs_a_function_and_two_ranks_of_ddp(project, monkeypatch):
         assert train.distributed() == [(1.5, "inside", True)] * 2
         assert gp.function(image={"container": "localhost/torch"})(os.path.exists)("/run/.containerenv")
     wait_for(lambda: not run("podman", "ps", "--all", "--quiet").stdout, what="the containers to be removed")
+
+
+def test_a_container_sees_its_data_and_its_retrys_files_and_can_commit(project, monkeypatch):
+    use_podman(project.parent, monkeypatch, volumes=[sys.base_prefix, sys.prefix])
+    (project / "Containerfile").write_text(f"FROM {BASE}\nENV PATH={sysconfig.get_path('scripts')}:/usr/bin\n")
+    run("podman", "build", "--tag=localhost/python", project)
+    write_files(project.parent, {"corpus/a": "1"})
+
+    @gp.function(image={"container": "localhost/python"}, data={"in": "../corpus"}, retries=1, retry_on_error=True)
+    def train():
+        if not os.path.exists("model"):
+            shutil.copyfile("in/a", "model")
+            gp.runtime.commit()
+            raise ValueError
+        return os.environ["GPUPOOL_ATTEMPT"], os.path.getsize("model")
+
+    inventory = Machines(project.parent / "machines", "local", nodes=1).inventory()
+    inventory.pools[0].cache = str(project.parent / "fast disk")
+    with gp.Runner(inventory):
+        assert train() == ("2", 1)
+    wait_for(lambda: not run("podman", "ps", "--all", "--quiet").stdout, what="the containers to be removed")

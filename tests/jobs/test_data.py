@@ -8,6 +8,7 @@ import pytest
 
 import gpupool as gp
 from gpupool.protocol.inventory import Volume
+from tests.support.files import texts, until
 from tests.support.packages import write_files
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
@@ -48,8 +49,8 @@ def volume(request):
 on_both = gp.distributed(gpus=2, nodes=2, torch=False, shared=False)
 
 
-def texts(folder="data"):
-    return {str(path.relative_to(folder)): path.read_text() for path in Path(folder).rglob("*") if path.is_file()}
+def read_data():
+    return texts("data")
 
 
 def write(files):
@@ -58,12 +59,7 @@ def write(files):
         Path(name).write_text(text)
 
 
-def until(gate):
-    while not os.path.exists(gate):
-        time.sleep(0.02)
-
-
-read_on_both = on_both(texts)
+read_on_both = on_both(read_data)
 write_on_one = gp.function(write)
 
 
@@ -152,13 +148,19 @@ def test_two_jobs_at_once_that_write_different_files_both_keep_theirs(runner, vo
 
     jobs = [add.submit("a", "b"), add.submit("b", "a")]
     assert [job.wait() for job in jobs] == ["succeeded"] * 2
-    assert gp.function(texts, data={"data": volume})() == {"a": "a", "b": "b"}
+    assert gp.function(read_data, data={"data": volume})() == {"a": "a", "b": "b"}
 
 
 def test_a_file_that_a_job_deletes_leaves_the_volume(runner, volume):
     write_on_one.options(data={"data": volume})({"data/old/a": "1", "data/b": "2"})
     gp.function(os.remove, data={"data": volume})("data/old/a")
     assert read_on_both.options(data={"data": volume}).distributed() == [{"b": "2"}] * 2
+
+
+def test_a_folder_can_take_the_name_of_a_volumes_file(runner, volume):
+    write_on_one.options(data={"data": volume})({"data/model": "a file"})
+    gp.function(lambda: (os.remove("data/model"), write({"data/model/shard": "x"})), data={"data": volume})()
+    assert read_on_both.options(data={"data": volume}).distributed() == [{"model/shard": "x"}] * 2
 
 
 def test_a_job_does_not_delete_what_another_has_written_since(runner, volume, signals):
@@ -174,7 +176,7 @@ def test_a_job_does_not_delete_what_another_has_written_since(runner, volume, si
     write_on_one.options(data={"data": volume})({"data/a": "second"})
     (signals / "go").touch()
     slow.result()
-    assert gp.function(texts, data={"data": volume})() == {"a": "second"}
+    assert gp.function(read_data, data={"data": volume})() == {"a": "second"}
 
 
 def test_a_file_that_a_job_was_cut_off_in_leaves_the_volumes_own_whole(runner, volume):
@@ -189,7 +191,7 @@ def test_a_file_that_a_job_was_cut_off_in_leaves_the_volumes_own_whole(runner, v
     job = stall.submit()
     wait_for(lambda: "stalled" in job.logs())
     job.cancel()
-    assert gp.function(texts, data={"data": volume})() == {"model": "whole"}
+    assert gp.function(read_data, data={"data": volume})() == {"model": "whole"}
     assert texts(job.fetch()) == {"not-in-volume/data/model.unfinished": "ha"}
 
 
@@ -203,7 +205,7 @@ def test_a_volume_has_a_running_jobs_files_once_they_are_committed(runner, volum
 
     job = train.submit()
     wait_for(lambda: "committed" in job.logs())
-    assert gp.function(texts, data={"data": f"{volume}:ro"})() == {"epoch-1": "w"}
+    assert gp.function(read_data, data={"data": f"{volume}:ro"})() == {"epoch-1": "w"}
     job.cancel()
 
 
@@ -324,15 +326,15 @@ def test_shared_nodes_read_their_data_and_see_one_volume(runner, volume, project
     @on_both
     def pass_on():
         if os.environ["RANK"] == "1":
-            write({"models/draft": texts()["a"]})
+            write({"models/draft": texts("data")["a"]})
             os.rename("models/draft", "models/copy")
         until("models/copy")
-        return texts(), texts("models")
+        return texts("data"), texts("models")
 
     write_files(project.parent, {"corpus/a": "1"})
     found = pass_on.options(shared=True, data={"data": "../corpus", "models": volume}).distributed()
     assert found == [({"a": "1"}, {"copy": "1"})] * 2
-    assert gp.function(texts, data={"data": volume})() == {"copy": "1"}
+    assert gp.function(read_data, data={"data": volume})() == {"copy": "1"}
 
 
 def test_every_node_can_write_to_the_storage_path_and_that_comes_home(runner):
@@ -349,5 +351,5 @@ def test_the_storage_path_is_refused_where_the_nodes_would_each_have_their_own(r
 
 def test_data_works_with_no_stack_and_leaves_the_callers_folder_alone(project):
     write_files(project.parent, {"corpus/a": "1"})
-    assert gp.function(texts, data={"data": "../corpus"}, remote=False)() == {"a": "1"}
+    assert gp.function(read_data, data={"data": "../corpus"}, remote=False)() == {"a": "1"}
     assert not os.path.lexists("data")

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from tests.support.checkpoints import kill_in_second_checkpoint, until
+from tests.support.checkpoints import kill_in_second_checkpoint
+from tests.support.files import texts, until
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -24,10 +25,6 @@ def hosts(project):
 
 def attempt():
     return int(os.environ["GPUPOOL_ATTEMPT"])
-
-
-def texts(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(("victim", "shared"), [(1, False), (0, False), (1, True)])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
+from tests.support.files import until
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -29,11 +30,6 @@ def output():
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def until(gate):
-    while not os.path.exists(gate):
-        time.sleep(0.02)
 
 
 @gp.distributed(torch=False)

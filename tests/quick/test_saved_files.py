@@ -17,6 +17,7 @@ from gpupool.node.storage.saver import LocalState, Saver
 from gpupool.node.storage.upload import CHANGED, local_files
 from gpupool.protocol.stored import PIECE_BYTES, Listing
 from gpupool.protocol.tree import scan
+from tests.support.files import texts
 from tests.support.packages import write_files
 
 _serial = itertools.count()
@@ -70,10 +71,6 @@ class Node:
 
     def offer(self):
         return self.saver.offer().manifest
-
-
-def texts(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
 def fetched(store, succeeded=False):

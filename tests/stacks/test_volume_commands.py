@@ -7,14 +7,11 @@ import pytest
 
 import gpupool as gp
 from tests.support.commands import gpupool
+from tests.support.files import texts
 from tests.support.packages import write_files
 from tests.support.pools import Machines
 
 FILES = {"a.bin": "1", "deep/é b": "22", "empty": ""}
-
-
-def texts(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture

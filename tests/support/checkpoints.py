@@ -8,11 +8,6 @@ import gpupool as gp
 from tests.support.processes import wait_for
 
 
-def until(gate):
-    while not os.path.exists(gate):
-        time.sleep(0.02)
-
-
 def kill_in_second_checkpoint(runner, kill, **options):
     """Start it, and call `kill` when rank 0 has written its second shard over its first, and rank 1 half of its own.
 

@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpupool.node.data.cached_copy import CachedCopy
-from gpupool.node.storage.bulk import Progress
-from gpupool.node.storage.download import PATIENT_PAUSES, Download
+from gpupool.node.storage.bulk import PATIENT_PAUSES, Progress
+from gpupool.node.storage.download import Download
 from gpupool.node.storage.store import Store, StoreError
 from gpupool.protocol.stored import Listing, StoredFile
 from gpupool.protocol.transfer import keep_status

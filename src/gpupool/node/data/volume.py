@@ -15,7 +15,7 @@ from gpupool.node.storage.upload import LocalFile, upload
 from gpupool.protocol.job_folder import UNFINISHED
 from gpupool.protocol.request import DataSource
 from gpupool.protocol.stored import StoredFile
-from gpupool.protocol.tree import Tree, scan
+from gpupool.protocol.tree import Tree, parents_of, scan
 
 
 class VolumeCopy:
@@ -55,11 +55,14 @@ class VolumeCopy:
             self._copy.note(name, StoredFile(size, 0, modified, version).content, (size, modified))
 
         files = {key: LocalFile(self._root / name, tree.files[name]) for key, name in names.items()}
+        present = {*tree.files, *tree.missing, *(name.removesuffix(UNFINISHED) for name in tree.files)}
+        deleted = self._published.keys() - present
+        # A file may have taken a folder's name, or a folder a file's. The rest go only once their successors are there.
+        in_the_way = {name for name in deleted if name in tree.folders or parents_of([name]) & tree.files.keys()}
+        self._delete(in_the_way)
         failed = upload(self._content.store, files, progress, stored)
-        # Only once their successors are there.
         if not failed:
-            present = {*tree.files, *tree.missing, *(name.removesuffix(UNFINISHED) for name in tree.files)}
-            self._delete(self._published.keys() - present)
+            self._delete(deleted - in_the_way)
         return {names[key]: why for key, why in failed.items()}
 
     def _delete(self, names: set[str]) -> None:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from gpupool.node.data.cache import Cache
+from gpupool.node.data.cache import Cache, SourceChanged
 from gpupool.node.data.cached_copy import CachedCopy
 from gpupool.node.data.sources import SourceContent, explaining, read_source, refusal
 from gpupool.node.data.volume import VolumeCopy
@@ -21,6 +21,9 @@ from gpupool.protocol.tree import scan
 from gpupool.util.files import digest_of
 from gpupool.util.log import ignoring
 from gpupool.util.units import count, show_bytes
+
+# Another job may change a volume between its listing and its copy. Each further try fetches only what has changed.
+LISTINGS = 5
 
 
 class DataMounts:
@@ -69,15 +72,21 @@ class DataMounts:
         return volume / source.name
 
     def _borrow(self, cache: Cache, source: DataSource, writable: bool) -> tuple[SourceContent, CachedCopy]:
-        content = read_source(self._host.stores, source, self._order.secrets)
-        for name, why in sorted(content.listing.missing.items())[:10]:
-            self._remark(f"{source.path} lacks {name}, which {why}.")
         node = self._host.name
         progress = Progress(f"Node {node} is fetching {source.path}", self._remark, self._is_stopped)
         identity = digest_of([source.place.url, source.name])
         with explaining(source):
-            borrowed = cache.borrow(identity, content.store, content.listing, writable, progress)
-            copy = self._cleanup.enter_context(borrowed)
+            for tries_left in reversed(range(LISTINGS)):
+                content = read_source(self._host.stores, source, self._order.secrets)
+                borrowed = cache.borrow(identity, content.store, content.listing, writable, progress)
+                try:
+                    copy = self._cleanup.enter_context(borrowed)
+                    break
+                except SourceChanged:
+                    if not tries_left:
+                        raise
+        for name, why in sorted(content.listing.missing.items())[:10]:
+            self._remark(f"{source.path} lacks {name}, which {why}.")
         if progress.done:
             files = count(len(content.listing.files), "file")
             self._remark(f"Node {node} has fetched {show_bytes(progress.done)} for {source.path}, which has {files}.")

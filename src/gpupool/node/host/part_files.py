@@ -14,7 +14,7 @@ from gpupool.node.host.host import Host
 from gpupool.node.host.part_folders import PartFolders
 from gpupool.node.host.part_saving import PartSaving, describe
 from gpupool.node.host.resuming import restore
-from gpupool.node.storage.bulk import Progress, Stopped
+from gpupool.node.storage.bulk import PATIENT_PAUSES, Progress, Stopped, patiently
 from gpupool.node.storage.finished import Ending
 from gpupool.node.storage.folder_store import FolderStore
 from gpupool.node.storage.manifests import OUTPUT
@@ -99,7 +99,7 @@ class PartFiles:
 
     def paths_in_use(self) -> list[Path]:
         """The folders outside the node's own that the ranks need."""
-        paths = list(self.folders.visible.values())
+        paths = [self.folders.run] if self._order.request.retries and self.folders.has_own else []
         if self._order.shares_folders:
             meeting_point, run = self.folders.meeting_point, self.folders.visible[OUTPUT].parent
             # docker, which is root, may not enter a user's mount. It can bind the folder that holds one.
@@ -166,7 +166,9 @@ class PartFiles:
         # A retry must not find half a checkpoint there.
         if is_clean or not self._order.request.retries:
             try:
-                for name, why in volume.publish(tree, self.saving.progress(label)).items():
+                progress = self.saving.progress(label)
+                pauses = PATIENT_PAUSES if volume.source.place.scheme else ()
+                for name, why in patiently(lambda: volume.publish(tree, progress), pauses, progress).items():
                     problem = f"{name} {why}"
             except (StoreError, OSError) as error:
                 problem = describe(error).rstrip(".")

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpupool.node.storage.bulk import Progress
-from gpupool.node.storage.download import PATIENT_PAUSES, Download
+from gpupool.node.storage.bulk import PATIENT_PAUSES, Progress
+from gpupool.node.storage.download import Download
 from gpupool.node.storage.manifests import read_manifests
 from gpupool.node.storage.merging import state_for
 from gpupool.node.storage.saver import LocalState

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from gpupool.node.storage.store import Store
+from gpupool.node.storage.store import Denied, Store, StoreError
 from gpupool.protocol.stored import PIECE_BYTES
 from gpupool.util.units import show_bytes
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -19,6 +22,8 @@ BYTES_IN_FLIGHT = 8 * PIECE_BYTES
 # A file that is streamed holds only its next parts.
 LARGEST_SHARE = 2 * PIECE_BYTES
 PROGRESS_SECONDS = 5.0
+PATIENT_PAUSES = (1, 5, 15, 30)
+"""The seconds between further tries for a job, which would lose its GPUs or its work by giving up."""
 
 
 class Stopped(Exception):
@@ -130,6 +135,21 @@ class Batches(Generic[T]):
                 self._batches_in_flight -= 1
                 self._bytes_in_flight -= share
                 self._changed.notify()
+
+
+def patiently(work: Callable[[], T], pauses: Sequence[int], progress: Progress) -> T:
+    """Do something with a store, and again after each pause for as long as it fails in a way that may pass."""
+    for pause in pauses:
+        try:
+            return work()
+        except Denied:
+            raise
+        except StoreError as error:
+            log.info("Trying again in %d s: %s", pause, error)
+        for _ in range(pause):
+            progress.check()
+            time.sleep(1)
+    return work()
 
 
 def delete_all(store: Store, keys: Iterable[str]) -> None:

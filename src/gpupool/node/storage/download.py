@@ -6,14 +6,13 @@ import io
 import os
 import shutil
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from gpupool.node.storage.bulk import Batches, Progress
+from gpupool.node.storage.bulk import Batches, Progress, patiently
 from gpupool.node.storage.pieces import has_pieces
 from gpupool.node.storage.snapshots import content_digest
-from gpupool.node.storage.store import Denied, Store, StoreError
+from gpupool.node.storage.store import Store
 from gpupool.protocol.stored import Listing, Span, StoredFile, piece_digest
 from gpupool.protocol.transfer import keep_status
 from gpupool.protocol.tree import apply_layout, is_log, stamp_of
@@ -23,8 +22,6 @@ from gpupool.util.log import ignoring
 
 GONE = "changed or went while it was copied"
 DAMAGED = "is damaged in the store"
-PATIENT_PAUSES = (1, 5, 15, 30)
-"""For a job that holds its GPUs meanwhile, and would lose them by giving up."""
 
 
 class _Draft:
@@ -65,7 +62,7 @@ class Download:
         folder: Path,
         progress: Progress,
         durable: bool = False,
-        pauses: Sequence[float] = (),
+        pauses: Sequence[int] = (),
         on_arrival: Callable[[str], None] = lambda name: None,
     ) -> None:
         self._store = store
@@ -113,16 +110,7 @@ class Download:
                 self._finish(draft)
 
     def _get(self, spans: list[Span]) -> Sequence[bytes | None]:
-        for pause in self._pauses:
-            try:
-                return self._store.get(spans)
-            except Denied:
-                raise
-            except StoreError:
-                for _ in range(int(pause)):
-                    self._progress.check()
-                    time.sleep(1)
-        return self._store.get(spans)
+        return patiently(lambda: self._store.get(spans), self._pauses, self._progress)
 
     def _finish(self, draft: _Draft) -> None:
         if draft.problem:
