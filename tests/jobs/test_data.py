@@ -89,7 +89,7 @@ def test_data_does_not_come_home_as_output(runner, project):
 
 
 def test_a_second_job_on_the_same_data_fetches_none(runner, project):
-    write_files(project.parent, {"corpus/a": "1"})
+    write_files(project.parent, {"corpus/a": "what no other test has cached"})
     first, second = (read_on_both.options(data={"data": "../corpus"}).submit() for _ in range(2))
     assert first.result() == second.result()
     assert (first.logs() + second.logs()).count("has fetched") == 2
