@@ -15,10 +15,11 @@ from tests.support.processes import kill_under
 VERDICTS = {True: "met", False: "MISSED", None: ""}
 
 
-def known_rows():
+def declared(table):
+    """The modules' `ROWS`, or their `INSTALLS`, which fetch what only some rows need. Both are by the row's name."""
     names = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if module.name != "__main__"]
     modules = [importlib.import_module(f"benchmarks.{name}") for name in names]
-    return {name: measure for module in modules for name, measure in getattr(module, "ROWS", {}).items()}
+    return {name: work for module in modules for name, work in getattr(module, table, {}).items()}
 
 
 def run_here(measure):
@@ -48,10 +49,12 @@ def run_apart(name):
 
 
 def main(names):
-    rows = known_rows()
+    rows = declared("ROWS")
     if unknown := [name for name in names if name not in rows]:
         return f"No row is called {', '.join(unknown)}. There are: {', '.join(rows)}."
     if len(names) == 1:
+        if install := declared("INSTALLS").get(names[0]):
+            install()
         return int(run_here(rows[names[0]]))
     print("| Work | Measured | Target | |\n|---|---|---|---|", flush=True)
     return max([run_apart(name) for name in names or rows])

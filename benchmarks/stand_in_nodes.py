@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import resource
 import socket
 import sys
@@ -10,7 +9,6 @@ import tempfile
 import threading
 from pathlib import Path
 
-from gpupool.node.host.part_sync import SYNC_SECONDS
 from gpupool.node.peers import accept_peer, tls_context
 from gpupool.protocol import parts, rpc
 from gpupool.protocol.records import GpuSample
@@ -27,18 +25,13 @@ def run_part(link, order):
     link.send(BlobsWanted([]))
     with tempfile.TemporaryDirectory() as folder:
         receive_files(link, Path(folder))
-    link.receive(parts.InputsSent)
     link.send(parts.Ready(port=0))
     link.send(parts.Done())
-    for beat in itertools.count(1):
-        if stopped[order.token].wait(BEAT_SECONDS):
-            break
+    while not stopped[order.token].wait(BEAT_SECONDS):
         link.send(USAGE)
-        link.send(parts.Heartbeat())
+        link.send(parts.Heartbeat(is_quiet=True, is_done=True))
         link.receive(Empty)
-        if beat * BEAT_SECONDS % SYNC_SECONDS == 0:
-            link.send(parts.Synced([], {}))
-    link.send(parts.Synced([], {}))
+    link.send(parts.LastSave(parts.PartState(), was_quiet=True, ended_by_itself=True, wrote_after_stop=False))
     return parts.PartOver(kept=False)
 
 
