@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import http.client
 import io
@@ -88,7 +87,7 @@ class Bucket:
             raise Changed
         if check:
             check()
-        (stored,) = self._process.call(dataclasses.replace(request, content=content))
+        (stored,) = self._process.call(request, body=content)
         return stored.version
 
     def _pieces(self, file: IO[bytes], size: int, check: Check | None) -> Iterator[UploadPiece]:

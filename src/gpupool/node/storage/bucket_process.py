@@ -10,17 +10,18 @@ from __future__ import annotations
 import json
 import logging
 import os
+import pickle
 import re
 import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from multiprocessing.connection import Connection
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from gpupool.node.storage.store import Denied, StoreError
 from gpupool.util import forks
@@ -29,9 +30,14 @@ from gpupool.util.proxy import exempt_loopback
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # Longer than the pause between two saves of a running job.
 IDLE_SECONDS = 20
 _START = "import sys; sys.path[:] = sys.argv[2:]; from gpupool.node.storage.object_store import main; main(sys.argv[1])"
+_SIZES = struct.Struct("!II")
+# With these glibc uses one request's buffers for the next. Fresh pages cost more than the copying does.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 AccessKeys = dict[str, str]
 """For S3: `AccessKeyId`, `SecretAccessKey` and perhaps `Token`. For Cloud Storage: `Token`. Or none."""
@@ -83,7 +89,7 @@ class BucketEndpoint:
 
 @dataclass(frozen=True)
 class BucketRequest:
-    """The first message of a call. An upload's `UploadPiece`s follow it."""
+    """The first message of a call. A small upload is its body, and a larger one follows it as `UploadPiece`s."""
 
     action: Action
     key: str
@@ -92,8 +98,6 @@ class BucketRequest:
     size: int = 0
     """Of an upload, or of what to `read`."""
     offset: int = 0
-    content: bytes | None = None
-    """All of a small upload. No piece follows it."""
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,39 @@ class BucketReply:
     """Of the object that was read or written."""
 
 
+class Channel(Generic[T]):
+    """One end of a call's socket, at which messages of type T arrive.
+
+    An object's bytes follow their message as its body, since pickling would copy them several times.
+    """
+
+    def __init__(self, stream: socket.socket) -> None:
+        self._stream = stream
+
+    def send(self, message: object, body: bytes | memoryview = b"") -> None:
+        """Send a message and its body."""
+        pickled = pickle.dumps(message)
+        self._stream.sendall(_SIZES.pack(len(pickled), len(body)) + pickled)
+        if body:
+            self._stream.sendall(body)
+
+    def receive(self) -> tuple[T, bytes]:
+        """The next message and its body. Raises EOFError if the other end has left."""
+        message_size, body_size = _SIZES.unpack(self._read(_SIZES.size))
+        return pickle.loads(self._read(message_size)), self._read(body_size)
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            # Only a signal or the socket's end cuts this short.
+            if not (more := self._stream.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return data
+
+
 class BucketProcess:
-    """Makes calls in the bucket's process, each on a socket of its own. Threads may share it."""
+    """Makes calls in the bucket's process, each with a socket to itself. Threads may share it."""
 
     def __init__(self, address: BucketEndpoint) -> None:
         self._address = address
@@ -126,22 +161,37 @@ class BucketProcess:
     def after_fork(self) -> None:
         """Leave the process to the parent. The next call starts another."""
         if self._child:
-            self._child.control.close()
+            self._child.close()
         self._child = None
 
-    def call(self, request: BucketRequest, pieces: Iterable[UploadPiece] = ()) -> Iterator[BucketReply]:
+    def call(
+        self, request: BucketRequest, pieces: Iterable[UploadPiece] = (), body: bytes = b""
+    ) -> Iterator[BucketReply]:
         """Make a request, and yield its replies. If `pieces` raises, the upload is given up."""
-        child, stream = self._open()
+        child, stream = self._reopen() or self._open()
         try:
-            with stream, Connection(os.dup(stream.fileno())) as connection:
-                try:
-                    yield from self._converse(connection, request, pieces)
-                finally:
-                    # Closing is not enough if this process has forked meanwhile.
-                    with ignoring("ending a call to the bucket's process", OSError):
-                        stream.shutdown(socket.SHUT_RDWR)
+            yield from self._converse(Channel(stream), request, body, pieces)
+        except BaseException:
+            # Closing is not enough if this process has forked meanwhile.
+            with stream, ignoring("ending a call to the bucket's process", OSError):
+                stream.shutdown(socket.SHUT_RDWR)
+            raise
+        else:
+            child.spare_sockets.append(stream)
         finally:
             child.leave()
+
+    def _reopen(self) -> tuple[_Child, socket.socket] | None:
+        """The socket of a call that is over, if its other end answers. A new one costs the process a thread."""
+        child = self._child
+        if not child or not (stream := child.take_spare_socket()):
+            return None
+        with ignoring("reaching the bucket's process", OSError):
+            stream.sendall(b".")
+            if stream.recv(1) and child.enter():
+                return child, stream
+        stream.close()
+        return None
 
     def _open(self) -> tuple[_Child, socket.socket]:
         with self._lock:
@@ -156,28 +206,32 @@ class BucketProcess:
                 raise BucketError(f"the process for {self._address.url} could not be started: {error}") from None
 
     def _converse(
-        self, connection: Connection, request: BucketRequest, pieces: Iterable[UploadPiece]
+        self,
+        channel: Channel[BucketReply | BucketError | None],
+        request: BucketRequest,
+        body: bytes,
+        pieces: Iterable[UploadPiece],
     ) -> Iterator[BucketReply]:
-        if _send(connection, request):
+        if _send(channel, request, body):
             for piece in pieces:
-                if not _send(connection, piece):
+                if not _send(channel, piece.access, piece.data):
                     break
         while True:
             try:
-                reply: BucketReply | BucketError | None = connection.recv()
+                reply, data = channel.receive()
             except (EOFError, OSError):
                 raise BucketError(f"the process for {self._address.url} ended in the middle of a request") from None
             if reply is None:
                 return
             if isinstance(reply, BucketError):
                 raise reply
-            yield reply
+            yield replace(reply, data=data)
 
 
-def _send(connection: Connection, message: BucketRequest | UploadPiece) -> bool:
+def _send(channel: Channel[T], message: BucketRequest | AccessKeys, body: bytes) -> bool:
     """Whether the process still listens. If not, its reply says why."""
     try:
-        connection.send(message)
+        channel.send(message, body)
     except ConnectionError:
         return False
     return True
@@ -201,6 +255,7 @@ class _Child:
                     env=_environment(),
                     start_new_session=True,
                 )
+        self.spare_sockets: list[socket.socket] = []
         self._calls = 1
         self._last_used = time.monotonic()
         self._is_over = False
@@ -221,6 +276,16 @@ class _Child:
             self._calls -= 1
             self._last_used = time.monotonic()
 
+    def take_spare_socket(self) -> socket.socket | None:
+        """One that no call is using."""
+        with self._lock:
+            return self.spare_sockets.pop() if self.spare_sockets else None
+
+    def close(self) -> None:
+        """Close this process's sockets to it."""
+        for stream in [self.control, *self.spare_sockets]:
+            stream.close()
+
     def connect(self) -> socket.socket:
         """A new socket to the process, for the call that has just entered."""
         try:
@@ -240,7 +305,7 @@ class _Child:
             time.sleep(IDLE_SECONDS / 10)
             with self._lock:
                 self._is_over = not self._calls and time.monotonic() - self._last_used >= IDLE_SECONDS
-        self.control.close()
+        self.close()
         self._process.wait()
 
 
@@ -257,4 +322,4 @@ def _environment() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "GOOGLE_"))}
     env["HOME"] = os.devnull
     exempt_loopback(env)
-    return env
+    return env | _ONE_HEAP

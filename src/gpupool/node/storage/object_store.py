@@ -9,7 +9,6 @@ import re
 import socket
 import threading
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,8 +24,8 @@ from gpupool.node.storage.bucket_process import (
     BucketObject,
     BucketReply,
     BucketRequest,
+    Channel,
     NoSuchObject,
-    UploadPiece,
     is_usable_key,
 )
 from gpupool.node.storage.plain_requests import PlainRequests
@@ -49,6 +48,9 @@ _RETRIES: RetryConfig = {
     "max_retries": 3,
     "backoff": {"init_backoff": datetime.timedelta(seconds=1), "max_backoff": datetime.timedelta(seconds=5), "base": 3},
 }
+
+_Answer = tuple[BucketReply, bytes | memoryview]
+"""A reply, and what its caller gets as its `data`."""
 
 
 class ObjectStore:
@@ -114,66 +116,70 @@ class ObjectStore:
             "expires_at": datetime.datetime.now(datetime.timezone.utc),
         }
 
-    def serve(self, connection: Connection) -> None:
-        """Answer one call."""
-        with connection, ignoring("answering a caller that has left", EOFError, ConnectionError):
-            request: BucketRequest = connection.recv()
-            self._access = request.access
-            try:
-                for reply in self._answer(request, connection):
-                    connection.send(reply)
-            except FileNotFoundError:
-                connection.send(self._absence(request))
-            except Exception as error:
-                is_denied = isinstance(error, PermissionDeniedError | UnauthenticatedError) or _DENIED.search(
-                    str(error)
-                )
-                kind = BucketDenied if is_denied else BucketError
-                connection.send(kind(f"{self._address.url}: {_cause(error)}"))
-            else:
-                connection.send(None)
+    def serve(self, stream: socket.socket) -> None:
+        """Answer calls until one fails. Before each further one, the caller asks whether this end is still there."""
+        with stream, ignoring("answering a caller that has left", EOFError, ConnectionError):
+            while self._serve_call(stream) and stream.recv(1):
+                stream.sendall(b".")
+
+    def _serve_call(self, stream: socket.socket) -> bool:
+        channel = Channel[BucketRequest](stream)
+        request, body = channel.receive()
+        self._access = request.access
+        try:
+            content = body if len(body) == request.size else self._receive_upload(Channel(stream))
+            for reply, data in self._answer(request, content):
+                channel.send(reply, data)
+        except FileNotFoundError:
+            channel.send(self._absence(request))
+        except Exception as error:
+            is_denied = isinstance(error, PermissionDeniedError | UnauthenticatedError) or _DENIED.search(str(error))
+            kind = BucketDenied if is_denied else BucketError
+            channel.send(kind(f"{self._address.url}: {_cause(error)}"))
+        else:
+            channel.send(None)
+            return True
+        return False
 
     def _absence(self, request: BucketRequest) -> BucketError:
         if request.action in ("put", "list"):
             return BucketDenied(f"{self._address.url} answered 404: there is no such bucket")
         return NoSuchObject(f"{self._address.url} answered 404: it has no {request.key}")
 
-    def _answer(self, request: BucketRequest, connection: Connection) -> Iterator[BucketReply]:
+    def _answer(self, request: BucketRequest, content: Iterator[bytes] | bytes) -> Iterator[_Answer]:
         plain = PlainRequests(self._address, request.access)
         key = request.key
         if request.action == "get":
             chunks = self._store.get(key).stream(min_chunk_size=1 << 20) if is_usable_key(key) else plain.get(key)
             for chunk in chunks:
-                yield BucketReply(data=bytes(chunk))
+                yield BucketReply(), memoryview(chunk)
         elif request.action == "read":
             yield self._read(request, plain)
         elif request.action == "list":
             for objects in self._list(key, plain):
-                yield BucketReply(objects=tuple(objects))
+                yield BucketReply(objects=tuple(objects)), b""
         elif request.action == "put":
-            content = self._receive_upload(connection) if request.content is None else request.content
-            yield BucketReply(version=self._put(request, content))
+            yield BucketReply(version=self._put(request, content)), b""
         elif request.action == "delete":
             deleter = self._store if is_usable_key(key) else plain
             deleter.delete(key)
         else:
             plain.mark_fetched(key)
 
-    def _read(self, request: BucketRequest, plain: PlainRequests) -> BucketReply:
+    def _read(self, request: BucketRequest, plain: PlainRequests) -> _Answer:
         if not is_usable_key(request.key):
-            return BucketReply(plain.read(request.key, request.offset, request.size))
+            return BucketReply(), plain.read(request.key, request.offset, request.size)
         found = self._store.get(request.key, options={"range": (request.offset, request.offset + request.size)})
         version = _version(found.meta["e_tag"])
-        return BucketReply(bytes(found.bytes()), version=version)
+        return BucketReply(version=version), memoryview(found.bytes())
 
-    def _receive_upload(self, connection: Connection) -> Iterator[bytes]:
+    def _receive_upload(self, channel: Channel[AccessKeys]) -> Iterator[bytes]:
         """An upload's bytes. If the caller leaves before its last piece, this raises, and nothing is stored."""
         while True:
-            piece: UploadPiece = connection.recv()
-            self._access = piece.access
-            if not piece.data:
+            self._access, data = channel.receive()
+            if not data:
                 return
-            yield piece.data
+            yield data
 
     def _put(self, request: BucketRequest, content: Iterator[bytes] | bytes) -> str:
         stored = self._store.put(
@@ -242,4 +248,4 @@ def main(address: str) -> None:
             os._exit(0)
         control.sendall(b".")
         for descriptor in descriptors:
-            threading.Thread(target=store.serve, args=[Connection(descriptor)]).start()
+            threading.Thread(target=store.serve, args=[socket.socket(fileno=descriptor)]).start()
