@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.measure import Row, under
 from benchmarks.transfer_lab import HEAD, PROGRAMS, WORKER, Files, lab_with, slow_bucket
 from gpupool.node.storage.bucket_process import IDLE_SECONDS
+from gpupool.node.storage.bulk import BYTES_IN_FLIGHT
 from tests.provision import TOOLS
 
 MB = 1 << 20
@@ -25,7 +26,7 @@ SHAPES = {LARGE: (4, 500_000_000), SMALL: (10_000, SMALL_BYTES)}
 RCLONE = TOOLS / "rclone" / "bin" / "rclone"
 RCLONE_PACKAGE = "rclone 1.73.3"
 TUNING = ["--transfers=64", "--checkers=64", "--fast-list", "--no-check-dest", "--s3-no-head", "--s3-no-check-bucket"]
-TUNING += ["--s3-disable-checksum", "--s3-chunk-size=16M", "--use-server-modtime"]
+TUNING += ["--s3-disable-checksum", "--s3-chunk-size=16M", "--s3-no-head-object", "--use-server-modtime"]
 PEERS = {
     "rclone": [RCLONE, "copy"],
     "tuned rclone": [RCLONE, "copy", *TUNING],
@@ -143,12 +144,18 @@ def growth(work, more, peer, less, unit, times):
     return Row(work, figure, f"within {times}x", more <= times * less)
 
 
+def flat(work, more, less):
+    """A short transfer may end before it has filled its buffers, so peaks can differ by that much."""
+    buffers = BYTES_IN_FLIGHT // MB
+    return Row(work, f"{more:.0f} MB; 200 MB {less:.0f} MB", f"under {buffers} MB more", more - less < buffers)
+
+
 def memory(folder):
     rows = []
     for way, (less, more) in costs(folder, DELAY, (1, 200_000_000), (1, 2_000_000_000)).items():
         rows += [
-            growth(f"The agent's peak memory, {way} a file of 2 GB", more.agent, "200 MB", less.agent, "MB", 1.3),
-            growth("That of its bucket's process", more.bucket_process, "200 MB", less.bucket_process, "MB", 1.3),
+            flat(f"The agent's peak memory, {way} a file of 2 GB", more.agent, less.agent),
+            flat("That of its bucket's process", more.bucket_process, less.bucket_process),
             under("The agent, once it is idle again", max(less.idle, more.idle), 40, "MB"),
         ]
     return rows
