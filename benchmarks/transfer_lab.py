@@ -90,13 +90,13 @@ class SlowBucket:
     def upload(self, command, files):
         """Copy files here with another program. Returns its time, and their folder in the bucket."""
         folder = f"data/{next(_numbers)}"
-        took = settled_seconds(lambda: subprocess.run([*command, files.folder, f"{BUCKET}/{folder}"], check=True))
+        took = settled_seconds(lambda: subprocess.run([*command, files.folder, f"{BUCKET}/{folder}/"], check=True))
         files.check(self.digests(folder))
         return took, folder
 
     def download(self, command, files, folder):
         copy = files.folder.with_name("copy")
-        took = settled_seconds(lambda: subprocess.run([*command, f"{BUCKET}/{folder}", copy], check=True))
+        took = settled_seconds(lambda: subprocess.run([*command, f"{BUCKET}/{folder}/", copy], check=True))
         files.check_and_remove(copy)
         return took
 
