@@ -33,6 +33,7 @@ from gpupool.node.storage.bucket_process import (
 from gpupool.protocol.stored import PIECE_BYTES
 from gpupool.protocol.transfer import Changed
 from gpupool.protocol.wire import CHUNK
+from gpupool.util import forks
 from gpupool.util.files import Corrupt, replacing
 from gpupool.util.log import ignoring
 from gpupool.util.web import bundled_certificates, opener
@@ -43,6 +44,9 @@ Credentials = Callable[[], AccessKeys]
 """Gives keys that are valid now. It is called often, so it keeps them until they are about to expire."""
 Check = Callable[[], None]
 """Called before an upload, and as its bytes are read. If it raises, the object stays as it was."""
+
+# Otherwise all of a transfer's threads would ask at once, and a metadata service limits its rate.
+_ASKING_FOR_KEYS = forks.Lock()
 
 
 class Bucket:
@@ -196,7 +200,8 @@ def _node_credentials(scheme: str) -> AccessKeys:
     for pause in (0, 0.5, 2):
         time.sleep(pause)
         try:
-            return _role_keys(scheme, time.time() // 60)
+            with _ASKING_FOR_KEYS:
+                return _role_keys(scheme, time.time() // 60)
         except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
             failure = error
     raise BucketError(f"this node's metadata service gave no credentials for the bucket: {failure}")
