@@ -21,6 +21,7 @@ from gpupool.node.head.event_log import EventLog
 from gpupool.node.head.head import Head
 from gpupool.node.head.job_store import KEEP_SECONDS, JobStore
 from gpupool.node.head.replicator import RecordReplicator
+from gpupool.node.heap import keep_heap_small
 from gpupool.node.host.worker import FRESH_SECONDS, Worker
 from gpupool.node.server import Server
 from gpupool.protocol.events import EventKind
@@ -148,6 +149,7 @@ class Agent:
 
 def main(root: str, socket_path: str) -> None:
     """Be the agent of the node whose folder is `root`, once any earlier one has gone."""
+    keep_heap_small()
     log_to_file(Path(root, "agent.log"))
     with ignoring("raising the limit on open files", ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
