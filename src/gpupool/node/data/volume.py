@@ -40,10 +40,6 @@ class VolumeCopy:
         """The files that the volume lacks, as they are in `tree`."""
         return [name for name, signed in tree.files.items() if self._published.get(name) != signed]
 
-    def has_news(self, tree: Tree) -> bool:
-        """Whether `publish` would change the volume."""
-        return tree.files != self._published
-
     def publish(self, tree: Tree, progress: Progress) -> dict[str, str]:
         """Make the volume as `tree` is, wherever the job has changed it. Returns what was not stored, and why."""
         names = {self._key(name): name for name in self.unpublished(tree) if not name.endswith(UNFINISHED)}

@@ -52,7 +52,7 @@ class _Offer:
     number: int
     local: LocalState
     volumes: list[Tree]
-    changes: int
+    changes: tuple[int, int]
     deleted: dict[str, StoredFile] = field(default_factory=dict)
 
 
@@ -81,8 +81,7 @@ class PartSaving:
         self._busy = threading.Lock()
         self._saving: Future[None] | None = None
         self._due = self._news_due = time.monotonic() + SAVE_SECONDS
-        self._saved = self._committed = self.local_state()
-        self._changes_committed = 0
+        self._committed = self._changes, self._log_changes
         self._offer: _Offer | None = None
         self._changes_at_stop: int | None = None
         self._is_over = self._has_output = False
@@ -103,6 +102,10 @@ class PartSaving:
         return sum(watch.changes for watch in self._all_watches)
 
     @property
+    def _log_changes(self) -> int:
+        return sum(watch.log_changes for watch in self._all_watches)
+
+    @property
     def is_quiet(self) -> bool:
         """Whether no file but a log has changed for some seconds."""
         if not self._folders.has_own:
@@ -114,8 +117,8 @@ class PartSaving:
         """Whether the ranks have changed a file since they were told to end."""
         return self._changes_at_stop is not None and self._changes > self._changes_at_stop
 
-    def _pause(self, local: LocalState) -> float:
-        return max(SAVE_SECONDS, len(local.files) / FILES_A_SECOND)
+    def _pause(self, *folders: LocalState | Tree) -> float:
+        return max(SAVE_SECONDS, sum(len(folder.files) for folder in folders) / FILES_A_SECOND)
 
     def _remark(self, text: str) -> None:
         self._report(parts.Log(remark(text)))
@@ -158,13 +161,8 @@ class PartSaving:
     def _has_news(self) -> bool:
         if not (self.saver or self.volumes):
             return False
-        if self._changes != self._changes_committed:
-            return True
-        if time.monotonic() < self._news_due:
-            return False
-        # Logs have changed, if anything has.
-        in_volumes = any(volume.has_news(volume.watch.finished()) for volume in self.volumes)
-        return in_volumes or self._saved != self._committed
+        changes, log_changes = self._committed
+        return self._changes != changes or (self._log_changes != log_changes and time.monotonic() >= self._news_due)
 
     def _save(self, local: LocalState, progress: Progress, is_final: bool = False) -> dict[str, str]:
         if not self.saver:
@@ -173,7 +171,6 @@ class PartSaving:
         failed = self.saver.save(local, progress, is_final)
         if self.saver.manifest is not before:
             self._folders.note_stored(self.saver.manifest.listing.files)
-        self._saved = local
         if not (self._has_output or self.saver.manifest.listing.is_empty):
             self._has_output = True
             self._report(parts.HasOutput())
@@ -211,8 +208,11 @@ class PartSaving:
 
     def commit(self, order: parts.Commit) -> None:
         """Take stock now, when the other nodes do, and then save that."""
+        self._calls.is_being_served = order.is_called_for
+        in_job_thread(self._take_stock, order)
+
+    def _take_stock(self, order: parts.Commit) -> None:
         is_called_for = order.is_called_for
-        self._calls.is_being_served = is_called_for
         self.look(nobody_was_killed=is_called_for)
         deadline = time.monotonic() + CLOSING_SECONDS
         while is_called_for and BEING_WRITTEN in self.local_state().rest.missing.values():
@@ -222,7 +222,8 @@ class PartSaving:
             self.look(nobody_was_killed=True)
         if order.even_if_busy or (self.is_quiet and self._changes_at_stop is None):
             volumes = [volume.watch.finished() for volume in self.volumes]
-            in_job_thread(self._offer_state, _Offer(order.number, self.local_state(), volumes, self._changes))
+            changes = self._changes, self._log_changes
+            self._offer_state(_Offer(order.number, self.local_state(), volumes, changes))
         else:
             self._report(parts.Committed(order.number, None, "has files that are changing"))
 
@@ -252,14 +253,14 @@ class PartSaving:
         with self._busy, ignoring("concluding a state", Stopped):
             offer = self._offer
             if offer and offer.number == order.number and not (problem or self._is_over):
-                self._committed, self._changes_committed = offer.local, offer.changes
-                self._news_due = time.monotonic() + self._pause(offer.local)
+                self._news_due = time.monotonic() + self._pause(offer.local, *offer.volumes)
                 try:
                     for volume, tree in zip(self.volumes, offer.volumes, strict=True):
                         volume.publish(tree, self.progress(volume.source.label))
                     if self.saver:
                         self.saver.keep(order.keep)
                         self.saver.forget_deleted(offer.deleted)
+                    self._committed = offer.changes
                 except (StoreError, OSError) as error:
                     problem = f"node {self._node} {self._complain(error)}"
                 self._prune()

@@ -7,6 +7,7 @@ the others are set aside under another name, and the journal goes.
 
 from __future__ import annotations
 
+import concurrent.futures
 import logging
 import os
 import threading
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage import writers
 from gpupool.protocol.job_folder import UNFINISHED, JobFolder
 from gpupool.protocol.tree import Tree, is_log
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 BEING_WRITTEN = "is still being written"
 LOOK_SECONDS = 0.1
+QUICK_LOOK_SECONDS = 1
 # A job that goes on for this long after a doubtful file was closed did not fail in the middle of it.
 DOUBT_SECONDS = 2.0
 # A checkpoint's size varies a little from one save to the next. Below this share of the last, it may have been cut off.
@@ -106,9 +109,12 @@ class FileWatch:
         self.root = root
         self.changes = 0
         """How many looks have found a change, logs aside."""
+        self.log_changes = 0
+        """How many have found a change in logs or folders alone."""
         self._read = read
         self._journal = journal
         self._sees_writers = sees_writers and writers.CAN_TELL
+        began = time.monotonic()
         self._tree = read()
         self._finished = dict(self._tree.files)
         self._listed: dict[str, Signature] = {}
@@ -117,16 +123,23 @@ class FileWatch:
         self._stopping = False
         self._over = False
         self._looked = self._changed_at = time.monotonic()
+        self._looking: concurrent.futures.Future[None] | None = None
         self._is_in_a_file = False
-        self._cost = 0.0
+        self._cost = self._looked - began
         self._lock = threading.Lock()
         self._write_journal()
 
     def look_if_due(self, soon: bool) -> None:
-        """Look, unless that would take more than a small share of the time. `soon` allows a larger share."""
+        """Look, unless that would take more than a small share of the time. `soon` allows a larger share.
+
+        It never waits for long: a large folder is read in another thread.
+        """
         pause = 10 * self._cost if soon else max(LOOK_SECONDS, 30 * self._cost)
-        if time.monotonic() - self._looked >= pause:
-            self.look()
+        if time.monotonic() - self._looked < pause or self._lock.locked() or self._over:
+            return
+        if self._looking is None or self._looking.done():
+            self._looking = in_job_thread(self.look)
+            concurrent.futures.wait([self._looking], QUICK_LOOK_SECONDS)
 
     def look(self, nobody_was_killed: bool = False) -> None:
         """Bring it up to date. `nobody_was_killed` says that whatever is closed was closed on purpose."""
@@ -157,7 +170,11 @@ class FileWatch:
 
     def _scan(self) -> dict[str, Signature]:
         before, self._tree = self._tree, self._read()
-        if self._tree != before and _without_logs(self._tree) != _without_logs(before):
+        if self._tree == before:
+            return self._tree.files
+        if _without_logs(self._tree) == _without_logs(before):
+            self.log_changes += 1
+        else:
             self.changes += 1
             self._changed_at = time.monotonic()
         return self._tree.files
