@@ -26,7 +26,7 @@ SHAPES = {LARGE: (4, 500_000_000), SMALL: (10_000, SMALL_BYTES)}
 RCLONE = TOOLS / "rclone" / "bin" / "rclone"
 RCLONE_PACKAGE = "rclone 1.73.3"
 TUNING = ["--transfers=64", "--checkers=64", "--fast-list", "--no-check-dest", "--s3-no-head", "--s3-no-check-bucket"]
-TUNING += ["--s3-disable-checksum", "--s3-chunk-size=16M", "--s3-no-head-object", "--use-server-modtime"]
+TUNING += ["--s3-disable-checksum", "--s3-chunk-size=16M", "--use-server-modtime"]
 PEERS = {
     "rclone": [RCLONE, "copy"],
     "tuned rclone": [RCLONE, "copy", *TUNING],
