@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from gpupool.node import heap
 from gpupool.node.host.host import Host
 from gpupool.node.host.part import Part
 from gpupool.node.job.plan import PROGRAM
@@ -108,6 +109,7 @@ class Worker(Host):
             with self._lock:
                 del self.parts[order.token]
             self.lifetime.renew()
+            heap.after_job()
 
     def order_part(self, token: str, order: Order) -> None:
         """Pass an order to a part, if that is still running."""
