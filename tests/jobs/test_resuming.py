@@ -233,3 +233,24 @@ def test_a_followed_folder_stays_current_and_its_logs_grow_in_place(pool, signal
     (signals / "2").touch()
     following.join()
     assert texts(here) == {"events.out.tfevents.1": "1\n2\n", "step-2.pt": "w"}
+
+
+def test_a_followed_folder_keeps_the_last_whole_copy_of_a_file_that_the_job_is_cut_off_in(pool, signals):
+    @gp.function
+    def train():
+        Path("last.pt").write_text("whole")
+        until(signals / "go")
+        with open("last.pt", "w") as file:
+            print("ha", file=file, end="", flush=True)
+            print("stalled", flush=True)
+            time.sleep(600)
+
+    job = train.submit()
+    following = threading.Thread(target=pool.job(job.id).fetch, args=["here", True])
+    following.start()
+    wait_for(Path("here/last.pt").exists)
+    (signals / "go").touch()
+    wait_for(lambda: "stalled" in job.logs())
+    job.cancel()
+    following.join()
+    assert texts("here") == {"last.pt": "whole", "last.pt.unfinished": "ha"}

@@ -74,3 +74,12 @@ def test_a_volume_on_hosts_outlives_down_and_is_found_when_they_come_up_in_anoth
     gpupool("volume", "rm", "lab", "models", "--yes")
     assert not [path for host in machines.hosts for path in host.home.glob(".gpupool/volumes/*/*")]
     machines.close()
+
+
+def test_the_command_line_gives_data_and_follows_a_job_to_its_end(lab, project):
+    write_files(project, {"duplicate.py": "import shutil; shutil.copytree('in', 'out')"})
+    gpupool("up", "lab", "--yes")
+    flags = ["--detach", "--cold", "--shared", "--data", "in=volume:models/corpus"]
+    job = gpupool("run", "lab", *flags, "--", "duplicate.py").stdout.strip()
+    gpupool("fetch", "lab", job, "--follow", "--to", "here")
+    assert texts(project / "here/out") == FILES

@@ -10,6 +10,7 @@ from gpupool.errors import NodeError
 from gpupool.node.storage.bulk import Progress
 from gpupool.node.storage.download import copy_listing, read_file
 from gpupool.node.storage.store import Store
+from gpupool.protocol.job_folder import UNFINISHED
 from gpupool.protocol.stored import PIECE_BYTES, Listing, StoredFile
 from gpupool.protocol.tree import is_log, stamp_of
 from gpupool.runner.jobs.finder import JobFinder
@@ -93,7 +94,10 @@ class OutputFollower:
         return True
 
     def _remove_deleted(self, listing: Listing) -> None:
-        for name in self._brought.keys() - listing.files.keys() - listing.missing.keys():
+        # The copy of a file that is not whole now may be the only whole one.
+        not_whole = {name.removesuffix(UNFINISHED) for name in listing.files}
+        not_whole |= {each for name in listing.missing for each in (name, name.rpartition(" on ")[0])}
+        for name in self._brought.keys() - listing.files.keys() - not_whole:
             if self._is_as_brought(name):
                 (self._target / name).unlink()
             del self._brought[name]

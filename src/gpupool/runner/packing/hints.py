@@ -18,7 +18,7 @@ _MISSES_A_FILE = re.compile(
     re.IGNORECASE,
 )
 _QUOTED_OR_BARE = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'":,()<>\[\]]+)""")
-_JOBS_COPY = re.compile(r"^/.*/work/(?:[0-9a-f]+/)?project/")
+_JOBS_COPY = re.compile(r"^/.*/(?:work/[0-9a-f]+|runs/[^/]+/work|run/work)/project/")
 
 
 def _paths_that_exist_here(said: str, root: Path) -> dict[str, Path]:
