@@ -4,6 +4,7 @@ import pytest
 
 import gpupool as gp
 from gpupool.clouds.buckets import ForeignBucket, NoSuchBucket
+from gpupool.clouds.provider import account_for
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.volumes import ensure_bucket, remove_bucket_if_empty, volumes_of
 from tests.support.buckets import SCHEMES, create_bucket, object_store
@@ -119,11 +120,11 @@ def test_a_stack_with_no_pool_on_a_cloud_still_has_credentials_there(cloud):
 
 def test_the_region_of_a_bucket_is_known_even_if_it_is_another_accounts(aws):
     aws.create_foreign_bucket("their-data", "eu-west-1", is_open=False)
-    assert Accounts("0123456789ab", []).bucket_region("s3://their-data/x") == "eu-west-1"
+    assert account_for("aws").buckets.signing_region("their-data") == "eu-west-1"
 
 
 def test_a_bucket_on_gcp_needs_no_region(gcp):
-    assert Accounts("0123456789ab", []).bucket_region("gs://lab-data/x") is None and not gcp.requests
+    assert account_for("gcp").buckets.signing_region("lab-data") is None and not gcp.requests
 
 
 def test_a_volume_in_a_missing_bucket_is_refused(aws):

@@ -26,8 +26,7 @@ from gpupool.node.host.worker import FRESH_SECONDS, Worker
 from gpupool.node.server import Server
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind
-from gpupool.protocol.nodes import MemberInfo
-from gpupool.protocol.stored import UPLOADS, Place
+from gpupool.protocol.stored import UPLOADS
 from gpupool.protocol.wire import Link, connect_socket
 from gpupool.util.files import modified, write_whole
 from gpupool.util.log import ignoring, log_to_file
@@ -46,10 +45,12 @@ class Agent:
     def __init__(self, root: Path, socket_path: str) -> None:
         self.root = root
         self.quit = threading.Event()
-        self.worker = Worker(root, self._connect_to)
+        self.worker = Worker(root, lambda place: self._connect(place.node, place.host, place.port))
         self.jobs = JobStore(root)
         self.events = EventLog(root)
-        self.head = Head(self.worker, self.jobs, self.events, self._connect)
+        self.head = Head(
+            self.worker, self.jobs, self.events, lambda member: self._connect(member.name, member.host, member.port)
+        )
         self.archive = Archive(self.head)
         self.replicator = RecordReplicator(self.head.members)
         self.jobs.watchers += [self.archive.on_saved, self.replicator.on_saved, self.head.dependencies.on_saved]
@@ -81,15 +82,10 @@ class Agent:
         self.head.sync_state()
         self.worker.stop()
 
-    def _connect(self, member: MemberInfo) -> Link:
-        if member.name == self.worker.name:
+    def _connect(self, node: str | None, host: str | None, port: int | None) -> Link:
+        if node == self.worker.name:
             return connect_socket(self.server.socket_path)
-        return self.server.connect_peer(member.host, member.port or 0)
-
-    def _connect_to(self, place: Place) -> Link:
-        if place.node == self.worker.name:
-            return connect_socket(self.server.socket_path)
-        return self.server.connect_peer(place.host or "", place.port or 0)
+        return self.server.connect_peer(host or "", port or 0)
 
     def _do_chores(self) -> None:
         worker = self.worker

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gpupool.catalog.kinds import cloud_of_bucket
 from gpupool.clouds.account import CloudAccount
 from gpupool.clouds.errors import CloudError
 from gpupool.clouds.location import Scope
@@ -15,7 +14,6 @@ from gpupool.clouds.provider import account_for, provider_for
 from gpupool.clouds.scan import CloudResource, IncompleteScan
 from gpupool.errors import GpuPoolError, ProvisionError
 from gpupool.protocol.inventory import Inventory
-from gpupool.spec.volumes import split_bucket_url
 from gpupool.util.terminal import say_once
 
 log = logging.getLogger(__name__)
@@ -77,10 +75,6 @@ class Accounts:
             self._accounts[cloud, project] = account_for(cloud, project)
         return self._accounts[cloud, project]
 
-    def _account_on(self, cloud: str) -> CloudAccount:
-        """The stack's first account on a cloud, or the user's default one where it has no pool."""
-        return self._account(cloud, next((project for name, project in self._regions if name == cloud), None))
-
     def _each(self) -> Iterator[tuple[str, CloudAccount, list[str]]]:
         for (cloud, project), regions in self._regions.items():
             yield cloud, self._account(cloud, project), regions
@@ -133,17 +127,9 @@ class Accounts:
 
     def credentials(self, cloud: str) -> dict[str, str]:
         """The user's credentials for buckets on a cloud, whether or not the stack has a pool there."""
+        project = next((project for name, project in self._regions if name == cloud), None)
         with self._lock:
-            return self._account_on(cloud).bucket_credentials()
-
-    def bucket_region(self, url: str) -> str | None:
-        """The region that requests to a URL's bucket must name. None where they name none. Raises NoSuchBucket."""
-        cloud = cloud_of_bucket(url)
-        if cloud is None:
-            return None
-        with self._lock:
-            account = self._account_on(cloud.name)
-        return account.buckets.signing_region(split_bucket_url(url)[0])
+            return self._account(cloud, project).bucket_credentials()
 
 
 def remove(found: Sequence[CloudResource]) -> None:

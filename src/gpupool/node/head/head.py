@@ -251,11 +251,14 @@ class Head:
         try:
             members = [self._member(name) for name in slots]
             price = price_of(slots, job.request.slot, [member.info for member in members])
-            now, nodes = time.time(), list(slots)
-            job.change(lambda was: replace(was, state=JobState.RUNNING, started=now, nodes=nodes, usd_per_hour=price))
             # With nowhere else to save to and no retry to come, a copy on the same disk would serve nothing.
             in_place = self.worker.name in slots and not (self.worker.settings.storage or job.request.retries)
-            job.change(lambda was: replace(was, output_in_place=in_place))
+            now, nodes = time.time(), list(slots)
+            job.change(
+                lambda was: replace(
+                    was, state=JobState.RUNNING, started=now, nodes=nodes, usd_per_hour=price, output_in_place=in_place
+                )
+            )
             more_jobs = len(self.jobs.active) - len(self._services) > 1
             attempt = self._attempts[job.id] = Attempt(
                 job, slots, members, self.worker.snapshots, self.saves, more_jobs

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpupool.catalog.kinds import CLOUDS, kind_of
+from gpupool.catalog.kinds import cloud_of_bucket, kind_of
 from gpupool.errors import CouldNotLook, NodeError, SpecError, suggest
 from gpupool.node.storage.bucket_store import BucketStore
 from gpupool.node.storage.folder_store import FolderStore
@@ -20,9 +20,11 @@ from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.group import CloudView, NodeGroup, on_each
 
 
-def cloud_of(place: Place) -> str:
-    """The cloud that a bucket is on."""
-    return next(name for name, kind in CLOUDS.items() if kind.bucket_scheme == place.scheme)
+def cloud_holding(place: Place) -> str:
+    """The name of the cloud that a bucket is on."""
+    cloud = cloud_of_bucket(place.url)
+    assert cloud, "A folder is on no cloud."
+    return cloud.name
 
 
 def on_node(agent: AgentClient, url: str) -> Place:
@@ -71,7 +73,7 @@ def open_bucket_store(place: Place, cloud: CloudView) -> Store:
     """A bucket, with the user's own credentials."""
     from gpupool.node.storage.bucket import Bucket
 
-    return BucketStore(Bucket(place.url, place.region, functools.partial(cloud.credentials, cloud_of(place))))
+    return BucketStore(Bucket(place.url, place.region, functools.partial(cloud.credentials, cloud_holding(place))))
 
 
 def open_on(agent: AgentClient, place: Place) -> Store:

@@ -17,7 +17,15 @@ from gpupool.protocol.records import JobState
 from gpupool.protocol.request import DataSource, SourceKind
 from gpupool.protocol.rpc import GetLimits, GetRoom
 from gpupool.protocol.stored import UPLOADS, Place
-from gpupool.runner.data.places import cloud_of, folder_of, is_on_one_host, keeper_of, named_volume, on_node, open_on
+from gpupool.runner.data.places import (
+    cloud_holding,
+    folder_of,
+    is_on_one_host,
+    keeper_of,
+    named_volume,
+    on_node,
+    open_on,
+)
 from gpupool.runner.data.uploads import read_local, send_folder
 from gpupool.runner.data_notation import NamedSource, parse_source
 from gpupool.runner.jobs.finder import JobFinder
@@ -61,7 +69,7 @@ class DataResolver:
         on_each(self._group.agents, lambda agent: self._group.reach(agent).send_bucket_libraries(scheme))
         if self._pool.is_local and not has_own_keys:
             try:
-                self.keys[scheme] = self._finder.own_keys(cloud_of(place))
+                self.keys[scheme] = self._finder.own_keys(cloud_holding(place))
             except GpuPoolError as error:
                 say(f"Reading {url} with no credentials, as a public bucket. {error}")
         return place
