@@ -12,7 +12,7 @@ import gpupool as gp
 from benchmarks.measure import Row, medians, seconds, under, within
 from tests.provision import REPOSITORY
 from tests.support.clouds import definition, emulated
-from tests.support.commands import gpupool, run
+from tests.support.commands import gpupool, not_waiting, run
 
 
 def startup(folder):
@@ -53,7 +53,9 @@ def throttled(folder):
     ways = {
         "`gpupool up`": lambda: gp.Stack("big").apply(),
         # The engine takes four steps a core at once, so this is its default on a 16-core laptop.
-        "`pulumi up --parallel=64`": lambda: gpupool("pulumi", "up", "--yes", "--skip-preview", "--parallel=64"),
+        "`pulumi up --parallel=64`": lambda: gpupool(
+            "pulumi", "up", "--yes", "--skip-preview", "--parallel=64", env=not_waiting()
+        ),
     }
     rows = []
     with emulated("aws") as aws:

@@ -40,7 +40,9 @@ def topics():
     runtime = inspect.getmembers(gp.runtime, inspect.isfunction)
     found["Inside a job"] = {f"gp.runtime.{name}": each for name, each in runtime if not name.startswith("_")}
     found["PyTorch"] = {f"gpupool.pytorch.{name}": getattr(gpupool.pytorch, name) for name in gpupool.pytorch.__all__}
-    found["Your own Pulumi program"] = {"gpupool.clouds.GpuCluster": gpupool.clouds.GpuCluster}
+    found["Your own Pulumi program"] = {
+        f"gpupool.clouds.{name}": getattr(gpupool.clouds, name) for name in ("GpuCluster", "BakedImage")
+    }
     listed = {name for names in TOPICS.values() for name in names}
     for name in gp.__all__:
         value = getattr(gp, name)

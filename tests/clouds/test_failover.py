@@ -8,7 +8,7 @@ import pytest
 import gpupool as gp
 from tests.emulators.gcp_discovery import Refusal
 from tests.support.clouds import REGIONS, definition, stack_of
-from tests.support.commands import gpupool
+from tests.support.commands import gpupool, not_waiting
 
 pytestmark = pytest.mark.long
 
@@ -32,7 +32,7 @@ def test_out_of_stock_moves_on_while_what_had_started_is_still_ending_and_sticks
     located = aws.instances()
     assert [each.zone for each in located] == [located[0].zone] * 2 and located[0].zone.startswith("us-west-2")
     aws.clear_faults()
-    gpupool("pulumi", "up", "--yes", "--skip-preview", "--expect-no-changes")
+    gpupool("pulumi", "up", "--yes", "--skip-preview", "--expect-no-changes", env=not_waiting())
     assert [each.id for each in aws.instances()] == [each.id for each in located]
     assert aws.ec2.groups[located[0].raw["Placement.GroupName"]]["strategy"] == "cluster"
     aws.finish_ending()

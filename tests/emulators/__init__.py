@@ -43,6 +43,8 @@ class Instance:
     tags: dict
     raw: dict = field(repr=False)
     """The request that made it."""
+    image: str | None = None
+    """The name of the account's own image that it booted from, if it did."""
 
 
 @dataclass
@@ -70,6 +72,8 @@ class Emulator:
         """Called with each Request before it is served."""
         self.answers_to_lose = set()
         """Actions whose next request is carried out, and whose connection then breaks in place of the answer."""
+        self.on_capture = lambda instance_id, image: None
+        """Called when an instance's disk becomes an image."""
         self._faults = []
         self._faults_lock = threading.Lock()
 

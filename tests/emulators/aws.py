@@ -2,6 +2,7 @@
 
 import base64
 import fnmatch
+import functools
 import gzip
 import io
 import json
@@ -21,6 +22,8 @@ from werkzeug.wrappers import Response
 
 from tests.emulators import Emulator, Instance, Request, plugin_environment
 from tests.emulators.aws_ec2 import Ec2, Refusal, listed, xml
+from tests.emulators.aws_ecr import Ecr
+from tests.emulators.aws_images import Images
 from tests.emulators.aws_scheduler import JsonRefusal, Scheduler, due_at, read_request, schedule_arn
 
 ACCOUNT = "123456789012"
@@ -72,7 +75,7 @@ class S3Refusal(Refusal):
 def _denial(service):
     if service == "ec2":
         return Refusal("UnauthorizedOperation", "You are not authorized to perform this operation.", 403)
-    if service == "scheduler":
+    if service in ("scheduler", "ecr"):
         return JsonRefusal("AccessDeniedException", "You are not authorized to perform this operation.", 403)
     return S3Refusal("AccessDenied", "Access Denied", 403)
 
@@ -85,6 +88,10 @@ def _iam_arn(kind, name, path=None):
     return f"arn:aws:iam::{ACCOUNT}:{kind}{path}{name}"
 
 
+def _repository_arn(region, name):
+    return f"arn:aws:ecr:{region}:{ACCOUNT}:repository/{name}"
+
+
 def _permissions(service, action, fields):
     """What a request needs, as pairs of an action and a resource. None is a resource that is not checked."""
     resource = None
@@ -94,6 +101,8 @@ def _permissions(service, action, fields):
         resource = _iam_arn("role", fields["RoleName"], fields.get("Path"))
     elif service == "scheduler" and "Name" in fields:
         resource = schedule_arn("region", fields["Name"])
+    elif service == "ecr" and "repositoryName" in fields:
+        resource = _repository_arn("region", fields["repositoryName"])
     yield f"{service}:{action}", resource
     if service == "scheduler" and "Target" in fields:
         yield "iam:PassRole", fields["Target"]["RoleArn"]
@@ -130,7 +139,10 @@ class Aws(Emulator):
 
         super().__init__()
         self.host, self.moto = host, DomainDispatcherApplication(create_backend_app)
-        self.ec2 = Ec2(self.strikes, lambda region: backend("ec2", region))
+        ec2_of = functools.partial(backend, "ec2")
+        self.images = Images(ec2_of, lambda *captured: self.on_capture(*captured))
+        self.ec2 = Ec2(self.strikes, ec2_of, self.images)
+        self.containers = Ecr()
         self.scheduler = Scheduler(_scheduler_role)
         self.violations, self.quotas = [], {}
         self.default_quotas = {}
@@ -179,6 +191,7 @@ class Aws(Emulator):
                     private_ip=each.private_ip,
                     tags={tag["key"]: tag["value"] for tag in each.get_tags()},
                     raw=raw,
+                    image=raw.get("image"),
                 )
                 for each, raw in self.ec2.live()
                 if each.state == "running"
@@ -306,7 +319,10 @@ class Aws(Emulator):
                     raise _denial(service)
                 if key == "test":
                     self.needed.update(_permissions(service, action, fields))
-                response = self._answer(service, action, region, fields, forward)
+                if service == "ecr":
+                    response = self.containers.handle(action, region, fields, key)
+                else:
+                    response = self._answer(service, action, region, fields, forward)
             except Refusal as refusal:
                 response = refusal.response()
         if self.loses_answer(f"{service}:{action}"):
@@ -374,11 +390,29 @@ class Aws(Emulator):
             s3.put_bucket_tagging(fields["path"][1:], dict(pairs))
         return response
 
-    def _node_may(self, key, service, action, region, fields):
-        """A node's key is its instance's id, and may do what its role's policy says."""
+    def registry_lets_in(self, user, password, host, name, writes):
+        """Whether ECR would serve a request about a repository, or with no `name` one that only checks the login."""
+        key, region = self.containers.holders.get(password), host.split(".")[3]
+        if user != "AWS" or not key or (name and (region, name) not in self.containers.repositories):
+            return False
+        pushing = ["ecr:InitiateLayerUpload", "ecr:UploadLayerPart", "ecr:CompleteLayerUpload", "ecr:PutImage"]
+        actions = pushing if writes else ["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
+        needed = [(action, _repository_arn(region, name)) for action in actions if name]
+        with self._lock:
+            if key == "test":
+                self.needed.update(needed)
+            return key == "test" or all(_allows(self._roles_of(key), *each) for each in needed)
+
+    def _roles_of(self, key):
         raw = next((raw for each, raw in self.ec2.live() if each.id == key), {})
         profile = backend("iam", "aws").instance_profiles.get(raw.get("IamInstanceProfile.Name"))
-        roles = profile.roles if profile else []
+        return profile.roles if profile else []
+
+    def _node_may(self, key, service, action, region, fields):
+        """A node's key is its instance's id, and may do what its role's policy says."""
+        roles = self._roles_of(key)
+        if service == "ecr":
+            return _allows(roles, f"ecr:{action}", "*")
         if service == "s3":
             return all(_allows(roles, *needed) for needed in _s3_permissions(action, fields))
         if service == "scheduler":

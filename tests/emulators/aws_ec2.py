@@ -57,8 +57,8 @@ def tag_set(fields):
 
 
 class Ec2:
-    def __init__(self, strikes, backend):
-        self.strikes, self.backend = strikes, backend
+    def __init__(self, strikes, backend, images):
+        self.strikes, self.backend, self.images = strikes, backend, images
         self.stock = {}
         """A zone, or a kind of capacity, to the most instances that it holds at once."""
         self.scripts = []
@@ -112,6 +112,7 @@ class Ec2:
         yield from (each.id for each, _ in self.live())
         yield from (name for name, held in self.reservations.items() if held["state"] == "active")
         yield from self.groups
+        yield from self.images.listing()
         for backend in map(self.backend, self._regions):
             yield from (vpc.id for vpc in backend.vpcs.values() if not vpc.is_default)
             yield from (
@@ -161,6 +162,8 @@ class Ec2:
     def _carry_out(self, action, region, fields, forward):
         if own := getattr(self, action, None):
             return own(region, fields, forward)
+        if self.images.handles(action):
+            return getattr(self.images, action)(region, fields, forward)
         used = {"DeleteSubnet": "SubnetId", "DeleteSecurityGroup": "GroupId"}.get(action)
         if used and any(fields[used] in raw.values() for _, raw in self.live()):
             raise Refusal("DependencyViolation", f"{fields[used]} has a dependent object")
@@ -185,6 +188,9 @@ class Ec2:
 
     def RunInstances(self, region, fields, forward):
         raw, zone = dict(fields), fields["Placement.AvailabilityZone"]
+        self.images.check_launch(region, fields)
+        if fields["ImageId"] in self.images.made:
+            raw["image"] = self.images.made[fields["ImageId"]][1].name
         if template := fields.get("LaunchTemplate.LaunchTemplateId"):
             cards = self.backend(region).launch_templates[template].latest_version().data["NetworkInterfaces"]
             raw |= {"subnet": cards[0]["SubnetId"], "group": cards[0]["Groups"][0], "cards": len(cards)}

@@ -1,4 +1,4 @@
-"""Google Cloud on loopback: Compute Engine, IAM, Cloud Storage and Service Usage behind one port."""
+"""Google Cloud on loopback: Compute Engine, IAM, Cloud Storage, Artifact Registry and Service Usage behind one port."""
 
 import copy
 import json
@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tests.emulators import Emulator, Instance, Request, plugin_environment
+from tests.emulators.gcp_artifacts import Artifacts
 from tests.emulators.gcp_compute import Compute
 from tests.emulators.gcp_discovery import Refusal, Violation, api
 from tests.emulators.gcp_iam import Iam
@@ -43,7 +44,8 @@ class Gcp(Emulator):
         super().__init__()
         self.host = host
         self.iam = Iam()
-        self.compute = Compute(self.strikes, self.iam)
+        self.compute = Compute(self.strikes, self.iam, lambda *captured: self.on_capture(*captured))
+        self.containers = Artifacts(self.iam)
         self.storage = Storage(self.iam)
         self.xml_storage = XmlStorage(self.storage)
         self.violations = []
@@ -71,6 +73,7 @@ class Gcp(Emulator):
             "GOOGLE_PROJECT": PROJECT,
             "GOOGLE_OAUTH_ACCESS_TOKEN": USER_TOKEN,
             "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{url}/compute/v1/",
+            "GOOGLE_ARTIFACT_REGISTRY_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_IAM_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_IAM_BETA_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT": f"{url}/v1/",
@@ -92,6 +95,7 @@ class Gcp(Emulator):
                     private_ip=each["networkInterfaces"][0]["networkIP"],
                     tags=each.get("labels", {}),
                     raw=self._inserts.get(path_of(each["selfLink"])),
+                    image=self.compute.own_image_of(each),
                 )
                 for each in self.compute.listing("instances")
             ]
@@ -195,7 +199,24 @@ class Gcp(Emulator):
             return self.compute.meter, "serviceusage"
         if not path.startswith("/v1/"):
             return self.storage, "storage"
+        if path.split("/")[4:5] == ["locations"]:
+            return self.containers, "artifactregistry"
         return self.iam, "iam" if path.count("/") > 3 else "cloudresourcemanager"
+
+    def registry_lets_in(self, user, password, host, name, writes):
+        """Whether Artifact Registry would serve a request about an image, or with no `name` a check of the login."""
+        email = password.removeprefix("account:")
+        if user != "oauth2accesstoken" or not (password == USER_TOKEN or email in self.iam.accounts):
+            return False
+        if not name:
+            return True
+        project, repository = name.split("/")[:2]
+        path = f"projects/{project}/locations/{host.removesuffix('-docker.pkg.dev')}/repositories/{repository}"
+        permission = f"artifactregistry.repositories.{'upload' if writes else 'download'}Artifacts"
+        if password == USER_TOKEN:
+            self.record(Request(permission, None, {}))
+        allowed = password == USER_TOKEN or self.iam.allows(email, permission, path)
+        return allowed and path in self.containers.repositories
 
     def _authorize(self, token, request):
         if token == USER_TOKEN:

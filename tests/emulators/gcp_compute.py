@@ -16,6 +16,7 @@ FAMILIES = {
         f"ubuntu-accelerator-{release}-amd64-with-nvidia-580" for release in ("2204", "2404")
     ],
 }
+IMAGE_BYTES = 12 << 30
 RESERVED_ONLY_AHEAD = ("a3-ultra", "a4-")
 # What can become of a sound request for an instance: the operation's error code, and its text.
 MISHAPS = {
@@ -44,8 +45,8 @@ def _without_nulls(value):
 
 
 class Compute:
-    def __init__(self, strikes, iam):
-        self.strikes, self.iam = strikes, iam
+    def __init__(self, strikes, iam, on_capture):
+        self.strikes, self.iam, self.on_capture = strikes, iam, on_capture
         self.stock = {}
         """A zone, or a kind of capacity, to the most instances that it holds at once."""
         self.resources = {}
@@ -77,7 +78,10 @@ class Compute:
             return self.operations[values["operation"]]
         if action == "aggregatedList" and collection in ("machineTypes", "acceleratorTypes"):
             return self._offer(collection, request.query["filter"].split('"')[1])
-        if collection in ("projects", "regions", "zones", "images", "machineTypes", "diskTypes"):
+        is_baked = collection == "images" and (action in ("insert", "list") or last(path).startswith("gpupool-"))
+        if collection == "images" and action == "insert":
+            request.body.update(self._from_disk(request.body["sourceDisk"], request.query.get("forceCreate")))
+        if collection in ("projects", "regions", "zones", "images", "machineTypes", "diskTypes") and not is_baked:
             return self._describe(collection, path, values)
         if action == "get":
             return self.get(path)
@@ -94,6 +98,24 @@ class Compute:
         except Failure as failure:
             error = {"errors": [{"code": failure.code, "message": str(failure)}]}
             return self._operation(values, path, error=error, httpErrorStatusCode=503)
+
+    def _from_disk(self, link, force):
+        """What an image gets from its disk."""
+        disk = self.get(link)
+        if any(self.get(user)["status"] == "RUNNING" for user in disk["users"]) and force != "true":
+            raise Refusal(400, "resourceInUseByAnotherResource", f"The disk resource '{link}' is already being used")
+        return {"status": "READY", "diskSizeGb": str(disk["sizeGb"]), "archiveSizeBytes": str(IMAGE_BYTES)}
+
+    def own_image_of(self, instance):
+        source = self.get(instance["disks"][0]["source"])["sourceImage"]
+        return last(source) if last(source).startswith("gpupool-") else None
+
+    def _check_image(self, wanted):
+        image = self.get(wanted["sourceImage"])
+        if int(wanted["diskSizeGb"]) < int(image["diskSizeGb"]):
+            raise Refusal(400, "invalid", "Requested disk size cannot be smaller than the image size")
+        if {"type": "GVNIC"} not in image["guestOsFeatures"]:
+            raise Refusal(400, "invalid", "NetworkInterface NicType can only be GVNIC on an image with that feature")
 
     def _change(self, action, path, body):
         if action == "insert":
@@ -210,12 +232,17 @@ class Compute:
             self._connect(resource)
             self._allot(resource, scope)
             self._boot(resource, scope)
+        if "sourceDisk" in body:
+            self.on_capture(path_of(self.get(body["sourceDisk"])["users"][0]), body["name"])
         self.resources[path] = resource
         self._count_reserved()
         return resource
 
     def _check_machine(self, instance):
         check_instance(instance)
+        wanted = instance["disks"][0]["initializeParams"]
+        if last(wanted["sourceImage"]).startswith("gpupool-"):
+            self._check_image(wanted)
         for account in instance.get("serviceAccounts", []):
             self.iam.account(account["email"])
         instance["resourcePolicies"] = [self.get(policy)["selfLink"] for policy in instance.get("resourcePolicies", [])]
@@ -295,6 +322,7 @@ class Compute:
                 "type": wanted.get("diskType", "pd-standard"),
                 "sourceImage": LINK + path_of(wanted["sourceImage"]),
                 "labels": wanted.get("labels", {}),
+                "guestOsFeatures": [{"type": "GVNIC"}],
                 "users": [instance["selfLink"]],
             }
             source = self.insert(f"{scope}/disks", disk)["selfLink"]

@@ -10,6 +10,7 @@ OBJECTS = {f"storage.objects.{action}" for action in ("create", "delete", "get",
 PREDEFINED = {
     "roles/storage.objectUser": OBJECTS,
     "roles/storage.bucketViewer": {"storage.buckets.get", "storage.buckets.list"},
+    "roles/artifactregistry.reader": {"artifactregistry.repositories.downloadArtifacts"},
     "roles/compute.instanceAdmin.v1": {f"compute.instances.{each}" for each in ("delete", "get", "setLabels", "stop")},
 }
 # The two forms of condition that are understood here.

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import gpupool as gp
-from gpupool.clouds.retirement import LET_HOSTS_GO, retire
+from gpupool.clouds.retirement import FORCE, retire
 from gpupool.protocol.rpc import GetLimits
 from gpupool.runner.nodes.ssh import command_line
 from tests.support.commands import run
@@ -142,7 +142,7 @@ def test_a_login_that_hangs_is_given_up(project, monkeypatch, capfd):
         machines.runner()
     with pytest.raises(gp.CouldNotLook, match="gave no answer.*--discard"):
         retire(machines.inventory().nodes[0].model_dump() | machines.access)
-    monkeypatch.setenv(LET_HOSTS_GO, "1")
+    monkeypatch.setenv(FORCE, "1")
     retire(machines.inventory().nodes[0].model_dump() | machines.access)
     assert "stays on 127.0.0.1: it gave no answer" in capfd.readouterr().err
 

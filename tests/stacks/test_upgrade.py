@@ -12,7 +12,7 @@ import gpupool as gp
 from gpupool.runner.packing.recipes import PYTHON
 from gpupool.stack.volumes import volumes_of
 from tests.support.clouds import check_expiry, emulated
-from tests.support.commands import gpupool
+from tests.support.commands import gpupool, not_waiting
 from tests.support.recordings import replay, restore
 
 STORED = Path(__file__).with_name("stored")
@@ -32,7 +32,7 @@ def samples(*kinds):
 
 def pulumi_up():
     """What it did to each resource that it changed, by the resource's name."""
-    done = gpupool("pulumi", "up", "--stack", "lab", "--yes", "--skip-preview", "--json")
+    done = gpupool("pulumi", "up", "--stack", "lab", "--yes", "--skip-preview", "--json", env=not_waiting())
     events = [json.loads(line) for line in done.stdout.splitlines()]
     steps = [event["resourcePreEvent"]["metadata"] for event in events if "resourcePreEvent" in event]
     assert any(".node." in step["urn"] for step in steps)

@@ -14,6 +14,12 @@ from tests.provision import REPOSITORY
 
 CLOUDS = {"aws": Aws, "gcp": Gcp}
 RESULTS_BUCKET = re.compile("gpupool-[0-9a-f]{12}")
+ARTIFACT_PERMISSIONS = {
+    "projects.locations.list": "locations.list",
+    "projects.locations.repositories.dockerImages": "dockerimages",
+    "projects.locations.repositories.packages.versions": "versions",
+    "projects.locations.repositories": "repositories",
+}
 REGIONS = {"aws": ["us-east-2", "us-west-2"], "gcp": ["us-central1", "europe-west4"]}
 
 
@@ -47,6 +53,10 @@ def undocumented(cloud):
         actions = {
             action.replace(f".{method}", f".{permission}").replace("iam.projects.", "iam.") for action in actions
         }
+    for method, permission in ARTIFACT_PERMISSIONS.items():
+        actions = {action.replace(method, permission) for action in actions}
+    # Anyone may ask what they may do.
+    actions.discard("artifactregistry.repositories.testIamPermissions")
     return sorted(action for action in actions if not re.fullmatch(allowed, action))
 
 

@@ -1,5 +1,6 @@
 """Running the command line as a user does."""
 
+import os
 import subprocess
 
 
@@ -13,3 +14,8 @@ def run(*command, code=0, **options):
 def gpupool(*arguments, **options):
     """Run the `gpupool` command, as `run` does."""
     return run("gpupool", *arguments, **options)
+
+
+def not_waiting():
+    """The environment for a plain `pulumi up` whose nodes never boot."""
+    return {**os.environ, "GPUPOOL_NO_WAIT": "1"}

@@ -38,7 +38,7 @@ def inside(image, *command):
 
 
 @contextlib.contextmanager
-def serving(folder, authorization=None):
+def serving(folder, authorization=None, host="127.0.0.1", port=0):
     """The URL of a folder, and the paths that are asked for."""
     asked = []
 
@@ -52,7 +52,7 @@ def serving(folder, authorization=None):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+    with ThreadingHTTPServer((host, port), functools.partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
+        yield f"http://{host}:{server.server_port}", asked
         server.shutdown()

@@ -35,10 +35,28 @@ def new_control_group():
     return Path(tempfile.mkdtemp(prefix="gpupool-host-", dir=Path(mount, own)))
 
 
+class Snapshot:
+    """What a host has written to its disk, as it is now. It lies in a mount namespace that a process holds open."""
+
+    def __init__(self, folder, host):
+        self.folder = folder
+        folder.mkdir(parents=True)
+        written = f"/proc/{host.process.pid}/root{host.folder}/disk/upper"
+        # A file may go while it is copied, as on any disk that is in use.
+        script = 'mount -t tmpfs tmpfs "$1"; cp -a "$0/." "$1"; echo copied; read -r _'
+        command = ["unshare", "--mount", "sh", "-c", script, written, folder]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.process.stdout.readline()
+        self.files = Path(f"/proc/{self.process.pid}/root{folder}")
+
+    def close(self):
+        self.process.communicate()
+
+
 class Host:
     """An instance that runs systemd, cloud-init and sshd. Its process ends when it powers off."""
 
-    def __init__(self, folder, instance, settings):
+    def __init__(self, folder, instance, settings, snapshot=None, real_uv=False):
         self.instance, self.folder, self.cable = instance, folder, f"cable{next(_serial)}"
         folder.mkdir(parents=True)
         (folder / "user-data").write_text(instance.user_data)
@@ -47,7 +65,10 @@ class Host:
         unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
         with open(folder / "console", "w") as console:
             command = [*unshare, BOOT, folder, sys.base_prefix, sys.prefix, self.cards.folder]
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=console, stderr=console)
+            env = {**os.environ, "REAL_UV": "1" if real_uv else "", "BAKED": str(snapshot.folder) if snapshot else ""}
+            if snapshot:
+                command = ["nsenter", f"--mount=/proc/{snapshot.process.pid}/ns/mnt", *command]
+            self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=console, stderr=console)
         self._nspawn = wait_for(psutil.Process(self.process.pid).children)[0]
         self._control_group = new_control_group()
         (self._control_group / "cgroup.procs").write_text(str(self._nspawn.pid))
@@ -98,11 +119,14 @@ class Host:
 class Fleet:
     """The cloud has to listen on every address of the test's network."""
 
-    def __init__(self, cloud, folder, gpus=1, reaches_runcmd=True):
+    def __init__(self, cloud, folder, gpus=1, reaches_runcmd=True, real_uv=False, registry=None):
         self.cloud, self.folder, self.gpus = cloud, Path(folder), gpus
         self.reaches_runcmd = reaches_runcmd
         """False makes each boot fail: cloud-init never gets to its last stage."""
+        self.real_uv, self.registry = real_uv, registry
         self.hosts = {}
+        self.images = {}
+        """The Snapshot behind each of the account's own images, by name."""
         self.noticed, self.in_maintenance = set(), set()
         """The ids of the instances that have a spot notice, and GCP's warning of maintenance."""
         self._over = threading.Event()
@@ -110,6 +134,7 @@ class Fleet:
     def __enter__(self):
         ip("link add fleet type bridge", f"address add {GATEWAY}/32 dev fleet", "link set fleet up")
         self._server = serve_metadata(GATEWAY, self._metadata)
+        self.cloud.on_capture = self._capture
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._keeper.start()
         return self
@@ -119,8 +144,16 @@ class Fleet:
         self._keeper.join()
         for host in self.hosts.values():
             host.stop()
+        for snapshot in self.images.values():
+            snapshot.close()
         self._server.shutdown()
         ip("link delete fleet")
+
+    def _capture(self, instance_id, image):
+        host = [host for (name, _), host in self.hosts.items() if name == instance_id][-1]
+        if earlier := self.images.get(image):
+            earlier.close()
+        self.images[image] = Snapshot(self.folder / f"image-{next(_serial)}", host)
 
     def host(self, node):
         return self.hosts[node.instance_id, node.private_host]
@@ -149,6 +182,7 @@ class Fleet:
             **{"GCE_METADATA_HOST": metadata, "GPUS": self.gpus, "PYTHON": sys.executable},
             "PACKAGES": sysconfig.get_path("purelib"),
             "RETRY_PAUSES": 0,
+            "REGISTRY": f"http://{GATEWAY}:{self.registry.front_port}" if self.registry else "",
         }
 
     def _keep(self):
@@ -158,7 +192,8 @@ class Fleet:
                 if key not in self.hosts:
                     if not self.reaches_runcmd:
                         instance.user_data = instance.user_data.partition("\nruncmd:")[0]
-                    self.hosts[key] = Host(self.folder / str(len(self.hosts)), instance, self._settings())
+                    folder, disk = self.folder / str(len(self.hosts)), self.images.get(instance.image)
+                    self.hosts[key] = Host(folder, instance, self._settings(), disk, self.real_uv)
                 elif self.hosts[key].process.poll() is not None:
                     self.cloud.shut_down(instance)
             for key in self.hosts.keys() - live.keys():

@@ -11,7 +11,7 @@ from gpupool.catalog.machine import Machine
 CLOUD_KEYS = (
     *("jump", "machine_type", "fallback_machine_types", "machine_image", "memory", "cpus", "disk", "regions"),
     *("zones", "placement", "capacity", "reservation", "reserve_for", "subnet", "private", "ssh_from"),
-    *("buckets", "tags"),
+    *("buckets", "tags", "bake"),
 )
 """The keys of a pool's definition that every cloud takes."""
 

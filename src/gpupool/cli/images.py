@@ -1,29 +1,39 @@
-"""`gpupool image`: renders an image as a Dockerfile or as user-data, and builds its container."""
+"""`gpupool image`: renders an image, and builds and pushes its container. `stored_images` has the other commands."""
 
 from __future__ import annotations
 
 import logging
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpupool.cli import stored_images
+from gpupool.cli.common import StackArgument
 from gpupool.cli.verbose import with_verbose_flag
 from gpupool.errors import GpuPoolError, argument
+from gpupool.util.names import label
+from gpupool.util.terminal import say
 
 if TYPE_CHECKING:
     from gpupool.spec import ImageSpec
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(help="Render or build an image.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Render, build, push and bake images, and list and remove those in your accounts.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 Image = Annotated[
     str, typer.Argument(metavar="IMAGE", help="An image's file or saved name, or a file that pip or conda takes.")
 ]
 Base = Annotated[str | None, typer.Option(help="The image to start from. Default: Ubuntu's.")]
+Engine = Annotated[str | None, typer.Option(help="docker or podman. Default: the first on PATH.")]
 
 
 def _load(image: str) -> ImageSpec:
@@ -71,25 +81,14 @@ def render(
     print(render_cloud_init(setup, Watch(pool.cloud), "CLIENT KEY", ("HOST KEY", "HOST KEY")), end="")
 
 
-@app.command()
-@with_verbose_flag
-def build(
-    image: Image,
-    tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: gpupool- and the image's name.")] = None,
-    base: Base = None,
-    engine: Annotated[str | None, typer.Option(help="docker or podman. Default: the first on PATH.")] = None,
-) -> None:
-    """Build the container with docker or podman."""
-    from gpupool.images.dockerfile import build_context
-    from gpupool.util.names import label
-
-    spec = _load(image)
-    files = build_context(spec, base)
-    tag = tag or f"gpupool-{label(Path(image).stem)}"
-    candidates = [engine] if engine else ["docker", "podman"]
-    program = next(filter(shutil.which, candidates), None)
+def _find_engine(engine: str | None) -> str:
+    program = next(filter(shutil.which, [engine] if engine else ["docker", "podman"]), None)
     if not program:
         raise GpuPoolError(f"There is no {engine or 'docker or podman'} on PATH. Install it.")
+    return program
+
+
+def _build(spec: ImageSpec, files: dict[str, str], tag: str, program: str, *options: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         _copy_packages(spec, Path(folder))
         for name, text in files.items():
@@ -97,7 +96,55 @@ def build(
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)  # A package's own copy may be read-only.
             path.write_text(text, encoding="utf-8")
-        log.info("Building %s as %s with %s", image, tag, program)
-        if subprocess.call([program, "build", "--network=host", f"--tag={tag}", folder]):
-            raise GpuPoolError(f"{program} could not build {image}. Its output above says why.")
+        log.info("Building %s with %s", tag, program)
+        # Standard output is for the result alone, so that a script can take it.
+        if subprocess.call([program, "build", "--network=host", *options, f"--tag={tag}", folder], stdout=sys.stderr):
+            raise GpuPoolError(f"{program} could not build {tag}. Its output above says why.")
+
+
+@app.command()
+@with_verbose_flag
+def build(
+    image: Image,
+    tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: gpupool- and the image's name.")] = None,
+    base: Base = None,
+    engine: Engine = None,
+) -> None:
+    """Build the container with docker or podman."""
+    from gpupool.images.dockerfile import build_context
+
+    spec = _load(image)
+    tag = tag or f"gpupool-{label(Path(image).stem)}"
+    _build(spec, build_context(spec, base), tag, _find_engine(engine))
     print(tag)
+
+
+@app.command()
+@with_verbose_flag
+def push(
+    image: Image,
+    stack: StackArgument,
+    pool: Annotated[str | None, typer.Option(help="Whose account and region. Default: the first on a cloud.")] = None,
+    base: Base = None,
+    engine: Engine = None,
+) -> None:
+    """Build the container, put it in the account's own registry, and print its name there."""
+    from gpupool.images.dockerfile import build_context
+    from gpupool.stack.images.pushing import Destination
+
+    spec = _load(image)
+    files = build_context(spec, base)
+    program = _find_engine(engine)
+    name = label(Path(image).stem)
+    # Before the build, so that missing credentials do not cost one.
+    destination = Destination(stored_images.cloud_pools(stack, pool)[1][0], name)
+    # Nodes are x86, whatever this machine is.
+    _build(spec, files, f"gpupool-{name}", program, "--platform=linux/amd64")
+    print(destination.push(program, f"gpupool-{name}"))
+    say(
+        "Give a pool that as its image's `container`, and run `gpupool up`: its nodes then pull it with their own role."
+    )
+
+
+for command in (stored_images.bake, stored_images.ls, stored_images.rm):
+    app.command()(with_verbose_flag(command))

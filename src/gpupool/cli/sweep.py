@@ -65,8 +65,10 @@ def sweep(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Find what gpupool made by its tags, and remove what no stack, job or unfetched result needs. Volumes stay."""
+    """Find what gpupool made, and remove what no stack, job or unfetched result needs. Volumes and images stay."""
+    from gpupool.clouds.images import kept_notice
     from gpupool.placement.volumes import stack_key
+    from gpupool.stack.images.kept import search_images
     from gpupool.stack.kept_volumes import describe_bucket, search_clouds
     from gpupool.stack.sweep import remove_left_over, why_spared
     from gpupool.stack.tagged import scan_clouds
@@ -79,16 +81,23 @@ def sweep(
     # Volumes carry no stack's id, so with --id they are those of that stack's name.
     kept, unseen = search_clouds(cloud or [], project)
     keys = {stack_key(stack.name) for stack, _ in judged}
-    volumes = [describe_bucket(each) for each in kept if not named or each.bucket.key in keys]
+    staying = [describe_bucket(each) for each in kept if not named or each.bucket.key in keys]
+    if not named:
+        images = search_images(cloud or [], project, region)
+        if images.images:
+            staying.append(kept_notice(map(str, images.images)))
+        # It removes no image, so one that it cannot see is no failure.
+        for problem in [] if scan.problems else images.problems:
+            say(problem)
     if as_json:
         print_json([_describe(*each) for each in judged])
-        for text in volumes:
+        for text in staying:
             say(text)
     else:
         for stack, spared in judged:
             heading = f"{stack.name} ({stack.id}), {show_usd(stack.usd_per_hour)} an hour: {spared or 'left over'}"
             print(printable(heading), *stack.found, sep="\n  ")
-        for text in volumes:
+        for text in staying:
             print(text)
     doomed = [stack for stack, spared in judged if not spared]
     if doomed and (yes or not as_json):

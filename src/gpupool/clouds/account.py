@@ -8,8 +8,9 @@ from typing import Protocol, TypedDict
 
 from gpupool.clouds.buckets import Buckets
 from gpupool.clouds.errors import LaunchFailure
+from gpupool.clouds.images import Containers, MachineImages
 from gpupool.clouds.location import Location
-from gpupool.clouds.scan import CloudResource
+from gpupool.clouds.scan import CloudResource, ResourceScan
 from gpupool.placement import Offer
 from gpupool.spec import PoolSpec
 
@@ -47,6 +48,14 @@ class CloudAccount(Protocol):
     def buckets(self) -> Buckets:
         """Its buckets, for volumes."""
 
+    @property
+    def machine_images(self) -> MachineImages:
+        """Its baked images."""
+
+    @property
+    def containers(self) -> Containers:
+        """Its pushed containers."""
+
     def check(self) -> str:
         """Who the credentials belong to. If there are none, the error says how to get them."""
 
@@ -61,6 +70,9 @@ class CloudAccount(Protocol):
 
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's instances that run, or are starting."""
+
+    def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
+        """The running and stopped instances of all stacks, everywhere. `scan` is told where it could not look."""
 
     def ending(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """The instances that are on their way out, and whose successors can start beside them."""

@@ -6,14 +6,18 @@ import abc
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from gpupool.catalog.machine import Machine
 from gpupool.clouds.location import Location, Scope
 from gpupool.clouds.names import group_name
-from gpupool.clouds.provider import Provider
+from gpupool.clouds.provider import Provider, provider_for
+from gpupool.images.compatibility import boots_plain_ubuntu
 from gpupool.placement.ceiling import ceiling_usd_per_hour
+from gpupool.spec import ImageSpec, PoolSpec
 
 if TYPE_CHECKING:
     from gpupool.clouds.account import CloudAccount
     from gpupool.clouds.context import ClusterContext, Declaration, Fields, LocatedGroup
+    from gpupool.clouds.handover import Capture
     from gpupool.placement import PoolPlacement
     from gpupool.protocol.inventory import Node
 
@@ -32,6 +36,19 @@ class CloudProvider(Provider):
     @abc.abstractmethod
     def declare_resources(self, context: ClusterContext, groups: list[LocatedGroup]) -> Declaration:
         """Declare the groups' instances and all that they need. Of each node, give what only the cloud knows."""
+
+    @abc.abstractmethod
+    def stock_image(self, ubuntu: str, with_driver: bool) -> str:
+        """The name of the newest machine image of an Ubuntu release: plain, or the vendor's with NVIDIA's driver."""
+
+    @abc.abstractmethod
+    def declare_image(self, capture: Capture) -> None:
+        """Declare the resource that makes a baked image."""
+
+    def base_image(self, pool: PoolSpec, machine: Machine) -> str:
+        """The machine image that a pool's set-up starts from."""
+        with_driver = not boots_plain_ubuntu(pool.image, machine)
+        return pool.machine_image or self.stock_image((pool.image or ImageSpec()).release, with_driver)
 
     def locate(
         self, context: ClusterContext, pool: PoolPlacement, forced: Mapping[str, Location]
@@ -53,6 +70,13 @@ class CloudProvider(Provider):
             for name in located.group.nodes:
                 declared.nodes[name] |= _node_fields(context, located, name)
         return declared
+
+
+def cloud_provider_for(cloud: str) -> CloudProvider:
+    """The provider of the cloud that has this name."""
+    provider = provider_for(cloud)
+    assert isinstance(provider, CloudProvider), f"{cloud} is not a cloud"
+    return provider
 
 
 def _pool_fields(pool: PoolPlacement, groups: list[LocatedGroup], declared: Declaration) -> Fields:

@@ -11,17 +11,21 @@ import pulumi
 
 from gpupool.catalog.kinds import KINDS
 from gpupool.clouds.context import ClusterContext, Declaration, Fields, LocatedGroup
+from gpupool.clouds.handover import BootImage, Handover, boot_image_key
 from gpupool.clouds.limits import declare_limits
 from gpupool.clouds.location import Location
-from gpupool.clouds.names import CLUSTER_TYPE, name_part
+from gpupool.clouds.names import CLUSTER_TYPE, group_name, name_part
 from gpupool.clouds.owner import owner
+from gpupool.clouds.plain_run import ClusterName, PlainRun
 from gpupool.clouds.provider import Provider, provider_for
 from gpupool.clouds.registry import check_folder, register, remember
 from gpupool.clouds.sticky import StickyValue
 from gpupool.clouds.volumes import locate_volumes
+from gpupool.errors import ProvisionError
 from gpupool.placement import Placement, PoolPlacement, place
 from gpupool.protocol import inventory
 from gpupool.spec import ClusterSpec
+from gpupool.util.files import digest_of
 from gpupool.util.keys import new_link_key, ssh_key
 from gpupool.util.units import finite
 
@@ -29,13 +33,12 @@ from gpupool.util.units import finite
 class GpuCluster(pulumi.ComponentResource):
     """A definition's pools as one component, for a Pulumi program of your own.
 
-    After `pulumi up`, `gp.attach` finds the pools by the name of the Pulumi stack.
+    `pulumi up` ends when the nodes can take a job. `gp.attach` then finds them by the name of the Pulumi stack.
 
     Args:
         name: The component's name, with which the names of all its resources start.
         spec: The pools and their limits.
         opts: Pulumi's options for the component.
-        locations: Where groups of nodes must go, by group name. Failover sets it: leave it out.
     """
 
     inventory: dict[str, Any]
@@ -43,22 +46,22 @@ class GpuCluster(pulumi.ComponentResource):
     groups: list[LocatedGroup]
     """Each group of cloud nodes, with the zone and the machine type that it got."""
 
-    def __init__(
-        self,
-        name: str,
-        spec: ClusterSpec,
-        opts: pulumi.ResourceOptions | None = None,
-        locations: Mapping[str, Location] | None = None,
-    ) -> None:
+    def __init__(self, name: str, spec: ClusterSpec, opts: pulumi.ResourceOptions | None = None) -> None:
         placement = place(spec)
         providers = _providers_of(placement)
         for provider in providers.values():
             provider.check_installed()
         super().__init__(CLUSTER_TYPE, name, None, opts)
         context, link_key = self._identify(name_part(name), placement)
+        handover = Handover.received()
+        plain = None if handover else PlainRun(spec, ClusterName(context.id, context.cluster))
+        if plain and not context.is_new:
+            plain.make_way()
+        handover = handover or Handover()
         self.groups = []
         for pool in placement.pools:
-            self.groups += providers[pool.spec.cloud].locate(context, pool, locations or {})
+            self.groups += providers[pool.spec.cloud].locate(context, pool, handover.locations)
+        self._choose_disks(plain.boot_images(self.locations) if plain else handover.images, handover.builder_setup)
         region = self.groups[0].location.region if self.groups else None
         context.volumes = locate_volumes(
             pulumi.get_stack(), placement, region, make_bucket=not pulumi.runtime.is_dry_run()
@@ -81,15 +84,38 @@ class GpuCluster(pulumi.ComponentResource):
             "storage": storage,
             "volumes": {name: volume.model_dump() for name, volume in context.volumes.items()},
             "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": spec.budget},
+            "images": _images_of(self.groups),
         }
-        declare_limits(context, self.inventory, [each for kind, each in declared.items() if KINDS[kind].on_cloud])
+        on_clouds = [each for kind, each in declared.items() if KINDS[kind].on_cloud]
+        limits = declare_limits(context, self.inventory, on_clouds)
         if not pulumi.runtime.is_dry_run():
             remember(context.id, storage=storage, places=[located.scope for located in self.groups])
-        self.register_outputs({inventory.OUTPUT: self.inventory})
+        # With the digest, the next plain `pulumi up` can tell that it removes no node.
+        self.register_outputs({inventory.OUTPUT: self.inventory, "definition": digest_of(spec.to_data())})
+        if plain:
+            running = sum(len(each.running) for each in on_clouds)
+            if running < sum(len(each.group.nodes) for each in self.groups):
+                plain.name_the_remedy([each.location for each in self.groups])
+            plain.wait_for_nodes(self.inventory, limits)
+
+    @property
+    def locations(self) -> dict[str, Location]:
+        """Where each group of cloud nodes is, by the group's name."""
+        return {group_name(each.pool.name, each.group.region): each.location for each in self.groups}
+
+    def _choose_disks(self, images: Mapping[str, BootImage], builder_setup: str | None) -> None:
+        for located in self.groups:
+            located.builder_setup = builder_setup
+            located.baked = images.get(boot_image_key(located.pool.name, located.location))
+            if located.spec.bake and not (located.baked or pulumi.runtime.is_dry_run()):
+                raise ProvisionError(
+                    f"Pool {located.pool.name} now goes to {located.location}, which was not planned. Run `up` again."
+                )
 
     def _identify(self, prefix: str, placement: Placement) -> tuple[ClusterContext, str]:
         """Make or read the stack's id and keys, and register it. Returns its context and its nodes' link key."""
-        identity = StickyValue(f"{prefix}.identity", {"id": secrets.token_hex(6), "owner": owner()}, self)
+        new_id = secrets.token_hex(6)
+        identity = StickyValue(f"{prefix}.identity", {"id": new_id, "owner": owner()}, self)
         keys = StickyValue(f"{prefix}.keys", {"seed": secrets.token_hex(32), "link": new_link_key()}, self, secret=True)
         who = identity.read()
         secret = keys.read()
@@ -97,6 +123,7 @@ class GpuCluster(pulumi.ComponentResource):
         if not pulumi.runtime.is_dry_run():
             register(who["id"], os.getcwd(), pulumi.get_stack())
         context = ClusterContext(prefix, who["id"], who["owner"], secret["seed"], placement, self, [identity, keys])
+        context.is_new = who["id"] == new_id
         return context, secret["link"]
 
 
@@ -105,6 +132,15 @@ def _providers_of(placement: Placement) -> dict[str, Provider]:
     used = {pool.spec.cloud for pool in placement.pools}
     kinds = sorted(KINDS.values(), key=lambda kind: not kind.on_cloud)
     return {kind.name: provider_for(kind.name) for kind in kinds if kind.name in used}
+
+
+def _images_of(groups: list[LocatedGroup]) -> list[str]:
+    """The groups' baked images and pushed containers."""
+    baked = [each.baked.name for each in groups if each.baked]
+    pushed = [
+        each.spec.image.container for each in groups if each.spec.image and each.repository and each.repository.is_own
+    ]
+    return sorted(filter(None, {*baked, *pushed}))
 
 
 def _describe_pool(spec: ClusterSpec, pool: PoolPlacement, declared: Declaration) -> Fields:

@@ -12,16 +12,19 @@ import pulumi
 
 from gpupool.catalog.kinds import cloud_of, cloud_of_bucket
 from gpupool.catalog.machine import Machine
+from gpupool.clouds.account import MachineImage
+from gpupool.clouds.handover import BootImage
 from gpupool.clouds.location import Location, Scope
 from gpupool.clouds.names import group_name
 from gpupool.clouds.provider import shared_account
 from gpupool.clouds.sticky import StickyValue
 from gpupool.clouds.tags import ID_TAG, OWNER_TAG, POOL_TAG, STACK_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
-from gpupool.images.compatibility import driver_to_install
-from gpupool.images.user_data import Watch, render_cloud_init, render_setup
+from gpupool.images.compatibility import boots_plain_ubuntu
+from gpupool.images.user_data import Stage, Watch, render_cloud_init, render_setup
 from gpupool.placement import FailoverGroup, Placement, PoolPlacement
 from gpupool.protocol.inventory import Volume
+from gpupool.protocol.repositories import Repository, repository_of
 from gpupool.spec import ImageSpec, PoolSpec
 from gpupool.util.keys import ssh_key
 from gpupool.util.names import label_value
@@ -51,6 +54,10 @@ class LocatedGroup:
     """Fixed when the group is first made, because changing it would replace the nodes."""
     stored_location: StickyValue
     """Its instances depend on this, so that the state says where they are before they exist."""
+    baked: BootImage | None = None
+    """What its new nodes boot from, if its pool bakes. A preview goes without."""
+    builder_setup: str | None = None
+    """The script that a builder runs in place of its own set-up."""
 
     @property
     def spec(self) -> PoolSpec:
@@ -75,7 +82,18 @@ class LocatedGroup:
     @property
     def boots_plain_ubuntu(self) -> bool:
         """Whether it boots an image with no driver, because it needs none or installs its own."""
-        return not self.machine.gpus or bool(driver_to_install(self.spec.image, self.machine.gpu, False))
+        return boots_plain_ubuntu(self.spec.image, self.machine)
+
+    @property
+    def repository(self) -> Repository | None:
+        """The repository of its pool's container, if that is in the registry of its own cloud."""
+        container = self.spec.image and self.spec.image.container
+        found = repository_of(container) if container else None
+        return found if found and found.cloud == self.spec.cloud else None
+
+    def disk_image(self, base: MachineImage) -> MachineImage:
+        """What its new nodes boot from: its baked image, or else `base`."""
+        return {"id": self.baked.id, "gb": self.baked.gb} if self.baked else base
 
     @property
     def uses_efa(self) -> bool:
@@ -85,7 +103,10 @@ class LocatedGroup:
     @functools.cached_property
     def setup(self) -> str:
         """The script that sets a node up at its first boot."""
-        return render_setup(self.spec.image, self.machine, bool(self.spec.machine_image), self.uses_efa)
+        if self.builder_setup:
+            return self.builder_setup
+        stages = Stage.START if self.baked else Stage.BOTH
+        return render_setup(self.spec.image, self.machine, bool(self.spec.machine_image), self.uses_efa, stages)
 
 
 @dataclass
@@ -102,6 +123,8 @@ class ClusterContext:
     parent: pulumi.Resource
     prerequisites: list[pulumi.Resource]
     """What must be in the state before a cloud makes anything: the stack's id and keys."""
+    is_new: bool = False
+    """This is the stack's first update."""
     volumes: dict[str, Volume] = field(default_factory=dict)
     """Known once the groups are located, since the first of them says where a new volumes' bucket goes."""
 

@@ -69,11 +69,11 @@ def _causes(nodes: dict[str, str]) -> str:
     return " ".join(f"{name}: {cause.rstrip('.')}." for name, cause in sorted(nodes.items()))
 
 
-def declare_limits(context: ClusterContext, stored: dict[str, Any], clouds: list[Declaration]) -> None:
+def declare_limits(context: ClusterContext, stored: dict[str, Any], clouds: list[Declaration]) -> LimitsResource | None:
     """Declare the resource, if the stack has a cloud or a limit. `stored` is the inventory, with Outputs in it."""
     limits = [*stored["limits"].values(), *(pool["idle_seconds"] for pool in stored["pools"])]
     if not (clouds or any(limits)):
-        return
+        return None
     digest = hashlib.sha256(watchdog_source().encode()).hexdigest() if clouds else None
     running: list[str] = []
     if clouds:
@@ -94,4 +94,4 @@ def declare_limits(context: ClusterContext, stored: dict[str, Any], clouds: list
     }
     backstops = [each for cloud in clouds for each in cloud.backstops]
     options = pulumi.ResourceOptions(parent=context.parent, depends_on=backstops)
-    LimitsResource(LimitsProvider(), context.name_of("limits"), props, options)
+    return LimitsResource(LimitsProvider(), context.name_of("limits"), props, options)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping
 
 from gpupool.catalog.kinds import HOSTS, LOCAL
 from gpupool.clouds.provider import provider_for
+from gpupool.node.host.environments.indexes import is_on
 
 log = logging.getLogger(__name__)
 
-LET_HOSTS_GO = "GPUPOOL_LET_HOSTS_GO"
-"""Set for the engine when the user has agreed to drop hosts that cannot be reached."""
+FORCE = "GPUPOOL_FORCE"
+"""Set for the engine when the user has agreed to give up nodes that go: by `--force`, or by hand for plain `pulumi`."""
 STAYS_ON = " stays on "
 """In the remark about a host that was let go."""
+
+
+def is_forced() -> bool:
+    """Whether this run of the engine has that consent."""
+    return is_on(os.environ.get(FORCE))
 
 
 def retire(props: Mapping[str, object]) -> None:

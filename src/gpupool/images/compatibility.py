@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpupool.catalog import cuda
 from gpupool.catalog.gpus import capability as capability_of
+from gpupool.catalog.machine import Machine
 from gpupool.images.recipe import NodeGpus, image_recipe, remarks_on
 from gpupool.spec import ImageSpec, PoolSpec
 from gpupool.spec.model import BadField
@@ -16,6 +17,11 @@ def driver_to_install(image: ImageSpec | None, gpu: str | None, own_image: bool)
     # The vendors' images cannot drive cards older than a T4.
     too_old = (capability_of(gpu) or 99) < cuda.FIRST_OPEN_CAPABILITY
     return str(cuda.LAST_PROPRIETARY_DRIVER) if too_old and not own_image else None
+
+
+def boots_plain_ubuntu(image: ImageSpec | None, machine: Machine) -> bool:
+    """Whether a node starts from an image with no driver, because it needs none or installs its own."""
+    return not machine.gpus or bool(driver_to_install(image, machine.gpu, False))
 
 
 def _oldest_driver(capability: float) -> int:

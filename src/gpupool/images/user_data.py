@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 from dataclasses import asdict, dataclass
 
@@ -9,12 +10,23 @@ from gpupool.catalog.machine import Machine
 from gpupool.images import packages
 from gpupool.images.compatibility import driver_to_install
 from gpupool.images.templating import NODE_SOURCES, render
+from gpupool.node.host.environments.baked import BAKED_LINK
 from gpupool.node.host.environments.efa import INSTALLER as EFA_INSTALLER
 from gpupool.spec import ImageSpec
 from gpupool.util.files import digest_of
 
 NODE_USER = "ubuntu"
 NODE_ROOT = "/var/lib/gpupool/node"
+
+
+class Stage(enum.Flag):
+    """The stages of a node's set-up. A builder runs the first, a baked node the second, and any other node both."""
+
+    INSTALL = enum.auto()
+    """Puts packages on the disk. It needs none of the machine's GPUs, cards or local disks."""
+    START = enum.auto()
+    """Brings that hardware into use."""
+    BOTH = INSTALL | START
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,16 @@ def setup_digest(image: ImageSpec | None) -> str:
     return digest_of(asked)[:12]
 
 
-def render_setup(image: ImageSpec | None, machine: Machine, own_image: bool = False, efa: bool = False) -> str:
+def render_setup(
+    image: ImageSpec | None, machine: Machine, own_image: bool = False, efa: bool = False, stages: Stage = Stage.BOTH
+) -> str:
     """Render the script that prepares a node at its first boot. `efa` says that the node has EFA interfaces."""
     driver = driver_to_install(image, machine.gpu, own_image) if machine.gpus else None
     image = image or ImageSpec()
     return render(
         "setup.sh",
+        installs=Stage.INSTALL in stages,
+        starts=Stage.START in stages,
         repository=packages.nvidia_repository(image),
         cuda=image.cuda and image.cuda.version,
         runtime=packages.runtime_packages(image.cuda),
@@ -63,6 +79,11 @@ def render_setup(image: ImageSpec | None, machine: Machine, own_image: bool = Fa
         local_disks=bool(machine.local_disk_gb),
         container=bool(image.container),
     )
+
+
+def render_seal() -> str:
+    """Render the script that takes all that is a builder's own off its disk, so that the disk can become an image."""
+    return render("seal.sh", user=NODE_USER, root=NODE_ROOT, baked=BAKED_LINK)
 
 
 def render_cloud_init(setup: str, watch: Watch, client_key: str, host_key: tuple[str, str]) -> str:

@@ -143,6 +143,8 @@ class Inventory(StoredModel):
     """The bucket on each cloud."""
     volumes: dict[str, Volume] = {}
     limits: Limits = Limits()
+    images: list[str] = []
+    """The baked images that its new nodes boot from, and the pushed containers that its pools run."""
 
     @model_validator(mode="after")
     def _give_nodes_their_backstop(self) -> Inventory:

@@ -24,6 +24,10 @@ class Recipe(TypedDict, total=False):
     """given, container, pip or conda."""
     python: str
     image: str
+    login: bool
+    """The container is in a registry of the node's own cloud, which its role can log in to."""
+    without_own_code: bool
+    """It is a baked image's environment, from which the caller's own packages were taken out."""
     requirements: list[str]
     constraints: list[str]
     exact: bool

@@ -78,6 +78,7 @@ class PoolArguments(TypedDict, total=False):
     gpus_per_node: int | None
     devices: int | str | Collection[int | str] | None
     image: ImageLike | None
+    bake: bool | None
     machine_type: str | None
     fallback_machine_types: Names | None
     machine_image: str | None

@@ -24,6 +24,8 @@ MAX_NODES = 1000
 """The most nodes that one stack may have, over all its pools. The benchmark `nodes` has one head drive so many."""
 MAX_LOCAL_NODES = 64
 DEFAULT_IDLE_SECONDS = 1800
+BAKED_DISK_GB = 100
+"""The disk that a baked image is made from. No smaller one can boot from it."""
 ADDRESS = r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?\])(?::(\d{1,5}))?"
 
 _KEYS_OF_SOME_KINDS = list(dict.fromkeys(key for kind in KINDS.values() for key in kind.keys))
@@ -112,6 +114,7 @@ class PoolSpec(Model):
     image: Annotated[ImageSpec, BeforeValidator(find_image)] | None = Field(
         None, description="A mapping, a file, or a saved environment's name. Default: mirror the caller's."
     )
+    bake: bool = Field(False, description="Boot from a machine image that is made once, with all of `image` installed.")
     machine_type: Word | None = Field(None, description="Default: the cheapest that fits.")
     fallback_machine_types: Words = Field([], description="Tried when machine_type is out of stock.")
     machine_image: CloudId | None = Field(
@@ -242,6 +245,8 @@ class PoolSpec(Model):
             raise BadField("needs a machine_type to fall back from", "fallback_machine_types")
         if self.disk < 75:
             raise BadField(f"{self.disk:g}GB is too small for a GPU image. Use 75GB or more", "disk")
+        if self.bake and self.disk < BAKED_DISK_GB:
+            raise BadField(f"{self.disk:g}GB is too small for a baked image. Use {BAKED_DISK_GB}GB or more", "disk")
 
     def _check_location(self) -> None:
         if self.regions and self.zones:

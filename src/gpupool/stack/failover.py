@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 
 from gpupool.clouds.errors import LaunchFailure
+from gpupool.clouds.handover import BootImage, Handover
 from gpupool.clouds.location import Location
 from gpupool.clouds.scan import BILLING, CloudResource
 from gpupool.clouds.tags import POOL_TAG
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 60
 ENDING_SECONDS = 1200
+BootImages = Callable[[Placement, Mapping[str, Location]], dict[str, BootImage]]
+"""Makes sure of the baked images that groups need at some locations."""
 
 
 class NothingWorks(ProvisionError):
@@ -37,7 +40,16 @@ class NothingWorks(ProvisionError):
 class Failover:
     """Runs the update until every group has its nodes, or one has nowhere left to go."""
 
-    def __init__(self, journal: UpdateJournal, placement: Placement, state: State, wait: float) -> None:
+    def __init__(
+        self,
+        journal: UpdateJournal,
+        placement: Placement,
+        state: State,
+        wait: float,
+        handover: Handover,
+        boot_images: BootImages | None = None,
+    ) -> None:
+        """`handover` has what is settled for the first update. `boot_images` is asked when a group moves."""
         self.journal = journal
         self.placement = placement
         self.state = state
@@ -45,8 +57,8 @@ class Failover:
         self._searches = [OfferSearch(pool, group) for pool in placement.pools for group in pool.groups if group.offers]
         self._reruns = Reruns(placement)
         self._known_accounts: Accounts | None = None
-        self._locations: dict[str, Location] = {}
-        """Where the next update must send each group that has been refused, by group name."""
+        self._boot_images = boot_images
+        self._handover = handover.model_copy(update={"spec": placement.spec.to_data()}, deep=True)
         self._earlier: set[str | None] = set()
         """The ids of the instances that ran before this began."""
         self._ending: list[CloudResource] = []
@@ -73,11 +85,9 @@ class Failover:
             self._move_on(outcome)
 
     def _update(self) -> Outcome:
-        locations = {name: asdict(location) for name, location in self._locations.items()}
-        handover = {"spec": self.placement.spec.to_data(), "locations": locations}
         try:
             self._forget_ending()
-            up = functools.partial(self.journal.engine.up, handover, self._reruns.parallel)
+            up = functools.partial(self.journal.engine.up, self._handover, self._reruns.parallel)
             return recovery.update(self.journal, self.state, up)
         except ProvisionError as error:
             return self._reruns.outcome_of(error)
@@ -148,10 +158,13 @@ class Failover:
             return
         self._reruns.note_progress(len(self.state.resources))
         if not self._reruns.pause_after(outcome):
-            raise ProvisionError(
-                f"The stack could not be brought up:\n{outcome.text}\n"
-                f"What did start is billing. Run `gpupool up` again, or `gpupool down {self.journal.engine.stack}`."
-            )
+            raise self._gave_up(outcome.text)
+
+    def _gave_up(self, cause: str) -> ProvisionError:
+        return ProvisionError(
+            f"The stack could not be brought up:\n{cause}\n"
+            f"What did start is billing. Run `gpupool up` again, or `gpupool down {self.journal.engine.stack}`."
+        )
 
     def _answer(self, search: OfferSearch, location: Location, failure: LaunchFailure, settled: bool) -> None:
         """Send a group that was refused to its next offer, or wait for room."""
@@ -177,7 +190,12 @@ class Failover:
             search.has_waited = True
             search.start_over()
         log.info("Pool %s moves on to %s", search.pool.name, following)
-        self._locations[search.name] = following
+        self._handover.locations[search.name] = following
+        if self._boot_images:
+            try:
+                self._handover.images |= self._boot_images(self.placement, {search.name: following})
+            except ProvisionError as error:
+                raise self._gave_up(str(error)) from None
 
     def _await_ending(self) -> bool:
         """Wait for the stack's ending instances. Whether they went in time."""

@@ -15,7 +15,7 @@ from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.placement.machines import named_machine
 from gpupool.spec import PoolSpec
 from gpupool.stack import plan_text
-from gpupool.stack.plan_data import ChangeData, GroupData, PlanData, PoolData
+from gpupool.stack.plan_data import BakedImageData, ChangeData, GroupData, PlanData, PoolData
 from gpupool.stack.plan_volumes import PlannedVolumes
 from gpupool.util.units import finite
 
@@ -54,6 +54,8 @@ class Plan:
     """Where each group is or would go, by group name. Empty in an offline plan."""
     volumes: PlannedVolumes = field(default_factory=PlannedVolumes)
     """Where each volume lives. An offline plan does not know the end of the name of their bucket."""
+    images: dict[str, BakedImageData] = field(default_factory=dict)
+    """The baked image of each group that has one, by group name."""
 
     @property
     def changes(self) -> list[ResourceStep]:
@@ -72,10 +74,11 @@ class Plan:
     @property
     def first_region(self) -> str | None:
         """The region of the first group on a cloud, where a new volumes' bucket goes. None if there is none."""
-        regions = (self._offer(pool, pool.groups[0]).region for pool in self.placement.pools if pool.machines)
+        regions = (self.offer_of(pool, pool.groups[0]).region for pool in self.placement.pools if pool.machines)
         return next(regions, None)
 
-    def _offer(self, pool: PoolPlacement, group: FailoverGroup) -> Offer:
+    def offer_of(self, pool: PoolPlacement, group: FailoverGroup) -> Offer:
+        """The machine and the zone that a group has or would get."""
         location = self.locations.get(group_name(pool.name, group.region))
         if not location:
             return group.offers[0]
@@ -89,7 +92,7 @@ class Plan:
         return len(group.nodes) > 1 if location is None or location.clustered is None else location.clustered
 
     def _group(self, pool: PoolPlacement, group: FailoverGroup) -> GroupData:
-        offer = self._offer(pool, group)
+        offer = self.offer_of(pool, group)
         clustered = self._is_clustered(pool, group)
         spot = current_price(offer.machine, offer.region, spot=True)
         price = spot if offer.capacity == "spot" and spot.usd else current_price(offer.machine, offer.region)
@@ -108,6 +111,7 @@ class Plan:
             "spot_unknown": offer.capacity == "spot" and not spot.usd,
             "fallbacks": list(dict.fromkeys(fallbacks)),
             "zones": list(dict.fromkeys(zones)),
+            "baked_image": self.images.get(group_name(pool.name, group.region)),
         }
 
     def _most_usd(self, pool: PoolPlacement, hourly: float | None) -> float | None:

@@ -2,9 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from gpupool.catalog.machine import Hardware
+
+
+class BakedImageData(TypedDict):
+    """A group's baked image, with what making it and keeping it cost."""
+
+    name: str
+    state: Literal["exists", "pending", "elsewhere", "missing", "unknown"]
+    """In the group's region. An offline plan does not know."""
+    copied_from: str | None
+    """The region that has it, if it is `elsewhere`."""
+    builder: str
+    """The type of machine that would bake it."""
+    builder_usd_per_hour: float | None
+    most_usd_to_bake: float
+    size: int | None
+    """In bytes."""
+    usd_per_month: float
+    """For one copy. With no size it is the most that one can cost."""
+    skipped_steps: list[str]
+    left_out: list[str]
+    """The user's own packages, which each node still installs."""
 
 
 class GroupData(Hardware):
@@ -23,6 +44,7 @@ class GroupData(Hardware):
     """The price is that of on-demand, for lack of a spot price."""
     fallbacks: list[str]
     zones: list[str]
+    baked_image: BakedImageData | None
 
 
 class PoolData(TypedDict):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from gpupool.catalog.kinds import CLOUDS, CloudKind, cloud_of
 from gpupool.placement import Placement, PoolPlacement
 from gpupool.placement.ceiling import OVERHEAD_SECONDS
-from gpupool.stack.plan_data import GroupData, PlanData, PoolData, VolumeData
-from gpupool.util.units import NEVER, count, show_duration, show_usd
+from gpupool.stack.plan_data import BakedImageData, GroupData, PlanData, PoolData, VolumeData
+from gpupool.util.units import NEVER, count, show_bytes, show_duration, show_usd
 
 if TYPE_CHECKING:
     from gpupool.stack.engine.outcome import ResourceStep
@@ -42,6 +42,28 @@ def _price(group: GroupData) -> str:
     return f"{text} (estimate)" if group["estimate"] else text
 
 
+def _image_lines(image: BakedImageData) -> list[str]:
+    hourly, most = show_usd(image["builder_usd_per_hour"]), show_usd(image["most_usd_to_bake"])
+    baking = f"a {image['builder']} bakes it, at {hourly}/h and for at most {most}"
+    states = {
+        "exists": "exists",
+        "pending": "is being made",
+        "elsewhere": f"is copied from {image['copied_from']}, which is billed as traffic",
+        "missing": f"is not made yet: {baking}",
+        "unknown": f"was not looked for. If it is missing, {baking}",
+    }
+    monthly = f"{show_usd(image['usd_per_month'])} a month"
+    keeping = f"up to {monthly}" if image["size"] is None else f"{monthly}, for {show_bytes(image['size'])}"
+    lines = [
+        f"image {image['name']} {states[image['state']]}",
+        f"  keeping it costs {keeping}",
+        f"  a boot skips: {'; '.join(image['skipped_steps'])}",
+    ]
+    if image["left_out"]:
+        lines.append(f"  it holds no code of yours, so each node installs {', '.join(image['left_out'])}")
+    return [f"  {line}" for line in lines]
+
+
 def _group_lines(group: GroupData, offline: bool) -> list[str]:
     # The catalog has zones by id and a location has one by name, so only an offline plan can list the others.
     others = " ".join(zone for zone in group["zones"] if offline and zone != group["zone"])
@@ -53,6 +75,7 @@ def _group_lines(group: GroupData, offline: bool) -> list[str]:
         *network,
         f"  {group['capacity']} in {group['region']}{zone}, {_price(group)}",
         *(f"  else {each}" for each in group["fallbacks"] if each != here),
+        *(_image_lines(group["baked_image"]) if group["baked_image"] else []),
     ]
 
 
@@ -117,6 +140,8 @@ def _ceiling_lines(placement: Placement) -> list[str]:
     outside = ["traffic", "the bucket", "tax", "extend", "the disk of a node that stopped with unsaved results"]
     if any(pool.spec.reservation not in (None, "create") for pool in placement.pools):
         outside.append("reservations of your own")
+    if any(pool.spec.bake for pool in placement.pools):
+        outside.append("baked images")
     if _clouds_with_fixed_backstop(placement):
         outside.append(f"a dead node until its backstop at {show_duration(placement.backstop)}")
     counted = f"each region's price or more, disks, addresses, and {show_duration(OVERHEAD_SECONDS)} to boot and save"

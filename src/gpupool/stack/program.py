@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pulumi
 
+from gpupool.clouds.cloud_provider import cloud_provider_for
 from gpupool.clouds.component import GpuCluster
-from gpupool.clouds.location import Location
-from gpupool.clouds.names import group_name
+from gpupool.clouds.handover import HANDOVER, Handover
 from gpupool.compute import rehearsing
 from gpupool.errors import GpuPoolError, SpecError
 from gpupool.placement import rehearsal_of
 from gpupool.protocol import inventory
 from gpupool.spec import ClusterSpec
 from gpupool.stack.definition import is_own_rehearsal
-from gpupool.stack.engine.project import HANDOVER, REHEARSAL, Reference
+from gpupool.stack.engine.project import REHEARSAL, Reference
 
 
 def _own_definition() -> ClusterSpec:
@@ -38,20 +38,21 @@ def main() -> None:
     """Declare the selected stack's pools, and export their inventory. A project's `stacks/__main__.py` calls it."""
     # The SDKs define thousands of classes, and collecting garbage among them is a third of the run.
     gc.disable()
-    handover = os.environ.get(HANDOVER)
+    folder = os.environ.get(HANDOVER)
+    handover = Handover.received() or Handover()
     try:
-        given = json.loads(Path(handover, "given.json").read_text()) if handover else {}
-        spec = ClusterSpec(**given["spec"]) if given else _own_definition()
-        forced = {name: Location(**fields) for name, fields in given.get("locations", {}).items()}
-        cluster = GpuCluster("gpupool", spec, locations=forced)
+        if handover.capture:
+            cloud_provider_for(handover.capture.cloud).declare_image(handover.capture)
+            return
+        spec = _own_definition() if handover.spec is None else ClusterSpec.model_validate(handover.spec)
+        cluster = GpuCluster("gpupool", spec)
         pulumi.export(inventory.OUTPUT, cluster.inventory)
-        if handover:
-            chosen = {group_name(each.pool.name, each.group.region): asdict(each.location) for each in cluster.groups}
-            Path(handover, "locations.json").write_text(json.dumps(chosen))
+        if folder:
+            chosen = {name: asdict(location) for name, location in cluster.locations.items()}
+            Path(folder, "locations.json").write_text(json.dumps(chosen))
     except GpuPoolError as error:
-        if handover:
-            Path(handover, "refusal.json").write_text(
-                json.dumps({"spec": isinstance(error, SpecError), "text": str(error)})
-            )
+        if folder:
+            refusal = {"spec": isinstance(error, SpecError), "text": str(error)}
+            Path(folder, "refusal.json").write_text(json.dumps(refusal))
         # An exception deletes nothing, where a clean exit would delete everything.
         raise pulumi.RunError(str(error)) from None

@@ -115,24 +115,37 @@ class Stack:
         stood_in_for = self._definition.stood_in_for
         if offline:
             volumes = declared_volumes(self.name, self.placement)
-            return Plan(self.name, self.placement, volumes=PlannedVolumes(volumes, stood_in_for))
+            plan = Plan(self.name, self.placement, volumes=PlannedVolumes(volumes, stood_in_for))
+            return self._with_images(plan, offline)
         from gpupool.catalog.prices import refresh_in_background
 
         held = self._ready_state().inventory
         if any(pool.machines for pool in self.placement.pools):
             refresh_in_background()
-        plan = self._preview()
+        plan = self._with_images(self._preview(), offline)
         volumes = locate_volumes(self.name, self.placement, plan.first_region)
         return dataclasses.replace(plan, volumes=PlannedVolumes(volumes, stood_in_for, held.volumes if held else {}))
 
+    @property
+    def _bakes(self) -> bool:
+        return any(pool.bake for pool in self.spec.pools.values())
+
+    def _with_images(self, plan: Plan, offline: bool) -> Plan:
+        if not self._bakes:
+            return plan
+        from gpupool.stack.images.planned import with_images
+
+        return with_images(plan, offline)
+
     def _preview(self) -> Plan:
+        from gpupool.clouds.handover import Handover
         from gpupool.stack.engine.reruns import Reruns
 
         reruns = Reruns(self.placement)
         while True:
             try:
                 with step("Asking Pulumi what would change"):
-                    outcome = self.engine.preview({"spec": self.spec.to_data()}, reruns.parallel)
+                    outcome = self.engine.preview(Handover(spec=self.spec.to_data()), reruns.parallel)
             except ProvisionError as error:
                 outcome = reruns.outcome_of(error)
             if outcome.ok:
@@ -163,8 +176,10 @@ class Stack:
             force: End the jobs on nodes that have to go, and give up nodes that cannot be reached.
             plan: What `plan` has just returned, which saves asking Pulumi again.
         """
+        from gpupool.clouds.handover import Handover
         from gpupool.stack import attachment, recovery, rescue, teardown
         from gpupool.stack.failover import Failover, NothingWorks
+        from gpupool.stack.images.baking import boot_images
 
         with argument(f"wait={wait!r}"):
             wait_seconds = parse_duration(wait) if wait else 0
@@ -176,16 +191,20 @@ class Stack:
             elif journal.entry.destroying:
                 journal.clear()
             held = state.inventory
-            if held:
-                doomed = (plan or self._preview()).doomed_nodes
-                if doomed:
-                    rescue.vacate(held, doomed, force)
+            handover = Handover()
+            if held or self._bakes:
+                if plan is None or plan.steps is None:
+                    plan = self._preview()
+                # First, so that a bake which fails has cost no node its jobs.
+                handover.images = boot_images(self.placement, plan.locations)
+                if held and plan.doomed_nodes:
+                    rescue.vacate(held, plan.doomed_nodes, force)
             self.engine.lets_hosts_go = force
             note_definition(self.engine.project, self.name, self.reference.definition)
             log.info("Bringing %s up", self.name)
             try:
                 with step(f"Bringing {self.name} up"):
-                    Failover(journal, self.placement, state, wait_seconds).up()
+                    Failover(journal, self.placement, state, wait_seconds, handover, boot_images).up()
             except NothingWorks:
                 if not held:
                     teardown.destroy(journal, self._state())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 
+from gpupool.clouds.images import container_name, kept_notice
 from gpupool.clouds.registry import unregister
 from gpupool.clouds.retirement import STAYS_ON
 from gpupool.clouds.scan import BILLING, CloudResource, IncompleteScan
@@ -42,6 +43,8 @@ def down(journal: UpdateJournal, state: State | None, consent: Consent, name: st
     hosts_left = destroy(journal, state)
     if inventory:
         kept_volumes.name_those_of(inventory)
+        if inventory.images:
+            say(kept_notice(map(container_name, inventory.images)))
     else:
         kept_volumes.name_those_in(scopes, engine.stack)
     if state and engine.stack.startswith(TEMPORARY):

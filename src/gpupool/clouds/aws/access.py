@@ -1,4 +1,4 @@
-"""The stack's bucket, and the role through which a pool's nodes reach it and the volumes."""
+"""The stack's bucket, and the role through which a pool's nodes reach it, the volumes and their container."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gpupool.clouds.aws.account import AwsAccount
 from gpupool.clouds.aws.backstop import BackstopSchedules
 from gpupool.clouds.aws.network import AwsRegion
 from gpupool.clouds.context import ClusterContext, LocatedGroup
+from gpupool.protocol.repositories import Repository
 from gpupool.spec.volumes import split_bucket_url
 from gpupool.util.units import NEVER
 
@@ -81,6 +82,19 @@ def _volume_statements(urls: list[str]) -> list[dict[str, object]]:
     ]
 
 
+def _pull_statements(repository: Repository | None) -> list[dict[str, object]]:
+    """Let a node pull from one repository of ECR."""
+    if repository is None:
+        return []
+    arn = f"arn:aws:ecr:{repository.region}:{repository.owner}:repository/{repository.name}"
+    pulling = ["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer", "ecr:BatchCheckLayerAvailability"]
+    return [
+        {"Effect": "Allow", "Action": pulling, "Resource": arn},
+        # It takes no resource. The token can do only what the role can.
+        {"Effect": "Allow", "Action": ["ecr:GetAuthorizationToken"], "Resource": "*"},
+    ]
+
+
 @dataclass
 class NodeProfile:
     """What a group's instances run under."""
@@ -122,7 +136,11 @@ def instance_profile(
             context.name_of("lease-policy", located), name="lease", role=role.name, policy=lease, opts=options
         )
     ]
-    for logical, physical, statements in [("policy", "buckets", on_buckets), ("volume-policy", "volumes", on_volumes)]:
+    for logical, physical, statements in [
+        ("policy", "buckets", on_buckets),
+        ("volume-policy", "volumes", on_volumes),
+        ("container-policy", "container", _pull_statements(located.repository)),
+    ]:
         if statements:
             document = json.dumps({"Version": "2012-10-17", "Statement": statements})
             policies.append(

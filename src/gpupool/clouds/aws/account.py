@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from gpupool.clouds.account import MachineImage, Quota
 from gpupool.clouds.aws import failures, quotas, sweeping
 from gpupool.clouds.aws.buckets import S3Buckets
+from gpupool.clouds.aws.images import Amis, EcrContainers, in_regions
 from gpupool.clouds.aws.instances import InstanceState, instances_of
 from gpupool.clouds.aws.session import AwsError, AwsSession, Described
 from gpupool.clouds.errors import LaunchFailure, UnusableOffer
 from gpupool.clouds.location import Location
-from gpupool.clouds.scan import CloudResource
+from gpupool.clouds.scan import CloudResource, ResourceScan
 from gpupool.errors import ProvisionError
 from gpupool.placement import Offer
 from gpupool.spec import PoolSpec
@@ -30,6 +31,8 @@ class AwsAccount:
     def __init__(self) -> None:
         self.session = AwsSession()
         self.buckets = S3Buckets(self.session)
+        self.machine_images = Amis(self.session)
+        self.containers = EcrContainers(self.session)
 
     def check(self) -> str:
         """The ARN that the credentials belong to."""
@@ -144,6 +147,11 @@ class AwsAccount:
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's pending and running instances."""
         return self._in_state("running", stack_id, regions)
+
+    def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
+        """The running and stopped instances of all stacks, in every region."""
+        listed = in_regions(self.session, scan, None, "instances", lambda each: instances_of(self.session, each, None))
+        return [each.found() for each in listed if each.state != "ending"]
 
     def ending(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's instances that are shutting down."""

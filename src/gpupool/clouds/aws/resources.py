@@ -19,18 +19,18 @@ from gpupool.clouds.aws.instances import Ec2Instance, instances_of
 from gpupool.clouds.aws.network import AwsRegion, efa_interfaces
 from gpupool.clouds.aws.schedules import schedule_prefix
 from gpupool.clouds.aws.session import AwsError
+from gpupool.clouds.boot_disk import boot_disk_of
+from gpupool.clouds.cloud_provider import cloud_provider_for
 from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
 from gpupool.clouds.provider import shared_account
-from gpupool.clouds.tags import POOL_TAG, REPLACES_TAG, SETUP_TAG, UNSAVED_TAG
+from gpupool.clouds.tags import BAKED_TAG, POOL_TAG, REPLACES_TAG, UNSAVED_TAG
 from gpupool.errors import SpecError
-from gpupool.images.user_data import Watch, setup_digest
+from gpupool.images.user_data import Watch
 from gpupool.util.log import ignoring
 
 USER_DATA_BYTES = 16384
 # gp3 gives 125 unless asked. This much needs no extra IOPS, and is about what the smallest GPU machines can take.
 DISK_MIB_PER_SECOND = 500
-_UBUNTU = "/aws/service/canonical/ubuntu/server/{}/stable/current/amd64/hvm/ebs-{}/ami-id"
-_WITH_DRIVER = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-{}/latest/ami-id"
 # Only new nodes take these. For most of them, the provider would stop or replace a running one.
 _FIXED_AT_LAUNCH = [
     "userDataBase64",
@@ -110,10 +110,11 @@ class AwsNodes:
         """Declare each of the group's instances, with its backstop."""
         located = self.located
         spec = located.spec
-        wanted = spec.machine_image or self._stock_image()
-        image = self.context.sticky(
+        wanted = cloud_provider_for(spec.cloud).base_image(spec, located.machine)
+        base = self.context.sticky(
             self.name("image"), account.image(self.region.name, wanted), [wanted, self.region.name]
         )
+        image = located.disk_image(base)
         shared = {
             "ami": image["id"],
             "instance_type": located.machine.name,
@@ -146,12 +147,6 @@ class AwsNodes:
         needs = [located.stored_location, self.backstop.policy, *profile.policies]
         for name in located.group.nodes:
             self._node(name, shared, watch, needs)
-
-    def _stock_image(self) -> str:
-        release = self.located.ubuntu
-        if self.located.boots_plain_ubuntu:
-            return _UBUNTU.format(release, "gp2" if release == "22.04" else "gp3")
-        return _WITH_DRIVER.format(release)
 
     def _name_in(self, place: str, role: str) -> str:
         """A logical name for one region or zone. What a group leaves behind there can so outlast its move."""
@@ -267,12 +262,13 @@ class AwsNodes:
             raise SpecError(
                 f"Pool {located.pool.name}'s set-up is over AWS's 16 KB of user-data. List fewer apt packages."
             )
-        tags = {**self.tags, "Name": f"{pulumi.get_stack()}-{name}", SETUP_TAG: setup_digest(located.spec.image)}
-        # User-data runs at the first boot alone. The tag says when a node has to be made again for it.
-        replace_on = [f'tags["{SETUP_TAG}"]', "instanceType"]
+        tags = {**self.tags, "Name": f"{pulumi.get_stack()}-{name}"}
         named = [each for each in self.instances if each.tags.get("Name") == tags["Name"]]
         current = max(named, key=lambda each: (each.state == "running", each.launched), default=None)
         running = current is not None and current.state == "running"
+        disk = boot_disk_of(located, current.tags if current else {})
+        tags |= disk.tags
+        replace_on = [*(f'tags["{tag}"]' for tag in disk.replacing), "instanceType"]
         if current and current.state == "stopped" and UNSAVED_TAG in current.tags:
             which = f"--region {current.region} --instance-ids {current.id}"
             refuse_to_replace(name, f"aws ec2 start-instances {which}", f"aws ec2 terminate-instances {which}")
@@ -284,6 +280,8 @@ class AwsNodes:
         if not running or (current and LEASE_TAG in current.tags):
             tags[LEASE_TAG] = "true"
         ignored = [*_FIXED_AT_LAUNCH]
+        if disk.keeps_image:
+            ignored += ["ami", f'tags["{BAKED_TAG}"]']
         if located.location.capacity == "reserved":
             # A Capacity Block's market is not always read back, which would look like a change.
             ignored.append("instanceMarketOptions")

@@ -10,12 +10,13 @@ from gpupool.clouds.account import MachineImage, Quota
 from gpupool.clouds.errors import LaunchFailure, UnusableOffer
 from gpupool.clouds.gcp import failures, sweeping
 from gpupool.clouds.gcp.buckets import GcsBuckets
+from gpupool.clouds.gcp.images import GceImages, RegistryContainers
 from gpupool.clouds.gcp.quotas import QuotaReader
 from gpupool.clouds.gcp.reservations import ReservationTerms, problem_with
 from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
 from gpupool.clouds.gcp.sweeping import last, moment
 from gpupool.clouds.location import Location
-from gpupool.clouds.scan import CloudResource
+from gpupool.clouds.scan import CloudResource, ResourceScan
 from gpupool.clouds.tags import REPLACES_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
 from gpupool.placement import Offer
@@ -35,6 +36,7 @@ class GceInstance:
     reservation: str | None
     replaces: str | None
     """The stopped instance that it took over from."""
+    labels: dict[str, str]
 
 
 def split_name(name: str, project: str) -> tuple[str, str]:
@@ -48,6 +50,8 @@ class GcpAccount:
     def __init__(self, project: str | None = None) -> None:
         self.session = GcpSession(project)
         self.buckets = GcsBuckets(self.session)
+        self.machine_images = GceImages(self.session)
+        self.containers = RegistryContainers(self.session)
 
     def check(self) -> str:
         """The project that the credentials can read."""
@@ -139,6 +143,7 @@ class GcpAccount:
                     spot=each["scheduling"].get("provisioningModel") == "SPOT",
                     reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
                     replaces=each["labels"].get(REPLACES_TAG),
+                    labels=each["labels"],
                 )
         return found
 
@@ -163,6 +168,12 @@ class GcpAccount:
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's instances that are not stopped. One listing covers all regions."""
         return [each for each in sweeping.listed(self.session, "instance", stack_id) if each.started]
+
+    def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
+        """The running and stopped instances of all stacks in the project."""
+        with scan.looking_at(f"each instance of {self.session.project}"):
+            return [*sweeping.listed(self.session, "instance", None)]
+        return []
 
     def ending(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """An empty list. A node's successor takes its name, so `remove` waits until it is gone."""

@@ -11,7 +11,11 @@ from gpupool.clouds.location import Scope
 if TYPE_CHECKING:
     from gpupool.clouds.account import CloudAccount
     from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup
+    from gpupool.clouds.handover import Capture
     from gpupool.protocol.inventory import Node
+
+_UBUNTU = {"22.04": "ubuntu-2204-lts", "24.04": "ubuntu-2404-lts-amd64"}
+_WITH_DRIVER = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-{}-amd64-with-nvidia-580"
 
 
 class GcpProvider(CloudProvider):
@@ -35,6 +39,18 @@ class GcpProvider(CloudProvider):
         from gpupool.clouds.gcp.resources import declare
 
         return declare(context, groups)
+
+    def stock_image(self, ubuntu: str, with_driver: bool) -> str:
+        """The family of Canonical's plain images, or of its images for accelerators."""
+        if with_driver:
+            return _WITH_DRIVER.format(ubuntu.replace(".", ""))
+        return f"projects/ubuntu-os-cloud/global/images/family/{_UBUNTU[ubuntu]}"
+
+    def declare_image(self, capture: Capture) -> None:
+        """Declare a Compute Engine image."""
+        from gpupool.clouds.gcp.capture import declare_image
+
+        declare_image(capture)
 
 
 PROVIDER = GcpProvider()

@@ -10,19 +10,19 @@ import pulumi
 import pulumi_gcp as gcp
 
 from gpupool.catalog.gcp import SSD_GB, boot_disk_type, has_attached_gpus
+from gpupool.clouds.boot_disk import boot_disk_of
+from gpupool.clouds.cloud_provider import cloud_provider_for
 from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
 from gpupool.clouds.gcp.account import GceInstance, GcpAccount
 from gpupool.clouds.gcp.grants import Grant, grants_of
 from gpupool.clouds.gcp.project import GcpProject
 from gpupool.clouds.gcp.reservations import ReservationTerms
 from gpupool.clouds.provider import shared_account
-from gpupool.clouds.tags import REPLACES_TAG, SETUP_TAG
-from gpupool.images.user_data import setup_digest
+from gpupool.clouds.tags import BAKED_TAG, REPLACES_TAG
 
-_UBUNTU = {"22.04": "ubuntu-2204-lts", "24.04": "ubuntu-2404-lts-amd64"}
-_WITH_DRIVER = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-{}-amd64-with-nvidia-580"
 # Granted on the node itself and on nothing else, so that it can delete itself.
 _SELF_ROLE = "roles/compute.instanceAdmin.v1"
+_PULL_ROLE = "roles/artifactregistry.reader"
 # The longest warning that GCP gives before it takes a spot machine back. Unless asked, it gives none.
 SPOT_NOTICE_SECONDS = 120
 # How an instance was launched. GCP changes none of these without stopping or replacing it.
@@ -87,6 +87,7 @@ class GcpNodes:
         else:
             network, subnet = self.project.network(located.location.region)
         email, grants = self.project.service_account(located, access)
+        grants += self._container_grants(email)
         shared: dict[str, object] = {
             "zone": located.location.zone,
             "machine_type": machine.name,
@@ -113,15 +114,35 @@ class GcpNodes:
         for name in located.group.nodes:
             self._node(name, shared, needs, email, existing.get(f"{self.project.prefix}-{name}"))
 
+    def _container_grants(self, email: pulumi.Input[str]) -> list[pulumi.Resource]:
+        """Let the group's own service account pull from its container's repository, where the user may grant that."""
+        repository = self.located.repository
+        # `down` would take away a grant that the user had made to an account of their own.
+        if not repository or self.located.spec.service_account:
+            return []
+        if not self.account.containers.may_grant(repository):
+            pulumi.log.warn(
+                f"gpupool: You cannot grant pool {self.located.pool.name} access to the repository {repository.name} "
+                f"of {repository.owner}. Unless that is public, its owner must give the pool {_PULL_ROLE}."
+            )
+            return []
+        grant = gcp.artifactregistry.RepositoryIamMember(
+            self.name("container-grant"),
+            project=repository.owner,
+            location=repository.region,
+            repository=repository.name,
+            role=_PULL_ROLE,
+            member=pulumi.Output.concat("serviceAccount:", email),
+            opts=self.project.options(),
+        )
+        return [grant]
+
     def _disk(self) -> dict[str, object]:
         located = self.located
-        plain = f"projects/ubuntu-os-cloud/global/images/family/{_UBUNTU[located.ubuntu]}"
-        wanted = located.spec.machine_image or (
-            plain if located.boots_plain_ubuntu else _WITH_DRIVER.format(located.ubuntu.replace(".", ""))
-        )
+        wanted = cloud_provider_for(located.spec.cloud).base_image(located.spec, located.machine)
         # The stock families' names hold a driver version, which a later release of gpupool may move on.
         asked = [located.spec.machine_image, located.ubuntu, located.boots_plain_ubuntu]
-        image = self.context.sticky(self.name("image"), self.account.image(wanted), asked)
+        image = located.disk_image(self.context.sticky(self.name("image"), self.account.image(wanted), asked))
         return {
             "image": image["id"],
             "size": max(math.ceil(located.spec.disk), image["gb"]),
@@ -215,10 +236,12 @@ class GcpNodes:
         email: pulumi.Input[str],
         existing: GceInstance | None,
     ) -> None:
-        # User-data runs at the first boot alone. The label says when a node has to be made again for it.
-        labels = {**self.project.labels(self.located), SETUP_TAG: setup_digest(self.located.spec.image)}
+        disk = boot_disk_of(self.located, existing.labels if existing else {})
+        labels = {**self.project.labels(self.located), **disk.tags}
         ignored = ["metadata"]
-        replacing = [f'labels["{SETUP_TAG}"]', "machineType", "serviceAccount"]
+        if disk.keeps_image:
+            ignored += ["bootDisk.initializeParams.image", f'labels["{BAKED_TAG}"]']
+        replacing = [*(f'labels["{tag}"]' for tag in disk.replacing), "machineType", "serviceAccount"]
         if existing and existing.stopped and existing.unsaved:
             which = f"{self.project.prefix}-{name} --zone {existing.zone} --project {self.project.name}"
             refuse_to_replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -29,6 +30,7 @@ NO_CREDENTIALS = "No usable GCP credentials were found. Run `gcloud auth applica
 _PROJECT_SETTINGS = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
 # Each API's version, and the provider's setting for its endpoint.
 _APIS = {
+    "artifactregistry": ("v1", "GOOGLE_ARTIFACT_REGISTRY_CUSTOM_ENDPOINT"),
     "compute": ("v1", "GOOGLE_COMPUTE_CUSTOM_ENDPOINT"),
     "iam": ("v1", "GOOGLE_IAM_CUSTOM_ENDPOINT"),
     "serviceusage": ("v1beta1", "GOOGLE_SERVICE_USAGE_CUSTOM_ENDPOINT"),
@@ -87,6 +89,12 @@ class GcpSession:
             return project
         raise GcpError("No GCP project is named. Set the pool's `project`, or GOOGLE_PROJECT.")
 
+    def copy(self) -> GcpSession:
+        """A session for another thread, with the same credentials. Google's clients cannot be shared."""
+        other = copy.copy(self)
+        other._apis = {}
+        return other
+
     def token(self) -> str:
         """An access token that is valid now."""
         credentials = self._login[0]
@@ -101,7 +109,7 @@ class GcpSession:
         if name not in self._apis:
             version, setting = _APIS[name]
             endpoint = os.environ.get(setting)
-            if endpoint and name in ("iam", "serviceusage"):
+            if endpoint and name in ("artifactregistry", "iam", "serviceusage"):
                 endpoint = endpoint.removesuffix("v1/")  # their methods have the version in their own paths
             options = {"api_endpoint": endpoint} if endpoint else None
             self._apis[name] = discovery.build(name, version, credentials=self._login[0], client_options=options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from gpupool.catalog.ssh import KIND
 from gpupool.clouds.context import Fields
 from gpupool.clouds.hosts import FolderProvider
-from gpupool.clouds.retirement import LET_HOSTS_GO, STAYS_ON
+from gpupool.clouds.retirement import STAYS_ON, is_forced
 from gpupool.errors import CouldNotLook, NodeError
 from gpupool.node import retire as program
 from gpupool.placement import PoolPlacement
@@ -75,7 +74,7 @@ class SshProvider(FolderProvider):
             # It answers once when it has started, and again when the folder is gone.
             run_session(pool, node, code, order, waits=[None, REMOVAL_SECONDS])
         except (NoAnswer, NodeError) as error:
-            if not os.environ.get(LET_HOSTS_GO):
+            if not is_forced():
                 raise CouldNotLook(
                     f"{node.host} cannot be reached, and may still run jobs: {error} "
                     "If it is gone for good, `gpupool down --discard` or `gpupool up --force` lets it go."

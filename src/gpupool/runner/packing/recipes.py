@@ -12,6 +12,7 @@ from gpupool.errors import SpecError, argument
 from gpupool.node.host.environments.installing import SENT
 from gpupool.protocol.inventory import Pool
 from gpupool.protocol.recipe import Recipe
+from gpupool.protocol.repositories import repository_of
 from gpupool.runner.options import Options
 from gpupool.util.terminal import say_once
 
@@ -57,7 +58,7 @@ def recipe_for(
     if not named and (pool.python or (pool.is_local and not (image and image.python))):
         return {"kind": "given", "python": pool.python or sys.executable}
     if image and image.container:
-        return {"kind": "container", "image": image.container}
+        return _container(pool, image.container)
     from gpupool.images.recipe import NodeGpus, image_recipe, remarks_on
     from gpupool.images.sending import with_sent_paths
 
@@ -71,6 +72,14 @@ def recipe_for(
             recipe = _mirrored(image, card)
         recipe = with_sent_paths(_with_indexes(recipe))
     _place_in_project(recipe)
+    return recipe
+
+
+def _container(pool: Pool, container: str) -> Recipe:
+    recipe: Recipe = {"kind": "container", "image": container}
+    repository = repository_of(container)
+    if repository and repository.cloud == pool.cloud:
+        recipe["login"] = True
     return recipe
 
 

@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpupool.clouds.handover import GIVEN, HANDOVER, Handover
 from gpupool.clouds.location import Location
-from gpupool.clouds.retirement import LET_HOSTS_GO
+from gpupool.clouds.retirement import FORCE
 from gpupool.errors import ProvisionError, SpecError
 from gpupool.stack.engine import backend
 from gpupool.stack.engine.outcome import Outcome
 from gpupool.stack.engine.process import EngineProcess, engine_failure
-from gpupool.stack.engine.project import HANDOVER, PulumiProject
+from gpupool.stack.engine.project import PulumiProject
 from gpupool.stack.engine.state import State
 from gpupool.util.files import read_json
 
@@ -29,9 +30,6 @@ if TYPE_CHECKING:
     from pulumi import automation
 
 log = logging.getLogger(__name__)
-
-Handover = Mapping[str, object]
-"""What the stack's program is given in place of a definition's file, as JSON."""
 
 
 class Engine:
@@ -91,9 +89,9 @@ class Engine:
             with self._opened("Selecting") as stack:
                 compat.select(stack)
 
-    def remove(self) -> None:
-        """Remove the stack, which must be empty, from its backend."""
-        with self._opened("Removing") as stack:
+    def remove(self, force: bool = False) -> None:
+        """Remove the stack from its backend. It must be empty, unless `force` has its resources forgotten."""
+        with self._opened("Removing", *(["--force"] if force else [])) as stack:
             stack.workspace.remove_stack(self.stack)
 
     def cancel(self) -> None:
@@ -153,9 +151,9 @@ class Engine:
 
         log.info("Starting Pulumi's %s of the stack %s", kind, self.stack)
         with tempfile.TemporaryDirectory() as folder:
-            own = {LET_HOSTS_GO: "1" if self.lets_hosts_go else ""}
+            own = {FORCE: "1" if self.lets_hosts_go else ""}
             if handover:
-                Path(folder, "given.json").write_text(json.dumps(handover))
+                Path(folder, GIVEN).write_text(handover.model_dump_json(), encoding="utf-8")
                 own[HANDOVER] = folder
 
             def run(arguments: list[str], variables: Mapping[str, str]) -> subprocess.CompletedProcess[str]:

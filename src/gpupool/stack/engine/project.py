@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 STARTER = Path(__file__).parents[2] / "starter"
 TEMPORARY = "tmp-"
 REHEARSAL = ".local"
-HANDOVER = "GPUPOOL_HANDOVER"
-"""Names the folder through which the program gets its definition, and gives back its locations or its refusal."""
 _PROJECT_FILE = """\
 name: {name}
 description: GPU pools, declared in stacks/

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from gpupool.catalog.kinds import CLOUDS
 from gpupool.clouds.location import Location
 from gpupool.clouds.names import CLUSTER_TYPE
-from gpupool.protocol import inventory
+from gpupool.protocol.inventory import OUTPUT, Inventory
 
 _SECRET = "4dabf18193072939515e22adb298388d"
 NODE_TYPES = (*(cloud.pulumi_node_type for cloud in CLOUDS.values()), "pulumi-python:dynamic/gpupool:Host")
@@ -67,13 +67,23 @@ class State:
         return identity["id"] if identity else None
 
     @property
-    def inventory(self) -> inventory.Inventory | None:
+    def inventory(self) -> Inventory | None:
         """The stack's nodes, from the component's output, which failed updates and users' own programs have too."""
         for resource in self.resources:
-            stored = resource.get("outputs", {}).get(inventory.OUTPUT)
+            stored = resource.get("outputs", {}).get(OUTPUT)
             if resource["type"] == CLUSTER_TYPE and stored:
-                return inventory.Inventory.load(_revealed(stored))
+                return Inventory.load(_revealed(stored))
         return None
+
+    def cluster_outputs(self, stack_id: str) -> dict[str, Any] | None:
+        """The outputs of the component that has this id. A program of the user's own may have several."""
+        clusters = [resource.get("outputs", {}) for resource in self.resources if resource["type"] == CLUSTER_TYPE]
+        return next((each for each in clusters if each.get(OUTPUT, {}).get("id") == stack_id), None)
+
+    def inventory_of(self, stack_id: str) -> Inventory | None:
+        """That component's inventory."""
+        outputs = self.cluster_outputs(stack_id)
+        return Inventory.load(_revealed(outputs[OUTPUT])) if outputs else None
 
     def without(self, ids: set[str]) -> State:
         """The same state, with no trace of the resources that have these ids."""

@@ -40,12 +40,13 @@ class Build:
             with ignoring("stopping a build command", ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def _scrubbed(self, line: str) -> str:
-        line = hide_credentials(line)
+    def without_secrets(self, text: str) -> str:
+        """The text with the build's secrets, and the logins in its URLs, masked."""
+        text = hide_credentials(text)
         for secret in self.secrets.values():
             if len(secret) > 3:
-                line = line.replace(secret, "***")
-        return line
+                text = text.replace(secret, "***")
+        return text
 
     def run(self, *command: str | Path, cwd: str | None = None, variables: dict[str, str] | None = None) -> None:
         """Run a command to its end. If it fails, the job fails with the last lines of its output."""
@@ -65,7 +66,7 @@ class Build:
             if self.stopped:
                 self.stop()
             for line in self._process.stdout or ():
-                last.append(self._scrubbed(line.rstrip()))
+                last.append(self.without_secrets(line.rstrip()))
                 self.say(last[-1])
         if self._process.returncode:
             log.info("A build command, %s, ended with code %d", command[0], self._process.returncode)

@@ -63,8 +63,11 @@ def attached() -> bool:
 
 def image_with_plugin(engine: str, image: str, build: Build) -> str:
     """The image to run in place of `image`: on a machine with EFA, one that has AWS's plugin for NCCL."""
-    if not attached():
-        return image
+    return add_plugin(engine, image, build) if attached() else image
+
+
+def add_plugin(engine: str, image: str, build: Build) -> str:
+    """Build the layer with AWS's plugin on `image`, unless that is done. Returns the image to run."""
     tag = f"localhost/gpupool-efa:{digest_of([_image_id(engine, image), _SCRIPT])}"
     if _image_id(engine, tag):
         return tag

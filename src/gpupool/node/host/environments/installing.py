@@ -78,6 +78,13 @@ def steps(recipe: Recipe, prefix: str, work: str, sent: str) -> list[UvCommand]:
     return [locked, UvCommand(work, [*install, *listed, *flags])] if listed else [locked]
 
 
+def removing_the_rest(step: UvCommand) -> UvCommand:
+    """The same command, changed so that it also uninstalls every package that it does not need."""
+    arguments = [each for each in step.arguments if each != "--inexact"]
+    # `uv sync` does that unless it is told otherwise.
+    return UvCommand(step.folder, arguments if arguments[0] == "sync" else [*arguments, "--exact"])
+
+
 def _flags(recipe: Recipe) -> list[str]:
     """What goes on uv's command line, since a requirements file cannot say it."""
     flags = []

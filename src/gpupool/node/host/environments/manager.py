@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import cast
 from urllib.parse import quote
 
-from gpupool.node.host.environments import efa, indexes, installing
+from gpupool.node.host.environments import containers, indexes, installing
+from gpupool.node.host.environments.baked import BAKED_LINK, BakedEnvironment, site_of
 from gpupool.node.host.environments.build import Build
 from gpupool.node.host.environments.sent import SentFiles
 from gpupool.protocol.failures import FailureKind, Refused
@@ -48,10 +49,12 @@ class Environment:
 class Environments:
     """A node's environments, each in a folder named by the digest of what it is built from."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, blobs: Path | None = None) -> None:
+        """`blobs` holds the snapshots' files. By default that is the node's own store."""
         self.folder = root / "envs"
+        self._root = root
         self._tools = root / "tools"
-        self._blobs = root / "blobs"
+        self._blobs = blobs or root / "blobs"
         self._known: dict[str, Environment] = {}
         self._locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
@@ -59,8 +62,7 @@ class Environments:
         """The environment of a recipe, which is built first if this node lacks it."""
         recipe = cast(Recipe, asked)
         sent = SentFiles(recipe, self._blobs, build.snapshot)
-        stamps = sent.stamps()
-        key = digest_of([recipe, stamps] if stamps else recipe)
+        key = _key_of(recipe, sent.stamps())
         prefix = self.folder / key
         with self._locked(key, build):
             if key not in self._known:
@@ -72,9 +74,10 @@ class Environments:
             return self._known[key]
 
     def prune(self, before: float) -> None:
-        """Remove the environments that were last used before this time."""
+        """Remove the environments that were last used before this time, but for the one that came with the disk."""
+        baked = (self._root / BAKED_LINK).resolve().name
         for prefix in self.folder.glob("*"):
-            if 0 < modified(prefix / "gpupool.json") < before:
+            if prefix.name != baked and 0 < modified(prefix / "gpupool.json") < before:
                 log.info("Removing the unused environment %s", prefix.name)
                 self._known.pop(prefix.name, None)
                 shutil.rmtree(prefix, ignore_errors=True)
@@ -93,7 +96,8 @@ class Environments:
         if recipe["kind"] == "given":
             return _probe(os.path.expanduser(recipe["python"]), {})
         if recipe["kind"] == "container":
-            return _pull(recipe["image"], build)
+            engine, image = containers.pull(recipe, self._root, build)
+            return Environment(container=image, engine=engine)
         if read_cache(prefix / "gpupool.json", None) is None:
             if build.secrets_lost:
                 raise Refused(
@@ -103,15 +107,22 @@ class Environments:
                 )
             log.info("Building the %s environment %s", recipe["kind"], prefix.name)
             build.say("Building the environment. Later jobs reuse it.")
-            shutil.rmtree(prefix, ignore_errors=True)
-            self.folder.mkdir(exist_ok=True)
-            self._build(recipe, sent, prefix, build)
+            baked = BakedEnvironment.fitting(self._root, recipe)
+            self._build(recipe, sent, prefix, build, baked)
+            if baked and baked.has_other_torch_than(prefix):
+                build.say("Its torch is not the baked image's, whose packages may be compiled for that. Starting over.")
+                self._build(recipe, sent, prefix, build, None)
             write_json(prefix / "gpupool.json", recipe)
             log.info("Built the environment %s", prefix.name)
         variables = _activated(prefix) if recipe["kind"] == "conda" else {"VIRTUAL_ENV": str(prefix)}
         return _probe(str(prefix / "bin" / "python"), variables)
 
-    def _build(self, recipe: Recipe, sent: SentFiles, prefix: Path, build: Build) -> None:
+    def _build(
+        self, recipe: Recipe, sent: SentFiles, prefix: Path, build: Build, baked: BakedEnvironment | None
+    ) -> None:
+        """Build an environment, from nothing or from the packages of a baked one."""
+        shutil.rmtree(prefix, ignore_errors=True)
+        self.folder.mkdir(exist_ok=True)
         variables = indexes.for_build(recipe, build.secrets, build.say)
         no_index = ["--no-index"] if indexes.is_on(variables.get("UV_NO_INDEX")) else []
         uv = self._uv(build, variables)
@@ -126,10 +137,17 @@ class Environments:
         for name, lines in installing.requirement_files(recipe).items():
             (prefix / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         variables |= {installing.SENT: quote(str(root)), "UV_PROJECT_ENVIRONMENT": str(prefix)}
-        for step in installing.steps(recipe, str(prefix), str(prefix), str(root)):
+        steps = installing.steps(recipe, str(prefix), str(prefix), str(root))
+        if baked and steps:
+            build.say("It starts from the baked image's packages, and installs what differs.")
+            baked.link_into(prefix)
+            # In a conda environment, uv would remove conda's packages too.
+            if recipe["kind"] == "pip":
+                steps[0] = installing.removing_the_rest(steps[0])
+        for step in steps:
             command = [uv, *step.arguments, *no_index]
             build.run(sys.executable, "-I", scripts / "uv_retry.py", *command, cwd=step.folder, variables=variables)
-        site = next(prefix.glob("lib/python3*/site-packages"))
+        site = site_of(prefix)
         sent.follow_edits(prefix, site)
         _write_scripts(recipe.get("scripts", {}), prefix)
         if "newest_cuda" in recipe:
@@ -149,6 +167,14 @@ class Environments:
                 except Refused as error:
                     raise Refused(f"needs uv, or python3-venv to get it with. It {error}", FailureKind.SETUP) from None
         return shutil.which("uv", path=path) or "uv"
+
+
+def _key_of(recipe: Recipe, stamps: list[str]) -> str:
+    """An environment's name. Where the caller keeps its files does not count, so colleagues get the same one."""
+    anywhere: dict[str, object] = {key: value for key, value in recipe.items() if key != "root"}
+    if "sent" in recipe:
+        anywhere["sent"] = [{**each, "source": ""} for each in recipe["sent"]]
+    return digest_of([anywhere, stamps] if stamps else anywhere)
 
 
 def _write_scripts(scripts: dict[str, str], prefix: Path) -> None:
@@ -189,20 +215,3 @@ def _activated(prefix: Path) -> dict[str, str]:
     listed = subprocess.run(["bash", "-c", _ACTIVATE], env=start, capture_output=True, check=False).stdout
     variables = dict(os.fsdecode(item).split("=", 1) for item in listed.split(b"\0") if item)
     return {name: value for name, value in variables.items() if os.environ.get(name) != value}
-
-
-def _pull(image: str, build: Build) -> Environment:
-    """Find the container engine that has this image, or pull it."""
-
-    def works(*command: str) -> bool:
-        return bool(shutil.which(command[0])) and not subprocess.run(command, capture_output=True).returncode
-
-    engines = [name for name in ("docker", "podman") if works(name, "info")]
-    if not engines:
-        raise Refused("has no working docker or podman, which a container needs. Install one", FailureKind.SETUP)
-    engine = next((name for name in engines if works(name, "image", "inspect", image)), None)
-    if engine is None:
-        engine = engines[0]
-        log.info("Pulling %s with %s", image, engine)
-        build.run(engine, "pull", image)
-    return Environment(container=efa.image_with_plugin(engine, image, build), engine=engine)

@@ -1,0 +1,118 @@
+"""Plain `pulumi up` does what `gpupool up` does, or names the command that can."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import gpupool as gp
+from tests.support.clouds import emulated
+from tests.support.commands import gpupool, run
+from tests.support.fleet import Fleet
+from tests.support.images import write_stack
+from tests.support.processes import wait_for
+
+UP = ("up", "--yes", "--skip-preview")
+OWN_PROGRAM = """
+import gpupool as gp, pathlib
+from gpupool.clouds import GpuCluster
+GpuCluster("research", gp.ClusterSpec(pools={pathlib.Path("pool").read_text(): {"gpus_per_node": 1}}))
+"""
+
+
+@gp.function
+def train():
+    Path(os.environ["GPUPOOL_OUTPUT_DIR"], "model.pt").write_text("weights")
+
+
+def define(pool):
+    Path("stacks/lab.yaml").write_text(f"pools:\n  {pool}: {{gpus_per_node: 1}}\n")
+
+
+@pytest.fixture
+def lab(project):
+    gpupool("init")
+    gpupool("pulumi", "stack", "init", "lab")
+
+
+@pytest.fixture
+def aws(lab):
+    with emulated("aws", "0.0.0.0") as cloud:
+        yield cloud
+
+
+def test_it_ends_a_job_on_a_node_that_goes_only_when_forced(lab, monkeypatch):
+    define("old")
+    gpupool("pulumi", *UP)
+    with gp.attach("lab"):
+        job = gp.function(lambda: __import__("time").sleep(600)).submit()
+        wait_for(lambda: job.status() == "running")
+    define("new")
+    said = gpupool("pulumi", *UP, code=255).stdout
+    assert f"jobs at work on nodes that would go: {job.id}" in said and "GPUPOOL_FORCE=1" in said
+    assert job.status() == "running"
+    monkeypatch.setenv("GPUPOOL_FORCE", "1")
+    gpupool("pulumi", *UP)
+    assert [node.name for node in gp.attach("lab").nodes] == ["new-0"]
+
+
+def test_in_a_program_of_ones_own_it_brings_results_home_from_a_node_that_goes(project, monkeypatch):
+    (project / "Pulumi.yaml").write_text("name: own\nruntime: python\n")
+    (project / "__main__.py").write_text(OWN_PROGRAM)
+    monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{project.parent}")
+    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "the user's own")
+    run("pulumi", "stack", "init", "dev")
+    (project / "pool").write_text("old")
+    run("pulumi", *UP)
+    with gp.attach("dev"):
+        job = train.submit()
+        job.wait()
+    (project / "pool").write_text("new")
+    run("pulumi", *UP)
+    assert (project / "gpupool_runs" / job.id / "model.pt").read_text() == "weights"
+
+
+def test_its_preview_has_the_price(aws):
+    write_stack(aws, limits={"ttl": "2h"})
+    assert "Total $0.805/h, at most $" in gpupool("pulumi", "preview").stdout
+
+
+@pytest.mark.long
+def test_it_names_the_command_that_fails_over(aws):
+    write_stack(aws)
+    aws.fail("stock")
+    diagnostics = gpupool("pulumi", *UP, code=255).stdout.partition("Diagnostics:")[2]
+    assert "InsufficientInstanceCapacity" in diagnostics and "run `gpupool up lab`, which fails over" in diagnostics
+
+
+@pytest.mark.long
+def test_it_fails_with_the_log_of_a_failed_set_up_and_records_the_nodes(aws, project):
+    write_stack(aws, image={"apt": ["no-such-package"]}, limits={"storage": "none"})
+    with Fleet(aws, project.parent / "hosts"):
+        assert "Unable to locate package no-such-package" in gpupool("pulumi", *UP, code=255).stdout
+        assert [node.instance_id for node in gp.attach("lab").nodes] == [each.id for each in aws.instances()]
+
+
+@pytest.mark.long
+def test_after_a_kill_it_leaves_no_second_instance(aws, monkeypatch):
+    monkeypatch.setenv("GPUPOOL_NO_WAIT", "1")
+    write_stack(aws, limits={"storage": "none"})
+    engine = subprocess.Popen(["gpupool", "pulumi", *UP], stdout=subprocess.DEVNULL)
+
+    def strike(request):
+        if request.action == "ec2:RunInstances":
+            for process in [psutil.Process(engine.pid), *psutil.Process(engine.pid).children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    aws.on_request = strike
+    engine.wait()
+    aws.on_request = None
+    (stray,) = wait_for(aws.instances)
+    gpupool("pulumi", "cancel", "--yes")
+    gpupool("pulumi", *UP)
+    (only,) = aws.instances()
+    assert only.id != stray.id
