@@ -11,8 +11,8 @@ import pytest
 import gpupool as gp
 from gpupool.images.user_data import NODE_ROOT
 from tests.support.commands import gpupool
-from tests.support.fleet import Fleet
-from tests.support.images import all_but_images, baked_images, blueprint_of, package_index, write_stack
+from tests.support.fleet import GATEWAY, Fleet
+from tests.support.images import all_but_images, baked_images, blueprint_of, ddp_step, package_index, write_stack
 from tests.support.packages import source_files, write_files
 from tests.support.processes import wait_for
 
@@ -107,15 +107,6 @@ def test_the_next_bake_removes_the_builder_that_a_killed_one_had_just_launched(a
     assert (baked_images(aws), all_but_images(aws)) == ([name], [])
 
 
-def train():
-    import torch
-
-    torch.distributed.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
-    model(torch.tensor([[torch.distributed.get_rank() + 1.0]])).backward()
-    return model.module.weight.grad.item(), torch.__file__.startswith("/var/lib/gpupool/node/envs/")
-
-
 def identity_of(host):
     """What is a host's own: its keys, its machine id, and the key that it lets in."""
     files = ["/etc/ssh/ssh_host_ed25519_key", "/etc/ssh/ssh_host_ed25519_key.pub", "/etc/machine-id"]
@@ -133,27 +124,22 @@ def files_with(folder, texts):
 
 
 def test_a_host_on_the_builders_disk_trains_with_no_package_server_and_has_none_of_its_secrets(
-    aws, project, monkeypatch
+    gcp, project, monkeypatch
 ):
-    spec = write_stack(aws, gpu="l4:4", image={"pip": ["torch"], "gpu_enabled": False}, **SMALL)
-    secrets = {PASSWORD}
-
-    def note_secrets(request):
-        """While the builder is whole: before its environment is built."""
-        if request.action == "scheduler:UpdateSchedule" and len(secrets) == 1:
-            secrets.update(identity_of(builders(fleet)[0]))
-
-    with Fleet(aws, project.parent / "hosts", gpus=4, real_uv=True) as fleet:
+    spec = write_stack(gcp, gpu="l4:2", image={"pip": ["torch"], "gpu_enabled": False}, **SMALL)
+    with Fleet(gcp, project.parent / "hosts", gpus=2, real_uv=True) as fleet:
         with package_index(project.parent / "index", f"me:{PASSWORD}") as (url, _):
             monkeypatch.setenv("PIP_INDEX_URL", url)
-            monkeypatch.setenv("no_proxy", "*")
-            aws.on_request = note_secrets
-            gpupool("image", "bake", "lab")
-            aws.on_request = None
+            monkeypatch.setenv("PIP_TRUSTED_HOST", GATEWAY)
+            with subprocess.Popen(["gpupool", "image", "bake", "lab"]) as bake:
+                (builder,) = wait_for(lambda: builders(fleet), 300)
+                wait_for(builder.path(f"{NODE_ROOT}/setup").exists)
+                secrets = {PASSWORD, *identity_of(builder)}
+            assert bake.returncode == 0
         assert len(secrets) == 5 and files_with(fleet.images[blueprint_of(spec).name].files, secrets) == []
 
         with gp.Stack("lab").up() as runner:
-            job = gp.distributed(gpus=2)(train).submit()
+            job = ddp_step().submit()
             assert job.result() == [(1.5, True)] * 2 and "Building the environment" not in job.logs()
             host = fleet.host(runner.nodes[0])
             assert len(identity_of(host)) == 4 and not identity_of(host) & secrets

@@ -18,7 +18,7 @@ WHERE = "import os\nprint('in', os.environ['WHERE'], os.path.exists('/run/.conta
 
 
 def test_a_pushed_container_runs_a_job_on_a_node_that_stores_no_password(cloud, project, monkeypatch):
-    use_podman(project.parent, monkeypatch)
+    use_podman(project.parent, monkeypatch, with_devices=False)
     (project / "trainer.yaml").write_text(f"container: {BASE}\nenv: {{WHERE: the pushed image}}\n")
     (project / "where.py").write_text(WHERE)
     small = {"limits": {"storage": "none"}, "gpu": None}

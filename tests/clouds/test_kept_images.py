@@ -100,7 +100,7 @@ def test_a_running_node_keeps_its_image_which_cannot_be_removed_until_a_system_c
     second = bake_elsewhere(cloud, spec := definition(cloud, **{**BAKED, "image": {"pip": [], "apt": ["ffmpeg"]}}))
     gp.Stack("lab", spec).apply(force=True)
     (new,) = cloud.instances()
-    assert (running.image, new.image, new.tags["gpupool-image"]) == (first, second, second)
+    assert (running.image, new.image) == (first, second)
     gpupool("image", "rm", first, "--cloud", cloud.name, "--yes")
     assert baked_images(cloud) == [second]
 

@@ -53,8 +53,8 @@ class Api:
             if method.get("useMediaDownloadService"):
                 paths.append("/download" + paths[0])
             self.routes += [(path.split("/"), method) for path in paths]
-        # A literal segment wins over a placeholder.
-        self.routes.sort(key=lambda route: sum(part.startswith("{") for part in route[0]))
+        # A literal segment wins over a placeholder, and so does one that ends in a verb, as in `{name}:getIamPolicy`.
+        self.routes.sort(key=lambda route: sum(part.startswith("{") + part.endswith("}") for part in route[0]))
 
     def route(self, verb, path):
         """The method, and the values in its path."""

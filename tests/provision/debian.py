@@ -10,7 +10,7 @@ from tests.provision import TOOLS
 ROOTFS = TOOLS / "rootfs.tar"
 PACKAGES = [
     *("openssh-server", "openssh-client", "iproute2", "util-linux", "git", "gcc", "libc6-dev"),
-    *("podman", "buildah", "runc", "docker-registry", "dpkg-dev", "shellcheck", "cloud-init", "mmdebstrap"),
+    *("podman", "buildah", "runc", "crun", "docker-registry", "dpkg-dev", "shellcheck", "cloud-init", "mmdebstrap"),
     *("tcsh", "systemd-container", "systemd-sysv", "dbus", "libpam-systemd", "sshfs"),
     # What set-up installs on a cloud node. Emulated hosts have it from this machine's disk.
     *("python3-venv", "python3-dev", "build-essential"),

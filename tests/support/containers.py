@@ -11,7 +11,8 @@ from tests.support.commands import run
 BASE = "localhost/base"
 
 
-def use_podman(folder, monkeypatch, volumes=()):
+def use_podman(folder, monkeypatch, volumes=(), with_devices=True):
+    """An emulated cloud's host may make no device files, so it can unpack only a base without them."""
     mounted = ", ".join(f'"{path}:{path}:ro"' for path in volumes)
     (folder / "containers.conf").write_text(
         f'[containers]\nvolumes = [{mounted}]\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
@@ -25,7 +26,10 @@ def use_podman(folder, monkeypatch, volumes=()):
     monkeypatch.setenv("CONTAINERS_CONF", str(folder / "containers.conf"))
     monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(folder / "storage.conf"))
     monkeypatch.setenv("BUILDAH_LAYERS", "false")
-    run("podman", "import", ROOTFS, BASE)
+    if with_devices:
+        run("podman", "import", ROOTFS, BASE)
+    else:
+        run("sh", "-c", 'tar --delete ./dev <"$0" | podman import - "$1"', ROOTFS, BASE)
 
 
 def inside(image, *command):

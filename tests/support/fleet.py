@@ -124,6 +124,8 @@ class Fleet:
         self.reaches_runcmd = reaches_runcmd
         """False makes each boot fail: cloud-init never gets to its last stage."""
         self.real_uv, self.registry = real_uv, registry
+        self.has_power = True
+        """False holds back the boot of new instances."""
         self.hosts = {}
         self.images = {}
         """The Snapshot behind each of the account's own images, by name."""
@@ -189,6 +191,8 @@ class Fleet:
         while not self._over.wait(0.2):
             live = {(each.id, each.private_ip): each for each in self.cloud.instances()}
             for key, instance in live.items():
+                if key not in self.hosts and not self.has_power:
+                    continue
                 if key not in self.hosts:
                     if not self.reaches_runcmd:
                         instance.user_data = instance.user_data.partition("\nruncmd:")[0]

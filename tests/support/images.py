@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+import gpupool as gp
 from gpupool.placement import place
 from gpupool.stack.images.blueprint import Blueprint
 from tests.provision.wheels import TRAINING_WHEELS, WHEELS
@@ -70,3 +71,18 @@ def package_index(folder, login=None):
     authorization = login and f"Basic {base64.b64encode(login.encode()).decode()}"
     with serving(folder, authorization, GATEWAY, port=8080) as (url, asked):
         yield (url.replace("//", f"//{login}@") if login else url), asked
+
+
+def ddp_step():
+    """A job of two ranks that needs only torch. Each gives its gradient, and whether torch is the node's own."""
+
+    @gp.distributed(gpus=2)
+    def train():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        model(torch.tensor([[torch.distributed.get_rank() + 1.0]])).backward()
+        return model.module.weight.grad.item(), torch.__file__.startswith("/var/lib/gpupool/node/envs/")
+
+    return train

@@ -20,7 +20,7 @@ class BootDisk:
     replacing: list[str]
     """The tags whose change asks for a new node."""
     keeps_image: bool
-    """A node that runs keeps the image that it has, and its BAKED_TAG.
+    """A node that runs keeps the image that it has.
 
     Baked images differ at every new package, which is no reason to give up a GPU: the node installs the difference.
     """
@@ -33,9 +33,9 @@ def boot_disk_of(located: LocatedGroup, current_tags: Mapping[str, str]) -> Boot
     tags = {SETUP_TAG: setup_digest(spec.image)}
     if spec.machine_image:
         tags[BASE_TAG] = digest_of(spec.machine_image)
-    if located.baked:
-        tags[BAKED_TAG] = located.baked.name
     if spec.image and spec.image.container and (mark := container_mark(spec.image.container)):
         tags[CONTAINER_TAG] = mark
     keeps_image = spec.bake or BAKED_TAG in current_tags
+    if keeps_image:
+        tags[BAKED_TAG] = "true"
     return BootDisk(tags, [SETUP_TAG, BASE_TAG] if keeps_image else [SETUP_TAG], keeps_image)

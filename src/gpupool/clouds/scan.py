@@ -33,6 +33,8 @@ class CloudResource:
     """When a running instance was launched, or a reservation made."""
     project: str | None = None
     zone: str | None = None
+    image: str | None = None
+    """In `every_instance`: the last part of the id of the machine image that it booted from."""
 
     def __str__(self) -> str:
         return f"{self.cloud} {self.kind} {self.id}" + (f" in {self.region}" if self.region else "")

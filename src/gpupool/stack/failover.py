@@ -33,7 +33,15 @@ BootImages = Callable[[Placement, Mapping[str, Location]], dict[str, BootImage]]
 """Makes sure of the baked images that groups need at some locations."""
 
 
-class NothingWorks(ProvisionError):
+class GaveUp(ProvisionError):
+    """The stack did not come up. `cause` says why, without the remedy for a user's own stack."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}".strip())
+        self.cause = cause
+
+
+class NothingWorks(GaveUp):
     """No offer would take a group."""
 
 
@@ -160,10 +168,10 @@ class Failover:
         if not self._reruns.pause_after(outcome):
             raise self._gave_up(outcome.text)
 
-    def _gave_up(self, cause: str) -> ProvisionError:
-        return ProvisionError(
-            f"The stack could not be brought up:\n{cause}\n"
-            f"What did start is billing. Run `gpupool up` again, or `gpupool down {self.journal.engine.stack}`."
+    def _gave_up(self, cause: str) -> GaveUp:
+        return GaveUp(
+            f"The stack could not be brought up:\n{cause}",
+            f"What did start is billing. Run `gpupool up` again, or `gpupool down {self.journal.engine.stack}`.",
         )
 
     def _answer(self, search: OfferSearch, location: Location, failure: LaunchFailure, settled: bool) -> None:
@@ -179,7 +187,7 @@ class Failover:
         search.refuse(location, failure)
         if settled:
             problem = f"cannot add nodes beside its running ones, which stay. {search.attempts[-1]}"
-            self._pause(search, problem, ProvisionError)
+            self._pause(search, problem, GaveUp)
             return
         search.crowded |= crowded
         found = self._accounts.find_what_can_be_seen()
@@ -208,11 +216,13 @@ class Failover:
             time.sleep(3)
         return True
 
-    def _pause(self, search: OfferSearch, problem: str, error: type[ProvisionError]) -> None:
+    def _pause(self, search: OfferSearch, problem: str, error: type[GaveUp]) -> None:
         """Wait before another round, or raise `error` if the time to wait is over."""
         left = self._give_up_at - time.monotonic()
         if left <= 0:
-            raise error(f"Pool {search.pool.name} {problem}\nList more regions or capacity kinds, or try with --wait.")
+            raise error(
+                f"Pool {search.pool.name} {problem}", "List more regions or capacity kinds, or try with --wait."
+            )
         say(f"Pool {search.pool.name} has no room yet. Trying for {show_duration(left)} more.")
         # Sooner after few tries, since stock comes and goes by the minute.
         time.sleep(min(ROUND_SECONDS, 2 * len(search.attempts), left))

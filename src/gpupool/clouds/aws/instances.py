@@ -32,13 +32,16 @@ class Ec2Instance:
     launched: float
     placement_group: str | None
     reservation: str | None
+    image: str
 
     def found(self) -> CloudResource:
         """The instance as a scan lists it. Only a running one has a start and a price."""
         running = self.state == "running"
         price = list_price("aws", self.machine_type) if running else 0.0
         started = self.launched if running else None
-        return CloudResource("aws", "instance", self.id, self.region, self.tags, price, started, zone=self.zone)
+        return CloudResource(
+            "aws", "instance", self.id, self.region, self.tags, price, started, zone=self.zone, image=self.image
+        )
 
 
 def tagged(stack_id: str | None) -> list[Described]:
@@ -59,6 +62,7 @@ def instances_of(session: AwsSession, region: str, stack_id: str | None) -> list
             launched=each["LaunchTime"].timestamp(),
             placement_group=each["Placement"].get("GroupName") or None,
             reservation=each.get("CapacityReservationId"),
+            image=each["ImageId"],
         )
         for each in session.instances(region, Filters=tagged(stack_id))
         if each["State"]["Name"] in _STATES

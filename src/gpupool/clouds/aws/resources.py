@@ -23,7 +23,7 @@ from gpupool.clouds.boot_disk import boot_disk_of
 from gpupool.clouds.cloud_provider import cloud_provider_for
 from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
 from gpupool.clouds.provider import shared_account
-from gpupool.clouds.tags import BAKED_TAG, POOL_TAG, REPLACES_TAG, UNSAVED_TAG
+from gpupool.clouds.tags import POOL_TAG, REPLACES_TAG, UNSAVED_TAG
 from gpupool.errors import SpecError
 from gpupool.images.user_data import Watch
 from gpupool.util.log import ignoring
@@ -281,7 +281,7 @@ class AwsNodes:
             tags[LEASE_TAG] = "true"
         ignored = [*_FIXED_AT_LAUNCH]
         if disk.keeps_image:
-            ignored += ["ami", f'tags["{BAKED_TAG}"]']
+            ignored.append("ami")
         if located.location.capacity == "reserved":
             # A Capacity Block's market is not always read back, which would look like a change.
             ignored.append("instanceMarketOptions")

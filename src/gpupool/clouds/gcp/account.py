@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpupool.catalog.gcp import has_attached_gpus
 from gpupool.clouds.account import MachineImage, Quota
@@ -37,6 +37,7 @@ class GceInstance:
     replaces: str | None
     """The stopped instance that it took over from."""
     labels: dict[str, str]
+    disk_gb: int
 
 
 def split_name(name: str, project: str) -> tuple[str, str]:
@@ -144,6 +145,7 @@ class GcpAccount:
                     reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
                     replaces=each["labels"].get(REPLACES_TAG),
                     labels=each["labels"],
+                    disk_gb=int(each["disks"][0]["diskSizeGb"]),
                 )
         return found
 
@@ -172,7 +174,11 @@ class GcpAccount:
     def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
         """The running and stopped instances of all stacks in the project."""
         with scan.looking_at(f"each instance of {self.session.project}"):
-            return [*sweeping.listed(self.session, "instance", None)]
+            disks = self.session.items("compute.disks.aggregatedList", project=self.session.project)
+            # A node's boot disk has the node's name.
+            images = {each["name"]: last(each.get("sourceImage", "")) for each in disks}
+            instances = sweeping.listed(self.session, "instance", None)
+            return [replace(each, image=images.get(last(each.id))) for each in instances]
         return []
 
     def ending(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:

@@ -18,7 +18,7 @@ from gpupool.clouds.gcp.grants import Grant, grants_of
 from gpupool.clouds.gcp.project import GcpProject
 from gpupool.clouds.gcp.reservations import ReservationTerms
 from gpupool.clouds.provider import shared_account
-from gpupool.clouds.tags import BAKED_TAG, REPLACES_TAG
+from gpupool.clouds.tags import REPLACES_TAG
 
 # Granted on the node itself and on nothing else, so that it can delete itself.
 _SELF_ROLE = "roles/compute.instanceAdmin.v1"
@@ -91,7 +91,7 @@ class GcpNodes:
         shared: dict[str, object] = {
             "zone": located.location.zone,
             "machine_type": machine.name,
-            "boot_disk": {"auto_delete": True, "initialize_params": self._disk()},
+            "boot_disk": {"auto_delete": True, "initialize_params": self._disk},
             "network_interfaces": [
                 {
                     "subnetwork": subnet,
@@ -137,6 +137,7 @@ class GcpNodes:
         )
         return [grant]
 
+    @functools.cached_property
     def _disk(self) -> dict[str, object]:
         located = self.located
         wanted = cloud_provider_for(located.spec.cloud).base_image(located.spec, located.machine)
@@ -239,8 +240,9 @@ class GcpNodes:
         disk = boot_disk_of(self.located, existing.labels if existing else {})
         labels = {**self.project.labels(self.located), **disk.tags}
         ignored = ["metadata"]
-        if disk.keeps_image:
-            ignored += ["bootDisk.initializeParams.image", f'labels["{BAKED_TAG}"]']
+        if disk.keeps_image and existing and existing.disk_gb == self._disk["size"]:
+            # All of it, since older engines give a replacement the ignored value of a nested property.
+            ignored.append("bootDisk")
         replacing = [*(f'labels["{tag}"]' for tag in disk.replacing), "machineType", "serviceAccount"]
         if existing and existing.stopped and existing.unsaved:
             which = f"{self.project.prefix}-{name} --zone {existing.zone} --project {self.project.name}"

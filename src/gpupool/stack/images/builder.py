@@ -11,7 +11,6 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpupool.catalog.kinds import cloud_of
 from gpupool.clouds.handover import Handover
 from gpupool.errors import GpuPoolError, NodeError, ProvisionError
 from gpupool.images.user_data import render_seal
@@ -30,7 +29,7 @@ from gpupool.stack.accounts import Accounts
 from gpupool.stack.engine.driver import Engine
 from gpupool.stack.engine.project import TEMPORARY, find_project
 from gpupool.stack.engine.state import State
-from gpupool.stack.failover import Failover
+from gpupool.stack.failover import Failover, GaveUp
 from gpupool.stack.images.blueprint import Blueprint
 from gpupool.stack.journal import UpdateJournal
 from gpupool.util.terminal import say, step
@@ -85,9 +84,7 @@ def sealed_builder(blueprint: Blueprint, placement: Placement) -> Iterator[str]:
         _remove(journal)
         engine.create()
         try:
-            with step(f"Starting the builder, on {cloud_of(blueprint.pool.cloud).title}"):
-                Failover(journal, placement, State({}), 0, Handover(builder_setup=blueprint.setup)).up()
-            journal.clear()
+            _start(journal, blueprint, placement)
             state = engine.state(secrets=True)
             assert state and state.inventory
             _prepare(blueprint, state.inventory)
@@ -97,6 +94,18 @@ def sealed_builder(blueprint: Blueprint, placement: Placement) -> Iterator[str]:
                 _remove(journal)
             except GpuPoolError as error:
                 say(f"{error}\nThe builder ends itself, and `gpupool sweep` removes the rest.")
+
+
+def _start(journal: UpdateJournal, blueprint: Blueprint, placement: Placement) -> None:
+    try:
+        with step("Starting the builder"):
+            Failover(journal, placement, State({}), 0, Handover(builder_setup=blueprint.setup)).up()
+    except GaveUp as error:
+        raise ProvisionError(
+            f"No image was made for pool {blueprint.pool_name}, for want of a builder. {error.cause}\n"
+            "Mend that and try again, or take out `bake`."
+        ) from None
+    journal.clear()
 
 
 def _remove(journal: UpdateJournal) -> None:

@@ -11,7 +11,7 @@ from gpupool.clouds.errors import is_unused_cloud
 from gpupool.clouds.images import StoredImage, container_mark
 from gpupool.clouds.provider import account_for
 from gpupool.clouds.scan import CloudResource, IncompleteScan, ResourceScan
-from gpupool.clouds.tags import BAKED_TAG, CONTAINER_TAG, ID_TAG, POOL_TAG, STACK_TAG
+from gpupool.clouds.tags import CONTAINER_TAG, ID_TAG, POOL_TAG, STACK_TAG
 from gpupool.errors import CouldNotLook, GpuPoolError, ProvisionError, SpecError, suggest
 from gpupool.util.units import show_bytes, show_usd
 
@@ -50,7 +50,7 @@ class ImageSearch:
 
 def _is_used_by(image: StoredImage, instance: CloudResource) -> bool:
     if image.kind == "machine":
-        return instance.tags.get(BAKED_TAG) == image.name and image.region in (None, instance.region)
+        return instance.image == image.id.rpartition("/")[2]
     repository = image.id.partition("@")[0]
     marks = map(container_mark, [image.id, *(f"{repository}:{tag}" for tag in image.tags)])
     return instance.tags.get(CONTAINER_TAG, "") in marks
