@@ -7,9 +7,10 @@ import time
 
 import gpupool as gp
 from benchmarks.measure import Row, faster
-from tests.support.clouds import definition, emulated
+from tests.support.clouds import emulated
+from tests.support.commands import gpupool
 from tests.support.fleet import GATEWAY, Fleet
-from tests.support.images import ddp_step, package_index
+from tests.support.images import ddp_step, package_index, write_stack
 
 RUNS = 3
 POOL = {"limits": {"storage": "none"}, "gpu": "l4:2", "image": {"pip": ["torch"], "gpu_enabled": False}}
@@ -38,7 +39,10 @@ def baked(folder):
         package_index(folder.parent / "index") as (url, _),
     ):
         os.environ.update(PIP_INDEX_URL=url, PIP_TRUSTED_HOST=GATEWAY)
-        stacks = [gp.Stack(name, definition(cloud, bake=name == "baked", **POOL)) for name in ("baked", "plain")]
+        write_stack(cloud, "baked", bake=True, **POOL)
+        write_stack(cloud, "plain", **POOL)
+        gpupool("image", "bake", "baked")
+        stacks = [gp.Stack("baked"), gp.Stack("plain")]
         rounds = [[first_result(fleet, stack) for stack in stacks] for _ in range(RUNS)]
     (ready, ours), (_, theirs) = (
         [*map(statistics.median, zip(*runs, strict=True))] for runs in zip(*rounds, strict=True)

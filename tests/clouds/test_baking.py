@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import time
 
@@ -53,12 +54,12 @@ def test_an_image_is_made_once_for_all_stacks_and_again_for_a_changed_package(cl
         assert running in cloud.instances() and sorted(each.image for each in cloud.instances()) == baked_images(cloud)
 
 
-def test_a_failed_set_up_shows_its_log_and_leaves_no_image_and_no_builder(aws, project):
-    write_stack(aws, image={"apt": ["no-such-package"]}, **SMALL)
-    with Fleet(aws, project.parent / "hosts"):
+def test_a_failed_set_up_shows_its_log_and_leaves_no_image_and_no_builder(gcp, project):
+    write_stack(gcp, image={"apt": ["no-such-package"]}, **SMALL)
+    with Fleet(gcp, project.parent / "hosts"):
         said = gpupool("up", "lab", "--yes", code=1).stderr
     assert "No image was made" in said and "Unable to locate package no-such-package" in said
-    assert aws.leftovers() == []
+    assert gcp.leftovers() == []
 
 
 def kill_a_bake(cloud, actions):
@@ -136,7 +137,9 @@ def test_a_host_on_the_builders_disk_trains_with_no_package_server_and_has_none_
                 wait_for(builder.path(f"{NODE_ROOT}/setup").exists)
                 secrets = {PASSWORD, *identity_of(builder)}
             assert bake.returncode == 0
-        assert len(secrets) == 5 and files_with(fleet.images[blueprint_of(spec).name].files, secrets) == []
+        disk = fleet.images[blueprint_of(spec).name].files
+        assert len(secrets) == 5 and files_with(disk, secrets) == []
+        assert sorted(os.listdir(f"{disk}{NODE_ROOT}")) == ["baked", "envs", "libraries", "programs", "tools"]
 
         with gp.Stack("lab").up() as runner:
             job = ddp_step().submit()

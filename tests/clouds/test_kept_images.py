@@ -2,27 +2,19 @@
 
 import json
 import re
+import shutil
 import threading
 
 import pytest
 
 import gpupool as gp
 from gpupool.stack.images import baking
+from tests.provision import REPOSITORY
 from tests.support.clouds import REGIONS, definition, sent
 from tests.support.commands import gpupool, run
 from tests.support.images import bake_elsewhere, baked_images, write_stack
 
 BAKED = {"limits": {"storage": "none"}, "bake": True, "image": {"pip": ["tabulate"]}}
-OWN_PROGRAM = """
-import pulumi, pulumi_aws as aws
-import gpupool as gp
-from gpupool.clouds import BakedImage
-
-pool = gp.PoolSpec(cloud="aws", gpu="l4", regions=["us-east-2", "us-west-2"], image={"pip": ["tabulate"]})
-image = BakedImage("tables", pool)
-for name in ("image_name", "image_id", "image_ids", "disk_gb", "python"):
-    pulumi.export(name, getattr(image, name))
-"""
 
 
 def listed(cloud):
@@ -124,8 +116,7 @@ def test_the_plan_says_where_a_missing_image_is_copied_from(aws):
 @pytest.mark.long
 def test_a_program_of_ones_own_gets_the_image_in_each_region_and_its_destroy_leaves_them(aws, project, monkeypatch):
     name = bake_elsewhere(aws, definition(aws, **BAKED))
-    (project / "Pulumi.yaml").write_text("name: own\nruntime: python\n")
-    (project / "__main__.py").write_text(OWN_PROGRAM)
+    shutil.copytree(REPOSITORY / "examples" / "own_image", project, dirs_exist_ok=True)
     monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{project.parent}")
     monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "the user's own")
     run("pulumi", "stack", "init", "dev")
@@ -142,3 +133,10 @@ def test_a_program_of_ones_own_gets_the_image_in_each_region_and_its_destroy_lea
     }
     run("pulumi", "destroy", "--yes", "--skip-preview")
     assert baked_images(aws) == [name] * 2
+
+
+def test_a_region_that_the_account_forbids_does_not_keep_an_image_elsewhere(aws):
+    name = bake_elsewhere(aws, definition(aws, **BAKED))
+    aws.fail("denied", region="eu-west-1")
+    gpupool("image", "rm", name, "--cloud", "aws", "--region", "us-east-2", "--yes")
+    assert aws.leftovers() == []

@@ -32,6 +32,17 @@ def plugin_environment():
     }
 
 
+def request_body(handler):
+    """The body of the request that a handler of http.server is serving."""
+    if handler.headers.get("Transfer-Encoding") != "chunked":
+        return handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+    chunks = []
+    while size := int(handler.rfile.readline(), 16):
+        chunks.append(handler.rfile.read(size + 2)[:size])
+    handler.rfile.readline()
+    return b"".join(chunks)
+
+
 @dataclass
 class Instance:
     id: str

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tests.emulators import Emulator, Instance, Request, plugin_environment
+from tests.emulators import Emulator, Instance, Request, plugin_environment, request_body
 from tests.emulators.gcp_artifacts import Artifacts
 from tests.emulators.gcp_compute import Compute
 from tests.emulators.gcp_discovery import Refusal, Violation, api
@@ -244,7 +244,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        cloud, status, content = self.server.cloud, 200, self._content()
+        cloud, status, content = self.server.cloud, 200, request_body(self)
         if len(content) < int(self.headers.get("Content-Length", 0)):
             self.close_connection = True
             return
@@ -278,15 +278,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(payload)
 
     do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
-
-    def _content(self):
-        if self.headers.get("Transfer-Encoding") != "chunked":
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        chunks = []
-        while size := int(self.rfile.readline(), 16):
-            chunks.append(self.rfile.read(size + 2)[:size])
-        self.rfile.readline()
-        return b"".join(chunks)
 
     def log_message(self, *_):
         pass

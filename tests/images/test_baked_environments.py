@@ -16,7 +16,7 @@ from tests.provision.conda import CHANNEL
 from tests.support.commands import run
 from tests.support.containers import serving
 from tests.support.images import blueprint_of
-from tests.support.packages import Builder, forget_index_settings, source_files, wheel, write_files
+from tests.support.packages import Builder, caller_with, forget_index_settings, source_files, wheel, write_files
 
 TOOL = {
     "tool.py": "import sys\ndef main(): print(sys.prefix)\n",
@@ -65,6 +65,12 @@ def test_a_job_with_the_pools_image_asks_no_server(node, web):
     assert node.versions({"pip": ["large"]}) == {"large": "1.0"} and web.asked == []
 
 
+def test_with_no_image_the_callers_own_environment_is_baked(node, web, project, monkeypatch):
+    caller_with(project.parent / "mine", monkeypatch, ["--index-url", web.url, "small==1.0"])
+    bake(node, web, None)
+    assert node.versions(None) == {"small": "1.0"} and web.asked == []
+
+
 def test_an_added_package_is_the_only_one_downloaded(node, web):
     bake(node, web, {"pip": ["large"]})
     assert node.versions({"pip": ["large", "small"]}) == {"large": "1.0", "small": "2.0"}
@@ -98,19 +104,22 @@ def test_with_another_index_nothing_is_taken_from_the_image(node, web):
     bake(node, web, {"pip": ["large"]})
     wheel(web.folder / "private" / "large", "large", "0.5")
     assert node.versions({"pip": [f"--index-url {web.url}/private", "large"]}) == {"large": "0.5"}
+    assert "It takes nothing from the baked image, which has another index or option." in node.said
 
 
-def test_a_changed_lock_file_is_installed_as_locked(node, web, project):
+@pytest.mark.parametrize("name", ["uv.lock", "pylock.toml"])
+def test_a_changed_lock_file_is_installed_as_locked(node, web, project, name):
     def lock(*dependencies):
         text = f'[project]\nname = "a"\nversion = "1"\ndependencies = {json.dumps(dependencies)}\n'
         (project / "pyproject.toml").write_text(text)
         run("uv", "lock", "--default-index", web.url, "--python", sys.executable)
+        run("uv", "export", "--frozen", "--output-file", "pylock.toml")
 
     lock("large", "tool")
-    bake(node, web, {"pip": "uv.lock"})
+    bake(node, web, {"pip": name})
     lock("large", "small")
     web.asked.clear()
-    assert node.versions({"pip": "uv.lock"}) == {"large": "1.0", "small": "2.0"} and downloaded(web) == {"small"}
+    assert node.versions({"pip": name}) == {"large": "1.0", "small": "2.0"} and downloaded(web) == {"small"}
 
 
 def test_beside_conda_an_added_package_is_the_only_one_downloaded(node, web):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import gpupool as gp
+from gpupool.stack.journal import UpdateJournal
 from tests.support.clouds import emulated
 from tests.support.commands import gpupool, run
 from tests.support.fleet import Fleet
@@ -116,3 +117,22 @@ def test_after_a_kill_it_leaves_no_second_instance(aws, monkeypatch):
     gpupool("pulumi", *UP)
     (only,) = aws.instances()
     assert only.id != stray.id
+
+
+def test_it_refuses_a_stack_whose_down_was_cut_short(lab):
+    define("main")
+    gpupool("pulumi", *UP)
+    stack = gp.Stack("lab")
+    journal = UpdateJournal(stack.engine)
+    journal.accounts(stack.engine.state())
+    journal.record_destroying()
+    assert f"Finish that with `gpupool down {stack.id}`" in gpupool("pulumi", *UP, code=255).stdout
+
+
+@pytest.mark.long
+def test_without_a_refresh_it_fails_on_a_node_that_has_ended(lab):
+    with emulated("gcp") as gcp:
+        write_stack(gcp, limits={"storage": "none"})
+        gp.Stack("lab").apply()
+        gcp.terminate(gcp.instances()[0].id)
+        assert "`pulumi up --refresh` brings it back" in gpupool("pulumi", *UP, "--refresh=false", code=255).stdout

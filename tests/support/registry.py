@@ -11,6 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from tests.emulators import request_body
 from tests.provision import REPOSITORY
 from tests.support.processes import wait_for
 
@@ -51,7 +52,7 @@ def _front(registry, cloud):
         protocol_version = "HTTP/1.1"
 
         def do_GET(self):
-            url, body = urlsplit(self.path), self._body()
+            url, body = urlsplit(self.path), request_body(self)
             login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
             user, _, password = login.partition(":")
             named = re.match(r"/v2/(.+)/(manifests|blobs)/", url.path)
@@ -68,15 +69,6 @@ def _front(registry, cloud):
             self._send(reply.status, kept, content, reply.headers.get("Content-Length", len(content)))
 
         do_HEAD = do_POST = do_PUT = do_PATCH = do_GET
-
-        def _body(self):
-            if self.headers.get("Transfer-Encoding") != "chunked":
-                return self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            chunks = []
-            while size := int(self.rfile.readline(), 16):
-                chunks.append(self.rfile.read(size + 2)[:size])
-            self.rfile.readline()
-            return b"".join(chunks)
 
         def _send(self, status, headers, content, length):
             self.send_response(status)

@@ -28,18 +28,20 @@ class BakedImage(pulumi.ComponentResource):
         name: The component's name.
         pool: The pool to make it for: its cloud, GPU, regions and image. It need not say `bake`.
         opts: Pulumi's options for the component.
+
+    Attributes:
+        image_name: `Output[str]`. Its name, which is the digest of what is in it.
+        image_id: `Output[str]`. In the pool's first region: an AMI's id, or a Compute Engine image's link.
+        image_ids: `Output[Mapping[str, str]]`. The same for each of the pool's regions.
+        disk_gb: `Output[int]`. The least size of a disk that boots from it.
+        python: `Output[str | None]`. The path of its environment's interpreter. None for a container.
     """
 
     image_name: pulumi.Output[str]
-    """Its name, which is the digest of what is in it."""
     image_id: pulumi.Output[str]
-    """In the pool's first region: an AMI's id, or a Compute Engine image's link."""
     image_ids: pulumi.Output[Mapping[str, str]]
-    """The same for each of the pool's regions."""
     disk_gb: pulumi.Output[int]
-    """The least size of a disk that boots from it."""
     python: pulumi.Output[str | None]
-    """The path of its environment's interpreter. None for a container, or a pool that names its own `python`."""
 
     def __init__(self, name: str, pool: PoolSpec, opts: pulumi.ResourceOptions | None = None) -> None:
         spec = ClusterSpec(pools={name: {**pool.to_data(), "bake": True}})

@@ -61,7 +61,9 @@ class GpuCluster(pulumi.ComponentResource):
         self.groups = []
         for pool in placement.pools:
             self.groups += providers[pool.spec.cloud].locate(context, pool, handover.locations)
-        self._choose_disks(plain.boot_images(self.locations) if plain else handover.images, handover.builder_setup)
+        self._choose_disks(
+            plain.boot_images(locations_of(self.groups)) if plain else handover.images, handover.builder_setup
+        )
         region = self.groups[0].location.region if self.groups else None
         context.volumes = locate_volumes(
             pulumi.get_stack(), placement, region, make_bucket=not pulumi.runtime.is_dry_run()
@@ -98,11 +100,6 @@ class GpuCluster(pulumi.ComponentResource):
                 plain.name_the_remedy([each.location for each in self.groups])
             plain.wait_for_nodes(self.inventory, limits)
 
-    @property
-    def locations(self) -> dict[str, Location]:
-        """Where each group of cloud nodes is, by the group's name."""
-        return {group_name(each.pool.name, each.group.region): each.location for each in self.groups}
-
     def _choose_disks(self, images: Mapping[str, BootImage], builder_setup: str | None) -> None:
         for located in self.groups:
             located.builder_setup = builder_setup
@@ -125,6 +122,11 @@ class GpuCluster(pulumi.ComponentResource):
         context = ClusterContext(prefix, who["id"], who["owner"], secret["seed"], placement, self, [identity, keys])
         context.is_new = who["id"] == new_id
         return context, secret["link"]
+
+
+def locations_of(groups: list[LocatedGroup]) -> dict[str, Location]:
+    """Where each group of cloud nodes is, by the group's name."""
+    return {group_name(each.pool.name, each.group.region): each.location for each in groups}
 
 
 def _providers_of(placement: Placement) -> dict[str, Provider]:

@@ -113,6 +113,14 @@ def _mask_secrets(prefix: Path, build: Build) -> None:
                 file.write(masked.ljust(len(text)))
 
 
+def _compile_program(root: Path) -> None:
+    """Write the bytecode of the agent's program, for the agent's Python and for the jobs'."""
+    program = Path(__file__).parents[2]
+    for python in (Path(sys.executable), root / BAKED_LINK / "bin" / "python"):
+        if python.exists():
+            subprocess.run([python, "-I", "-m", "compileall", "-qq", program], check=False)
+
+
 def _seal(order: BakeOrder) -> None:
     retire.end_agent(order["root"])
     settings = json.loads(Path("/opt/gpupool/watchdog.json").read_text())
@@ -134,6 +142,7 @@ def main() -> None:
     heart.start()
     try:
         install(order, root, build)
+        _compile_program(root)
         over.set()
         heart.join()
         _answer(sealing=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from gpupool.clouds.handover import BootImage, Handover
 from gpupool.clouds.plain_run import NO_WAIT, ClusterName, Reply, Request
 from gpupool.clouds.retirement import FORCE, is_forced
+from gpupool.clouds.volumes import locate_volumes
 from gpupool.errors import GpuPoolError, NodeError, ProvisionError
 from gpupool.placement import Placement, place
 from gpupool.protocol.inventory import Inventory
@@ -23,12 +24,14 @@ from gpupool.stack.images import baking
 from gpupool.stack.images.planned import with_images
 from gpupool.stack.journal import UpdateJournal, scopes_in
 from gpupool.stack.plan import Plan
+from gpupool.stack.plan_volumes import PlannedVolumes
 from gpupool.util.files import digest_of
 from gpupool.util.terminal import say
 
 
 def _show_plan(request: Request, placement: Placement) -> None:
     plan = Plan(request.stack, placement, locations=request.locations)
+    plan.volumes = PlannedVolumes(locate_volumes(request.stack, placement, plan.first_region))
     print(with_images(plan, offline=False), flush=True)
 
 

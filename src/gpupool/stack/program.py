@@ -11,7 +11,7 @@ from pathlib import Path
 import pulumi
 
 from gpupool.clouds.cloud_provider import cloud_provider_for
-from gpupool.clouds.component import GpuCluster
+from gpupool.clouds.component import GpuCluster, locations_of
 from gpupool.clouds.handover import HANDOVER, Handover
 from gpupool.compute import rehearsing
 from gpupool.errors import GpuPoolError, SpecError
@@ -48,7 +48,7 @@ def main() -> None:
         cluster = GpuCluster("gpupool", spec)
         pulumi.export(inventory.OUTPUT, cluster.inventory)
         if folder:
-            chosen = {name: asdict(location) for name, location in cluster.locations.items()}
+            chosen = {name: asdict(location) for name, location in locations_of(cluster.groups).items()}
             Path(folder, "locations.json").write_text(json.dumps(chosen))
     except GpuPoolError as error:
         if folder:

@@ -33,6 +33,7 @@ from gpupool.stack.failover import Failover, GaveUp
 from gpupool.stack.images.blueprint import Blueprint
 from gpupool.stack.journal import UpdateJournal
 from gpupool.util.terminal import say, step
+from gpupool.util.units import show_duration
 
 log = logging.getLogger(__name__)
 
@@ -166,4 +167,5 @@ def _install_and_seal(blueprint: Blueprint, inventory: Inventory) -> None:
                 if "sealing" in answer:
                     seconds = SEAL_SECONDS
     except NoAnswer as silence:
-        raise NodeError(f"The builder was lost: {silence}") from None
+        limit = f"A builder also ends {show_duration(BUILD_SECONDS)} after its start."
+        raise NodeError(f"The builder was lost: {silence} {limit}") from None

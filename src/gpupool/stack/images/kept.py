@@ -65,10 +65,14 @@ def _search(account: CloudAccount, regions: Sequence[str] | None, search: ImageS
     stored = [*account.machine_images.search(of_images, regions), *account.containers.search(of_images, regions)]
     # A node in any region may run a container.
     instances = account.every_instance(of_nodes) if stored else []
+    causes = of_images.causes
     for image in sorted(stored, key=lambda each: (each.name, each.region or "")):
         users = sorted({_pool_of(each) for each in instances if _is_used_by(image, each)})
-        search.images.append(KeptImage(image, None if _may_hide_users(of_nodes, image) and not users else users))
-    if causes := of_images.causes | of_nodes.causes:
+        is_unknown = not users and _may_hide_users(of_nodes, image)
+        search.images.append(KeptImage(image, None if is_unknown else users))
+        if is_unknown:
+            causes |= of_nodes.causes
+    if causes:
         search.problems.append(str(IncompleteScan([], causes)))
 
 

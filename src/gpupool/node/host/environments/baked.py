@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
@@ -39,12 +39,17 @@ def files_of(package: Distribution, prefix: Path) -> Iterator[Path]:
         yield from filter(os.path.lexists, [path, *bytecode])
 
 
-def _sources(recipe: Recipe) -> list[object]:
+def _sources(recipe: Recipe) -> dict[str, object]:
     """What decides which file an installer takes for a name and a version."""
     options = [line for line in recipe["requirements"] if line.startswith("--") and SENT_URL not in line]
     # A mirror sets the strategy by itself, and pins every version.
     indexes = {name: value for name, value in recipe.get("indexes", {}).items() if name != "UV_INDEX_STRATEGY"}
-    return [recipe["kind"], recipe["python"], recipe.get("torch_build"), indexes, options]
+    return {
+        "installer": recipe["kind"],
+        "Python": recipe["python"],
+        "build of torch": recipe.get("torch_build"),
+        "index or option": [indexes, options],
+    }
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,18 @@ class BakedEnvironment:
     prefix: Path
 
     @classmethod
-    def fitting(cls, root: Path, recipe: Recipe) -> BakedEnvironment | None:
+    def fitting(cls, root: Path, recipe: Recipe, say: Callable[[str], None]) -> BakedEnvironment | None:
         """The node's baked environment, if it has one whose packages a build of `recipe` could have installed."""
         baked = cast(Recipe, read_cache(root / BAKED_LINK / "gpupool.json", {}))
-        if not baked or _sources(baked) != _sources(recipe):
+        if not (baked and (recipe["requirements"] or recipe.get("files"))):
+            return None
+        theirs, ours = _sources(baked), _sources(recipe)
+        if differing := [what for what in ours if ours[what] != theirs[what]]:
+            say(f"It takes nothing from the baked image, which has another {' and '.join(differing)}.")
             return None
         # Beside conda's packages, nothing takes away those that a recipe has dropped.
         if recipe["kind"] == "conda" and not set(baked["requirements"]) <= set(recipe["requirements"]):
+            say("Its pip part takes nothing from the baked image, which has requirements that it lacks.")
             return None
         return cls((root / BAKED_LINK).resolve())
 

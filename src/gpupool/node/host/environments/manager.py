@@ -107,7 +107,7 @@ class Environments:
                 )
             log.info("Building the %s environment %s", recipe["kind"], prefix.name)
             build.say("Building the environment. Later jobs reuse it.")
-            baked = BakedEnvironment.fitting(self._root, recipe)
+            baked = BakedEnvironment.fitting(self._root, recipe, build.say)
             self._build(recipe, sent, prefix, build, baked)
             if baked and baked.has_other_torch_than(prefix):
                 build.say("Its torch is not the baked image's, whose packages may be compiled for that. Starting over.")
