@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,15 @@ OWN_PROGRAM = """
 import gpupool as gp, pathlib
 from gpupool.clouds import GpuCluster
 GpuCluster("research", gp.ClusterSpec(pools={pathlib.Path("pool").read_text(): {"gpus_per_node": 1}}))
+"""
+INLINE = """
+import gpupool as gp
+from gpupool.clouds import GpuCluster
+from pulumi import automation
+def program(): GpuCluster("research", gp.ClusterSpec(pools={"main": {}}))
+stack = automation.create_stack("dev", "inline", program)
+stack.up()
+print(stack.up().stdout)
 """
 
 
@@ -74,6 +84,20 @@ def test_in_a_program_of_ones_own_it_brings_results_home_from_a_node_that_goes(p
     (project / "pool").write_text("new")
     run("pulumi", *UP)
     assert (project / "gpupool_runs" / job.id / "model.pt").read_text() == "weights"
+
+
+def test_a_file_of_the_project_that_is_named_like_a_module_does_not_break_it(lab, project):
+    (project / "secrets.py").write_text("raise SystemExit('not the standard library')")
+    define("main")
+    gpupool("pulumi", *UP)
+    assert gp.attach("lab").nodes
+
+
+def test_an_inline_program_runs_again_and_is_told_that_its_nodes_go_unchecked(project, monkeypatch):
+    monkeypatch.setenv("PULUMI_BACKEND_URL", f"file://{project.parent}")
+    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "the user's own")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert "nothing checks the nodes" in run(sys.executable, "-c", INLINE).stdout
 
 
 def test_its_preview_has_the_price(aws):

@@ -22,6 +22,7 @@ from pydantic import BaseModel, JsonValue
 
 from gpupool.clouds.handover import BootImage
 from gpupool.clouds.location import Location
+from gpupool.clouds.project_file import read_project_file
 from gpupool.clouds.registry import project_of
 from gpupool.errors import ProvisionError
 from gpupool.node.host.environments.indexes import is_on
@@ -32,6 +33,8 @@ NO_WAIT = "GPUPOOL_NO_WAIT"
 """Set by a user whose `pulumi up` is to return while the nodes still boot."""
 # The engine sets these for this program. The child's engines must not pass them on to theirs.
 _OF_THIS_RUN = ("PULUMI_CONFIG", "PULUMI_CONFIG_SECRET_KEYS", "PULUMI_STACK", "PULUMI_PROJECT", "PULUMI_DRY_RUN")
+# It runs in the project's folder, where a file such as secrets.py must not be taken for a module.
+_CHILD = "import sys; sys.path[:] = filter(None, sys.path); from gpupool.stack.plain_run import main; main(sys.argv[1])"
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def ask(request: Request) -> Reply:
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder, "reply.json")
         with subprocess.Popen(
-            [sys.executable, "-m", "gpupool.stack.plain_run", reply],
+            [sys.executable, "-c", _CHILD, reply],
             cwd=project_of(os.getcwd()),
             env=env,
             stdin=subprocess.PIPE,
@@ -109,8 +112,19 @@ class PlainRun:
 
     def make_way(self) -> None:
         """Raise if the update would end a job or lose a result. Call it before anything is declared."""
-        if not self._is_preview:
-            self._ask("make way")
+        if self._is_preview:
+            return
+        folder = project_of(os.getcwd())
+        if not folder or read_project_file(folder).name != pulumi.get_project():
+            pulumi.log.warn(
+                "gpupool: An inline program cannot be previewed from outside, so nothing checks the nodes that this "
+                "update removes. Fetch their results first, or keep the program in a Pulumi project's folder."
+            )
+            return
+        # Only Pulumi Cloud has organizations. Every other backend has this name for them.
+        organization = pulumi.get_organization()
+        within = "" if organization == "organization" else f"{organization}/{pulumi.get_project()}/"
+        self._ask("make way", stack=within + pulumi.get_stack())
 
     def boot_images(self, locations: Mapping[str, Location]) -> dict[str, BootImage]:
         """The baked images that the groups need, made if they are missing. A preview shows the priced plan instead."""

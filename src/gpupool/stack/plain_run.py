@@ -10,7 +10,7 @@ from gpupool.clouds.handover import BootImage, Handover
 from gpupool.clouds.plain_run import NO_WAIT, ClusterName, Reply, Request
 from gpupool.clouds.retirement import FORCE, is_forced
 from gpupool.clouds.volumes import locate_volumes
-from gpupool.errors import GpuPoolError, NodeError, ProvisionError
+from gpupool.errors import CouldNotLook, GpuPoolError, NodeError, ProvisionError
 from gpupool.placement import Placement, place
 from gpupool.protocol.inventory import Inventory
 from gpupool.runner.runner import Runner
@@ -18,6 +18,7 @@ from gpupool.spec import ClusterSpec
 from gpupool.stack import rescue
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.engine.driver import Engine
+from gpupool.stack.engine.process import engine_failure
 from gpupool.stack.engine.project import PulumiProject
 from gpupool.stack.engine.state import State
 from gpupool.stack.images import baking
@@ -42,15 +43,24 @@ def _make_way(request: Request, cluster: ClusterName) -> None:
         raise ProvisionError(
             f"This stack is half removed. Finish that with `gpupool down {cluster.id}`, then run this again."
         )
-    state = engine.state() or State({})
-    if state.interrupted:
-        _remove_unrecorded(state, cluster)
-    applied = state.cluster_outputs(cluster.id)
-    if applied and applied.get("definition") != digest_of(request.spec):
-        try:
+    try:
+        state = engine.state()
+        if not (state and state.has_cluster(cluster.id)):
+            _go_on_only_if_forced("gpupool does not find this stack's state. Export its PULUMI_BACKEND_URL.")
+            return
+        if state.interrupted:
+            _remove_unrecorded(state, cluster)
+        applied = state.cluster_outputs(cluster.id)
+        if applied and applied.get("definition") != digest_of(request.spec):
             _vacate(engine, cluster)
-        except GpuPoolError as error:
-            raise ProvisionError(f"{error}\nFor plain `pulumi up`, {FORCE}=1 stands for --force.") from None
+    except GpuPoolError as error:
+        raise ProvisionError(f"{error}\nFor plain `pulumi up`, {FORCE}=1 stands for --force.") from None
+
+
+def _go_on_only_if_forced(cause: str) -> None:
+    if not is_forced():
+        raise CouldNotLook(f"It could not be found out which nodes this update removes:\n{cause}")
+    say(f"Going on without knowing which nodes this update removes:\n{cause}")
 
 
 def _remove_unrecorded(state: State, cluster: ClusterName) -> None:
@@ -68,9 +78,7 @@ def _vacate(engine: Engine, cluster: ClusterName) -> None:
     steps = [step for step in outcome.steps if step.name.startswith(f"{cluster.prefix}.")]
     doomed = [step.node for step in steps if step.is_node and step.op in ("replace", "delete")]
     if not outcome.ok:
-        if not is_forced():
-            raise ProvisionError(f"It could not be found out which nodes this update removes:\n{outcome.text}")
-        say(f"Going on without knowing which nodes this update removes:\n{outcome.text}")
+        _go_on_only_if_forced(str(engine_failure(outcome.text)))
     elif doomed:
         state = engine.state(secrets=True)
         inventory = state.inventory_of(cluster.id) if state else None
@@ -128,7 +136,3 @@ def main(reply_path: str) -> None:
     except GpuPoolError as error:
         reply = Reply(error=str(error))
     Path(reply_path).write_text(reply.model_dump_json(), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -75,6 +75,11 @@ class State:
                 return Inventory.load(_revealed(stored))
         return None
 
+    def has_cluster(self, stack_id: str) -> bool:
+        """Whether one of its components has this id."""
+        identities = [each for each in self.resources if name_in(each["urn"]).partition(".")[2] == "identity"]
+        return any(stack_id in str(each.get("outputs", {}).get("value")) for each in identities)
+
     def cluster_outputs(self, stack_id: str) -> dict[str, Any] | None:
         """The outputs of the component that has this id. A program of the user's own may have several."""
         clusters = [resource.get("outputs", {}) for resource in self.resources if resource["type"] == CLUSTER_TYPE]
