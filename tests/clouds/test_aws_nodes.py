@@ -7,7 +7,7 @@ import pytest
 import gpupool as gp
 from gpupool.clouds.provider import account_for
 from tests.emulators.aws_ec2 import TARGET
-from tests.support.clouds import REGIONS, sent, stack_of
+from tests.support.clouds import REGIONS, sent, stack_of, with_no_changes
 
 pytestmark = pytest.mark.long
 
@@ -74,6 +74,6 @@ def test_a_new_reservation_leaves_running_nodes_alone_and_takes_those_that_repla
             aws.finish_ending()
 
     aws.on_request = finish_after_the_refusal
-    changed.apply(force=True, plan=changed.plan(offline=True))
+    changed.apply(force=True, plan=with_no_changes(changed))
     assert "Waiting for the nodes that are ending" in capfd.readouterr().err
     assert [name for name, each in by_name(aws).items() if each.id != after[name].id] == ["train-2"]

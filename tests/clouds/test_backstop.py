@@ -8,7 +8,7 @@ import pytest
 import gpupool as gp
 from gpupool.node import watchdog
 from tests.support.clouds import definition, sent
-from tests.support.commands import gpupool
+from tests.support.commands import gpupool, not_waiting
 from tests.support.fleet import Fleet
 from tests.support.processes import wait_for
 from tests.support.watchdogs import check_stop_and_restart
@@ -42,7 +42,7 @@ def test_a_node_whose_boot_fails_holds_a_lease_that_follows_plain_pulumi_up(aws,
         first.run("systemctl", "restart", "gpupool-watchdog.service")
 
         define(2, ttl="30m")
-        gpupool("pulumi", "up", "--yes", "--skip-preview")
+        gpupool("pulumi", "up", "--yes", "--skip-preview", env=not_waiting())
         deadline = limits_of(first)["started"] + 1800
         assert [limits_of(host)["deadline"] for host in fleet.hosts.values()] == [deadline] * 2
         lease_end = pytest.approx(deadline + watchdog.ENDING_SECONDS, abs=30)

@@ -97,15 +97,16 @@ def test_the_sealed_builder_of_a_killed_bake_has_a_backstop_and_ends_itself(clou
     assert (baked_images(cloud), all_but_images(cloud)) == ([name], [])
 
 
-def test_the_next_bake_removes_the_builder_that_a_killed_one_had_just_launched(aws, project):
-    name = blueprint_of(write_stack(aws, image={"pip": []}, **SMALL)).name
-    with Fleet(aws, project.parent / "hosts") as fleet:
-        kill_a_bake(aws, ["ec2:RunInstances"])
+def test_the_next_bake_removes_the_builder_that_a_killed_one_had_just_launched(gcp, project):
+    name = blueprint_of(write_stack(gcp, image={"pip": []}, **SMALL)).name
+    with Fleet(gcp, project.parent / "hosts") as fleet:
+        kill_a_bake(gcp, ["compute.instances.insert"])
         (stray,) = wait_for(lambda: builders(fleet))
         path = stray.path(f"{NODE_ROOT}/limits.json")
         assert json.loads(wait_for(lambda: path.exists() and path.read_text()))["idle_seconds"] == 600
+        assert json.loads(stray.path("/opt/gpupool/watchdog.json").read_text())["is_builder"]
         gpupool("image", "bake", "lab")
-    assert (baked_images(aws), all_but_images(aws)) == ([name], [])
+    assert (baked_images(gcp), all_but_images(gcp)) == ([name], [])
 
 
 def identity_of(host):

@@ -46,7 +46,7 @@ def test_a_pushed_container_runs_a_job_on_a_node_that_stores_no_password(cloud, 
         assert stored["usd_per_month"] == pytest.approx(stored["size"] / 2**30 * 0.1) and stored["size"] > 1 << 20
         assert "is used by" in gpupool("image", "rm", stored["name"], "--cloud", cloud.name, "--yes", code=1).stderr
 
-        other = pushed.replace("gpupool/trainer", "others/trainer")
+        other = pushed.partition("gpupool/")[0] + "others/trainer:v1"
         (project / "other.yaml").write_text(f"container: {other}\n")
         refused = gpupool("run", "lab", "--image", "other.yaml", "--", "where.py", code=1).stderr
         assert "name a container from there in the pool's own image" in refused

@@ -12,6 +12,7 @@ from xml.sax.saxutils import escape
 from werkzeug.wrappers import Response
 
 NAMESPACE = "http://ec2.amazonaws.com/doc/2016-11-15/"
+ENABLED_REGIONS = ("us-east-1", "us-east-2", "us-west-2", "eu-west-1")
 TARGET = "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId"
 # A region's token buckets, as size and refill a second. Each action has its own.
 LAUNCH_BUCKET, READING_BUCKET, CHANGING_BUCKET = (5, 2), (100, 20), (50, 5)
@@ -251,6 +252,11 @@ class Ec2:
                     card.remove(association)
         response.data = ElementTree.tostring(document)
         return response
+
+    def DescribeRegions(self, region, fields, forward):
+        """Few, since moto takes long to set each one up."""
+        enabled = sorted({*ENABLED_REGIONS, *self._regions})
+        return reply("DescribeRegions", regionInfo=[{"regionName": name} for name in enabled])
 
     def DescribeLaunchTemplateVersions(self, region, fields, forward):
         """moto takes the template's own tags for those of its instances."""

@@ -162,3 +162,13 @@ def test_the_agents_own_word_on_its_results_counts_first(tmp_path, marks, unsave
     for mark in marks:
         (tmp_path / mark).touch()
     assert watchdog.has_unsaved_results(tmp_path) == unsaved
+
+
+@pytest.mark.parametrize(("is_builder", "commands"), [(True, []), (False, [["poweroff"]])])
+def test_a_gcp_machine_that_cannot_delete_itself_stops_unless_it_is_a_builder(monkeypatch, is_builder, commands):
+    ran = []
+    monkeypatch.setenv("GCE_METADATA_HOST", "127.0.0.1:9")
+    monkeypatch.setattr(watchdog.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(watchdog.subprocess, "run", lambda command, check: ran.append(command))
+    watchdog.end({"cloud": "gcp", "is_builder": is_builder}, keep_disk=False, backstop=None)
+    assert ran == commands

@@ -12,7 +12,10 @@ BASE = "localhost/base"
 
 
 def use_podman(folder, monkeypatch, volumes=(), with_devices=True):
-    """An emulated cloud's host may make no device files, so it can unpack only a base without them."""
+    """An emulated cloud's host may make no device files, so it can unpack only a base without them.
+
+    That one is also slimmer, and has no apt.
+    """
     mounted = ", ".join(f'"{path}:{path}:ro"' for path in volumes)
     (folder / "containers.conf").write_text(
         f'[containers]\nvolumes = [{mounted}]\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
@@ -29,7 +32,7 @@ def use_podman(folder, monkeypatch, volumes=(), with_devices=True):
     if with_devices:
         run("podman", "import", ROOTFS, BASE)
     else:
-        run("sh", "-c", 'tar --delete ./dev <"$0" | podman import - "$1"', ROOTFS, BASE)
+        run("sh", "-c", 'tar --delete ./dev ./usr/share ./var <"$0" | podman import - "$1"', ROOTFS, BASE)
 
 
 def inside(image, *command):

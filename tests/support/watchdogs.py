@@ -15,6 +15,7 @@ from gpupool.clouds.provider import account_for
 from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.node import watchdog
 from gpupool.node.host import lifetime
+from tests.support.clouds import with_no_changes
 from tests.support.metadata import serve_metadata
 from tests.support.user_data import files_in
 
@@ -121,7 +122,7 @@ def check_stop_and_restart(cloud, stack, instance, root):
     (stopped,) = found()
     assert stopped.started is None and stopped.tags[UNSAVED_TAG] == "true"
     with pytest.raises(gp.ProvisionError, match="is stopped, and its disk has results that were never saved"):
-        stack.apply(plan=stack.plan(offline=True))
+        stack.apply(plan=with_no_changes(stack))
 
     cloud.start(instance.id)
     (root / "saved").touch()  # from before, and no longer true

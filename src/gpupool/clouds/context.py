@@ -188,6 +188,7 @@ class ClusterContext:
             backstop_seconds=backstop_seconds,
             capacity_ends=capacity_ends,
             schedule_prefix=schedule_prefix,
+            is_builder=bool(located.builder_setup),
         )
 
     def user_data(self, located: LocatedGroup, node: str, watch: Watch) -> str:

@@ -43,6 +43,7 @@ class Watch:
     """When the cloud starts to take back the reserved capacity that the node stands in."""
     schedule_prefix: str | None = None
     """On AWS, what comes before the instance's id in the name of its backstop's schedule."""
+    is_builder: bool = False
     root: str = NODE_ROOT
 
 

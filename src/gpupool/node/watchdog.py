@@ -67,6 +67,7 @@ class Settings(TypedDict):
     backstop_seconds: float | None
     capacity_ends: float | None
     schedule_prefix: str | None
+    is_builder: bool
 
 
 class NodeLimits(TypedDict):
@@ -537,6 +538,9 @@ def end(settings: Settings, keep_disk: bool, backstop: BackstopSchedule | None) 
         _retry("label this instance", _label_as_unsaved)
     elif settings["cloud"] == "gcp":
         under_way = _retry("delete this instance", lambda: _ask_gcp("DELETE"), attempts=8)
+        if not under_way and settings.get("is_builder"):
+            # It costs little until its run limit. Stopped, it would have none, and its disk would bill for ever.
+            return
     elif keep_disk and backstop and not settings["spot"]:  # a one-time spot instance cannot stop
         under_way = _stop_on_aws(backstop)
     if under_way:
