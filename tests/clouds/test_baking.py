@@ -12,6 +12,7 @@ import pytest
 import gpupool as gp
 from gpupool.images.user_data import NODE_ROOT
 from tests.support.commands import gpupool
+from tests.support.files import files_with
 from tests.support.fleet import GATEWAY, Fleet
 from tests.support.images import all_but_images, baked_images, blueprint_of, ddp_step, package_index, write_stack
 from tests.support.packages import source_files, write_files
@@ -116,13 +117,6 @@ def identity_of(host):
     private, public, machine_id, client = texts
     # The lines before this one are the same in every key of the type.
     return {private.splitlines()[3], public.split()[1], machine_id.strip(), client.split()[1]}
-
-
-def files_with(folder, texts):
-    patterns = [f"--regexp={text}" for text in texts]
-    found = subprocess.run(["grep", "-rlF", "--devices=skip", *patterns, folder], capture_output=True, text=True)
-    assert found.returncode in (0, 1), found.stderr
-    return found.stdout.splitlines()
 
 
 def test_a_host_on_the_builders_disk_trains_with_no_package_server_and_has_none_of_its_secrets(

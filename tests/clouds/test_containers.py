@@ -8,6 +8,7 @@ import pytest
 import gpupool as gp
 from tests.support.commands import gpupool
 from tests.support.containers import BASE, use_podman
+from tests.support.files import files_with
 from tests.support.fleet import Fleet
 from tests.support.images import write_stack
 from tests.support.registry import cloud_registry
@@ -37,8 +38,9 @@ def test_a_pushed_container_runs_a_job_on_a_node_that_stores_no_password(cloud, 
         assert len(registry.pulls) == (cloud.name == "gcp")
         assert "in the pushed image True" in gpupool("run", "lab", "--", "where.py").stdout
         (password,) = registry.pulls
-        places = ["/home", "/root", "/var/lib/gpupool", "/tmp", "/run/containers", "/etc/containers"]
-        assert fleet.host(runner.nodes[0]).run("grep", "-rlsF", password, *places, code=1).stdout == ""
+        host = fleet.host(runner.nodes[0])
+        for place in [host.written, host.path("/run"), *(image.files for image in fleet.images.values())]:
+            assert files_with(place, [password]) == []
 
         listed = json.loads(gpupool("image", "ls", "--cloud", cloud.name, "--json").stdout)
         (stored,) = [each for each in listed if each["kind"] == "container"]

@@ -41,10 +41,9 @@ class Snapshot:
     def __init__(self, folder, host):
         self.folder = folder
         folder.mkdir(parents=True)
-        written = f"/proc/{host.process.pid}/root{host.folder}/disk/upper"
         # A file may go while it is copied, as on any disk that is in use.
         script = 'mount -t tmpfs tmpfs "$1"; cp -a "$0/." "$1"; echo copied; read -r _'
-        command = ["unshare", "--mount", "sh", "-c", script, written, folder]
+        command = ["unshare", "--mount", "sh", "-c", script, host.written, folder]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.process.stdout.readline()
         self.files = Path(f"/proc/{self.process.pid}/root{folder}")
@@ -97,6 +96,11 @@ class Host:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if child.name() == "systemd":
                     return child
+
+    @property
+    def written(self):
+        """Where this machine sees all that the host has written to its disk."""
+        return Path(f"/proc/{self.process.pid}/root{self.folder}/disk/upper")
 
     def path(self, name):
         """Where this machine sees one of the host's files."""
