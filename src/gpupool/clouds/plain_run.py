@@ -129,7 +129,10 @@ class PlainRun:
     def boot_images(self, locations: Mapping[str, Location]) -> dict[str, BootImage]:
         """The baked images that the groups need, made if they are missing. A preview shows the priced plan instead."""
         if self._is_preview and locations:
-            self._ask("plan", locations=locations)
+            # Beside the rest of the preview. A program does not end before its outputs are known.
+            self._shown: pulumi.Output[Reply] = pulumi.Output.from_input(
+                asyncio.to_thread(self._ask, "plan", locations=locations)
+            )
         if self._is_preview or not self._bakes:
             return {}
         return {key: image for key, image in self._ask("boot images", locations=locations).images.items() if image}
