@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from gpupool.clouds.aws.session import AwsError, AwsSession, Described
+from gpupool.clouds.aws.sweeping import all_regions
 from gpupool.clouds.errors import unless_absent
 from gpupool.clouds.images import BAKED_PREFIX, ImageState, StoredImage, container_name, is_baked_name
 from gpupool.clouds.scan import ResourceScan
@@ -30,10 +31,9 @@ def in_regions(
         return []
 
     if regions is None:
-        with scan.looking_at("the list of regions"):
-            regions = [each["RegionName"] for each in session.call("ec2", None, "describe_regions")["Regions"]]
+        regions = all_regions(session, scan)
     with ThreadPoolExecutor(8) as threads:
-        return [each for found in threads.map(look, regions or []) for each in found]
+        return [each for found in threads.map(look, regions) for each in found]
 
 
 class Amis:

@@ -105,14 +105,20 @@ def _global(session: AwsSession, stack_id: str | None) -> ResourceScan:
     return scan
 
 
+def all_regions(session: AwsSession, scan: ResourceScan) -> list[str]:
+    """The account's regions. If they cannot be listed there is none, and `scan` is told."""
+    with scan.looking_at("the list of regions"):
+        return [each["RegionName"] for each in session.call("ec2", None, "describe_regions")["Regions"]]
+    return []
+
+
 def find(session: AwsSession, stack_id: str | None, regions: Sequence[str] | None) -> list[CloudResource]:
     """What one stack, or any, has in these regions (None is all) and globally. Raises IncompleteScan."""
     scan = ResourceScan()
     if regions is None:
-        with scan.looking_at("the list of regions"):
-            regions = [each["RegionName"] for each in session.call("ec2", None, "describe_regions")["Regions"]]
+        regions = all_regions(session, scan)
     with ThreadPoolExecutor(8) as threads:
-        parts = [*threads.map(lambda region: _regional(session, region, stack_id), regions or [])]
+        parts = [*threads.map(lambda region: _regional(session, region, stack_id), regions)]
     for part in [*parts, _global(session, stack_id)]:
         scan.found += part.found
         scan.causes |= part.causes

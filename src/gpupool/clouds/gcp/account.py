@@ -30,14 +30,21 @@ class GceInstance:
     id: str
     """GCP's number for it, which no other instance of the same name has."""
     stopped: bool
-    unsaved: bool
     zone: str
     spot: bool
     reservation: str | None
-    replaces: str | None
-    """The stopped instance that it took over from."""
     labels: dict[str, str]
     disk_gb: int
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether its disk has results that were never saved."""
+        return UNSAVED_TAG in self.labels
+
+    @property
+    def replaces(self) -> str | None:
+        """The stopped instance that it took over from."""
+        return self.labels.get(REPLACES_TAG)
 
 
 def split_name(name: str, project: str) -> tuple[str, str]:
@@ -139,11 +146,9 @@ class GcpAccount:
                 found[each["name"]] = GceInstance(
                     id=each["id"],
                     stopped=each["status"] in sweeping.STOPPED,
-                    unsaved=UNSAVED_TAG in each["labels"],
                     zone=last(each["zone"]),
                     spot=each["scheduling"].get("provisioningModel") == "SPOT",
                     reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
-                    replaces=each["labels"].get(REPLACES_TAG),
                     labels=each["labels"],
                     disk_gb=int(each["disks"][0]["diskSizeGb"]),
                 )
