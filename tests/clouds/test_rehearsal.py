@@ -13,6 +13,7 @@ import pytest
 import gpupool as gp
 from tests.support.clouds import REGIONS, stack_of
 from tests.support.commands import gpupool
+from tests.support.examples import run_example_on
 from tests.support.fleet import Fleet
 from tests.support.pools import change_limits
 from tests.support.processes import wait_for
@@ -74,6 +75,7 @@ def test_from_up_to_an_empty_cloud(cloud, project):
             with pytest.raises(gp.SpecError, match=f"GCP itself deletes {first} .*Extend by at most"):
                 runner.extend("2d")
 
+        run_example_on("lab", project)
         client = subprocess.Popen([sys.executable, "-c", CLIENT], stdout=subprocess.PIPE, text=True)
         assert client.stdout.readline() == "['train-0', 'train-1']\n"
         assert "training" in client.stdout.readline()

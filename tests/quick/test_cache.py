@@ -12,6 +12,7 @@ from gpupool.node.retire import retire
 from gpupool.node.storage.bulk import Progress, Stopped
 from gpupool.node.storage.folder_store import FolderStore
 from tests.support.packages import write_files
+from tests.support.values import node_settings
 
 
 @pytest.fixture
@@ -115,6 +116,6 @@ def test_a_home_on_the_network_gets_its_cache_on_a_local_disk_until_the_node_is_
     mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=str(root), fstype="nfs4")]
     monkeypatch.setattr(choosing.psutil, "disk_partitions", lambda all: mounts)
     monkeypatch.setattr(choosing, "LOCAL_FOLDERS", [str(local)])
-    assert choosing.cache_folder(root, SimpleNamespace(cache=None, is_cloud_node=False)).parent == local
+    assert choosing.cache_folder(root, node_settings()).parent == local
     retire(str(root))
     assert os.listdir(local) == []

@@ -107,7 +107,8 @@ def test_secrets_are_not_shown_when_a_message_is():
 
 def test_the_options_that_reach_the_nodes_have_one_name_and_default_on_both_sides():
     policy = {field.name: field.default for field in dataclasses.fields(JobPolicy)}
-    assert policy == {name: OPTIONS[name].default for name in policy}
+    # The default of `retries` is the pool's, and the request has that.
+    assert policy == {name: OPTIONS[name].default for name in policy} | {"retries": 0}
 
 
 def stored(name):

@@ -35,7 +35,7 @@ def starts():
 
 def test_the_simulations_reach_every_action_and_every_end():
     actions = [action for _, simulation in finished_simulations() for action, *_ in simulation.history]
-    assert {type(action) for action in actions} == set(q.Action.__args__)
+    assert {type(action) for action in actions} == set(q.Action.__args__) - set(q.ScalingAction.__args__)
     ends = {action.state for action in actions if isinstance(action, q.Finish)}
     assert ends == {JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED}
 

@@ -16,11 +16,12 @@ FOUR = [(20 * number, number, 0) for number in (1, 2, 3, 4)]
 class Cards:
     """The library, in `folder`. A machine has these cards if that is on its LD_LIBRARY_PATH, under the same name."""
 
-    def __init__(self, folder, cards=FOUR):
+    def __init__(self, folder, cards=FOUR, seen_at=None):
+        """`seen_at` is the folder's path on the machine, if that is another."""
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         library, source = self.folder / "libnvidia-ml.so.1", REPOSITORY / "tests/emulators/nvml.c"
-        run("gcc", "-shared", "-fPIC", f'-DSTATE="{self.folder}/state"', "-o", library, source)
+        run("gcc", "-shared", "-fPIC", f'-DSTATE="{seen_at or self.folder}/state"', "-o", library, source)
         self.show(cards)
 
     def show(self, cards=(), error=0):

@@ -1,10 +1,12 @@
 """Running the examples as a user does: today's, and those of earlier releases."""
 
+import os
 import re
 import shutil
 import sys
 
 import gpupool as gp
+from tests.provision import REPOSITORY
 from tests.support.commands import gpupool, run
 from tests.support.processes import processes_under
 
@@ -46,3 +48,11 @@ def run_own_program(source, project, monkeypatch):
     assert "holds another Pulumi project" in gpupool("init", code=2).stderr
     run("pulumi", "destroy", "--yes", "--skip-preview")
     assert not processes_under(project.parent / "home")
+
+
+def run_example_on(stack, project):
+    """Run the same training example, as it is, on a stack that is up. It must learn the same everywhere."""
+    shutil.copy(REPOSITORY / "examples" / "resumable.py", project)
+    printed = run(sys.executable, "resumable.py", env={**os.environ, "GPUPOOL_STACK": stack}).stdout
+    assert re.search(PRINTED["resumable"], printed), printed
+    assert len(list(project.glob("gpupool_runs/*/checkpoint.pt"))) == 1

@@ -102,7 +102,7 @@ class Builder:
     def __init__(self, root):
         self.root, self.said = root, []
         (root / "blobs").mkdir(parents=True)
-        self.environments = Environments(root)
+        self.environments = Environments(root, root / "blobs")
 
     def recipe(self, image, facts=NO_GPU):
         spec = gp.ImageSpec(**image) if isinstance(image, dict) else image

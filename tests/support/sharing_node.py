@@ -9,7 +9,7 @@ import types
 from pathlib import Path
 
 from gpupool.node.host.sharing import SharedFolders, folders, membership
-from gpupool.node.server import Server
+from gpupool.node.server import Server, listen_locally
 from gpupool.protocol.failures import Refused
 from gpupool.protocol.wire import connect_socket
 from gpupool.util.log import log_only_to_stream
@@ -22,7 +22,7 @@ class Agent:
         self.folders = SharedFolders(root)
         self.server = Server(root, str(root / "socket"), self.folders.answer)
         self.server.listen_to_peers(types.SimpleNamespace(has_peers=True, host="127.0.0.1", link_key=key.read_text()))
-        in_background(self.server.accept, self.server.bind())
+        in_background(self.server.accept, listen_locally(self.server.socket_path))
         self.offered = contextlib.ExitStack()
         self.joined = contextlib.ExitStack()
         self.stopped = threading.Event()

@@ -100,6 +100,8 @@ class Cluster:
         recipes.check_python(image)
         machine_type = types[0] if types else None
         cloud = choose_cloud(cloud, machine_type)
+        if kind_of(cloud).is_cluster:
+            raise SpecError(f"gp.Cluster needs nodes that stay, which {cloud} does not give. Use `map`, or Ray.")
         gpus = None if worker_gpu is None else int(worker_gpu)
         pool: PoolArguments = {"cloud": cloud, "nodes": n_workers, "gpu": worker_gpu_type, "gpus_per_node": gpus}
         if not kind_of(cloud).is_local:

@@ -39,6 +39,14 @@ def canonical_gpu(spelling: str) -> str:
     raise ValueError(f"is not a known GPU. {suggest(text, KINDS)}")
 
 
+def known_gpu(spelling: str | None) -> str | None:
+    """Our name for a GPU that a cluster has named in its own way, if we have one."""
+    try:
+        return canonical_gpu(spelling) if spelling else None
+    except ValueError:
+        return None
+
+
 def is_kind(gpu: str | None, kind: str) -> bool:
     """Whether a GPU is of a kind, which may leave out its size, as `a100` does."""
     return gpu is not None and (gpu == kind or gpu.startswith(f"{kind}-"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from gpupool.catalog import aws, gcp, local, ssh
+from gpupool.catalog import aws, gcp, local, slurm, ssh
 from gpupool.catalog.traits import CloudKind, PoolKind
 from gpupool.errors import SpecError, suggest
 
@@ -14,9 +14,9 @@ __all__ = [
     "cloud_of_bucket", "cloud_selling", "kind_of", "kinds_taking",
 ]  # fmt: skip
 
-KindName = Literal["local", "ssh", "aws", "gcp"]
+KindName = Literal["local", "ssh", "slurm", "aws", "gcp"]
 """The names in `KINDS`, for type checkers and the JSON Schema."""
-KINDS: dict[str, PoolKind] = {kind.name: kind for kind in (local.KIND, ssh.KIND, aws.KIND, gcp.KIND)}
+KINDS: dict[str, PoolKind] = {kind.name: kind for kind in (local.KIND, ssh.KIND, slurm.KIND, aws.KIND, gcp.KIND)}
 CLOUDS: dict[str, CloudKind] = {name: kind for name, kind in KINDS.items() if isinstance(kind, CloudKind)}
 LOCAL: KindName = "local"
 """The kind of a pool that names none, and of every rehearsal."""

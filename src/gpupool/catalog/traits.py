@@ -14,6 +14,8 @@ CLOUD_KEYS = (
     *("buckets", "tags", "bake"),
 )
 """The keys of a pool's definition that every cloud takes."""
+RANGE_KEYS = ("max_nodes", "release_after")
+"""Those of a pool that sizes itself. A kind that takes them has an allocator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,8 @@ class PoolKind:
     """Its nodes are folders on the caller's own machine, and share that machine's GPUs."""
     has_hosts: bool = False
     """The definition lists its machines in `hosts`, and a node has all of a host's GPUs by default."""
+    is_cluster: bool = False
+    """A scheduler lends it machines that other people use too. They share a disk, and the pool always sizes itself."""
     bucket_scheme: str | None = None
     """The URL scheme of the buckets that its nodes can reach, such as `s3`."""
     has_run_limit: bool = False

@@ -61,8 +61,10 @@ def forward(
     from gpupool.protocol.rpc import GetLimits
     from gpupool.util.log import ignoring
 
-    agent = attach(stack, local).agent(node)
-    print(f"127.0.0.1:{agent.forward(port, local_port)} leads to port {port} on {agent.node.name}.", flush=True)
+    runner = attach(stack, local)
+    agent = runner.agent(node and runner.finder.keeper_of(node))
+    name = node if node and not node.isdigit() else agent.node.name
+    print(f"127.0.0.1:{runner.forward(port, local_port, name)} leads to port {port} on {name}.", flush=True)
     with ignoring("forwarding a port", KeyboardInterrupt):
         while True:
             time.sleep(2)

@@ -12,9 +12,11 @@ import typer
 
 from gpupool.cli.common import Json, Local, OptionalStack, StackArgument, Yes, attach, confirm, print_json, print_table
 from gpupool.errors import CouldNotLook
+from gpupool.util.terminal import printable
 from gpupool.util.units import count, show_bytes, show_duration, show_usd
 
 if TYPE_CHECKING:
+    from gpupool.protocol.scaling import AllocationStatus
     from gpupool.stack.status import NodeStatus, StackStatus
 
 Force = Annotated[bool, typer.Option("--force", help="End the nodes that go, even if they are at work or silent.")]
@@ -67,7 +69,9 @@ def up(
             raise
         confirm(f"{busy}\nEnd them?", False)
         runner = chosen.up(wait, True, planned)
-    print(f"{chosen.name} is up, with {count(len(runner.nodes), 'node')}.")
+    pools = runner.inventory.pools
+    up_to = "up to " if any(pool.scaling for pool in pools) else ""
+    print(f"{chosen.name} is up, with {up_to}{count(sum(pool.size for pool in pools), 'node')}.")
 
 
 def down(
@@ -121,10 +125,21 @@ def status(stack: OptionalStack = None, local: Local = False, as_json: Json = Fa
         raise CouldNotLook("\n".join(now.problems))
 
 
+def _allocation_line(allocation: AllocationStatus) -> str | None:
+    subject = f"{allocation.title}, for {', '.join(allocation.hosts)},"
+    if allocation.reason:
+        wait = (allocation.starts_at or 0) - time.time()
+        outlook = f" It is expected to start in {show_duration(wait)}." if wait > 0 else ""
+        return f"{subject} waits: {allocation.reason}.{outlook}"
+    return None if allocation.seconds_left is None else f"{subject} has {show_duration(allocation.seconds_left)} left."
+
+
 def _print_status(now: StackStatus) -> None:
     print_table(
         ["NODE", "STATE", "MACHINE", "ZONE", "HOST", "GPU", "GPU MEMORY", "CPU", "IDLE"], map(_node_row, now.nodes)
     )
+    if lines := list(filter(None, map(_allocation_line, now.allocations))):
+        print("", *map(printable, lines), sep="\n")
     states = [job.state.value for job in now.jobs]
     of_those_seen = ", on the nodes that answered" if now.problems else ""
     print(f"\nJobs: {states.count('running')} running, {states.count('queued')} queued{of_those_seen}.")

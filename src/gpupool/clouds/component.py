@@ -148,8 +148,9 @@ def _images_of(groups: list[LocatedGroup]) -> list[str]:
 def _describe_pool(spec: ClusterSpec, pool: PoolPlacement, declared: Declaration) -> Fields:
     """A pool as the inventory has it."""
     return {
-        **pool.spec.model_dump(include={"cloud", "gpu", "python", "identity_file", "jump", "project", "cache"}),
+        **pool.spec.model_dump(include={"cloud", "python", "identity_file", "jump", "project", "cache"}),
         "name": pool.name,
+        "gpu": pool.gpu,
         "gpus_per_node": pool.gpus_per_node,
         "image": pool.spec.image and pool.spec.image.to_data(),
         "idle_seconds": finite(spec.idle_seconds(pool.spec)),

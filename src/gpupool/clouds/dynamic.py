@@ -46,9 +46,10 @@ class HostProvider(ResourceProvider):
         return CreateResult(props["root"], {**_outputs(props), "generation": secrets.token_hex(4)})
 
     def diff(self, _id: str, olds: Props, news: Props) -> DiffResult:
-        """Replace the node only if its folder changes."""
+        """Replace the node only if its folder changes, or the kind of pool that runs from there."""
         changed = [name for name, value in _outputs(news).items() if name != "generation" and olds.get(name) != value]
-        return DiffResult(bool(changed), [name for name in changed if name == "root"], delete_before_replace=True)
+        replaces = [name for name in ("root", "kind") if olds.get(name) != news.get(name)]
+        return DiffResult(bool(changed or replaces), replaces, delete_before_replace=True)
 
     def update(self, _id: str, olds: Props, news: Props) -> UpdateResult:
         """Store the new settings, and keep the generation."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 
 import pulumi
 import pulumi.dynamic
 
+from gpupool.catalog.kinds import kind_of
 from gpupool.clouds.context import ClusterContext, Declaration, Fields, LocatedGroup
 from gpupool.clouds.dynamic import HostProvider
 from gpupool.clouds.names import group_name
@@ -33,7 +35,11 @@ class FolderProvider(Provider):
         described = self.describe_nodes(context.id, pools)
         declared = Declaration()
         for pool in pools:
-            declared.pools[pool.name] = pool.spec.model_dump(include={"devices"}, exclude_defaults=True)
+            declared.pools[pool.name] = pool.spec.model_dump(
+                include={"devices", "setup", "trusted_network"}, exclude_defaults=True
+            )
+            if scaling := self.scaling(context.id, pool):
+                declared.pools[pool.name]["scaling"] = dataclasses.asdict(scaling)
             for name in pool.node_names:
                 folder = _declare_folder(context, pool, name, described[name])
                 declared.nodes[name] = {
@@ -50,5 +56,7 @@ def _declare_folder(context: ClusterContext, pool: PoolPlacement, name: str, nod
     props = {key: node.get(key) for key in ("root", "user", "host", "port")}
     props |= {"generation": None, "gpus": pool.gpus_per_node}
     props |= pool.spec.model_dump(include={"python", "identity_file", "jump"})
+    if kind_of(pool.spec.cloud).is_cluster:
+        props |= {"kind": pool.spec.cloud, "setup": pool.spec.setup}
     logical_name = context.name_of(f"{group_name(pool.name, None)}.node.{name}")
     return HostResource(HostProvider(), logical_name, props, pulumi.ResourceOptions(parent=context.parent))

@@ -1,7 +1,8 @@
 """The interface that every kind of pool implements, and how to find one by its name.
 
 A new kind is a data module in `catalog/`, listed in `catalog/kinds.py`, and a package here of the same name,
-whose `provider` module has a `PROVIDER`. It is imported only when a pool of that kind is used.
+whose `provider` module has a `PROVIDER`. It is imported only when a pool of that kind is used. A kind that takes a
+range also has a module `allocator`, which its heads run: `node/head/scaling/allocator.py` has that interface.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from gpupool.clouds.location import Location, Scope
     from gpupool.placement import PoolPlacement
     from gpupool.protocol.inventory import Node
+    from gpupool.protocol.scaling import Scaling
 
 
 class Provider(abc.ABC):
@@ -40,6 +42,14 @@ class Provider(abc.ABC):
         name = self.kind.name
         if not all(importlib.util.find_spec(module) for module in self.required_modules):
             raise SpecError(f"Pools on {name} need an extra. Install it: pip install 'gpupool[{name}]'")
+
+    def check(self, pool: PoolPlacement) -> list[str]:
+        """Ask whoever has the machines about a pool, for the plan's lines. Raises BadField if it can never run."""
+        return []
+
+    def scaling(self, stack_id: str, pool: PoolPlacement) -> Scaling | None:
+        """What the head of a pool that sizes itself is told. None for a fixed pool."""
+        return pool.scaling
 
     def locate(
         self, context: ClusterContext, pool: PoolPlacement, forced: Mapping[str, Location]

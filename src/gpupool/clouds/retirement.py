@@ -25,7 +25,7 @@ def is_forced() -> bool:
 
 def retire(props: Mapping[str, object]) -> None:
     """End what runs from a node's folder, and remove it. `props` are those that the state has for the folder."""
-    # The state does not say which kind of pool a folder belongs to, only where it is.
-    kind = HOSTS if props.get("host") else LOCAL
+    # Only a cluster's folder has its kind in the state. The others tell theirs by where they are.
+    kind = str(props.get("kind") or (HOSTS if props.get("host") else LOCAL))
     log.info("Removing the node at %s on %s", props["root"], props.get("host") or "this machine")
     provider_for(kind).retire(props)

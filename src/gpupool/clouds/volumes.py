@@ -82,7 +82,8 @@ def _planned_bucket(stack: str, placement: Placement) -> VolumeBucket | None:
 
 
 def _volumes(stack: str, placement: Placement, bucket: VolumeBucket | None) -> dict[str, Volume]:
-    kept_on = keeping_pool(placement).spec.cloud
+    keeper = keeping_pool(placement).spec
+    kept_on = keeper.cloud
     volumes = {}
     for name, place in placement.spec.volumes.items():
         if cloud_of_bucket(place):
@@ -94,7 +95,8 @@ def _volumes(stack: str, placement: Placement, bucket: VolumeBucket | None) -> d
         elif kind_of(kept_on).is_local:
             volumes[name] = Volume(url=f"{local_folder(stack)}/{name}", kept_on=kept_on)
         else:
-            volumes[name] = Volume(url=f".gpupool/volumes/{stack_key(stack)}/{name}", kept_on=kept_on)
+            folder = f"{keeper.folder or '~'}/.gpupool/volumes/{stack_key(stack)}/{name}"
+            volumes[name] = Volume(url=folder.removeprefix("~/"), kept_on=kept_on)
     return volumes
 
 

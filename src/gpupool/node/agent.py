@@ -14,7 +14,9 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
+from gpupool.node.elsewhere import HeadElsewhere
 from gpupool.node.handlers import Handlers
 from gpupool.node.head.archive import Archive
 from gpupool.node.head.event_log import EventLog
@@ -23,9 +25,10 @@ from gpupool.node.head.job_store import KEEP_SECONDS, JobStore
 from gpupool.node.head.replicator import RecordReplicator
 from gpupool.node.heap import keep_heap_small
 from gpupool.node.host.worker import FRESH_SECONDS, Worker
-from gpupool.node.server import Server
+from gpupool.node.server import Server, listen_locally
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind
+from gpupool.protocol.records import JobRecord
 from gpupool.protocol.stored import UPLOADS
 from gpupool.protocol.wire import Link, connect_socket
 from gpupool.util.files import modified, write_whole
@@ -37,6 +40,9 @@ log = logging.getLogger(__name__)
 PRUNE_SECONDS = 600
 LINGER_SECONDS = 5
 OCCUPIED_SECONDS = 3
+# After this long with nothing to do, a head leaves a cluster's login node. The next command starts it again.
+UNUSED_HEAD_SECONDS = 600
+RELEASE_SECONDS = 15
 
 
 class Agent:
@@ -53,18 +59,15 @@ class Agent:
         )
         self.archive = Archive(self.head)
         self.replicator = RecordReplicator(self.head.members)
-        self.jobs.watchers += [self.archive.on_saved, self.replicator.on_saved, self.head.dependencies.on_saved]
+        self.jobs.watchers += [self.archive.on_saved, self._copy_record, self.head.dependencies.on_saved]
         self.server = Server(root, socket_path, lambda link, request: self._handlers.answer(link, request))
         self._handlers: Handlers = Handlers(self.head, self.archive, self.server, self.quit)
         self._announced_leaving: Failure | None = None
 
     def run(self) -> None:
         """Serve until it is told to quit, or its folder is removed."""
-        listener = self.server.bind()
-        if self.worker.is_configured:
-            self.events.add(EventKind.AGENT_STARTED, self.worker.name, "after a restart or an upgrade")
-            self.server.listen_to_peers(self.worker.settings)
-            self.head.recover()
+        listener = listen_locally(self.server.socket_path)
+        self.start()
         repeat("saving to the bucket", self.archive.step, 0.01)
         repeat("copying records", self.replicator.step, 0.05)
         repeat("watching the jobs that others wait for", self.head.dependencies.step, 0.01)
@@ -76,18 +79,43 @@ class Agent:
                 os.utime(self.server.socket_path)  # against cleaners of /tmp
                 self.jobs.catch_up()
             with logging_faults("doing the chores"):
-                self._do_chores()
+                self.do_chores()
         Path(self.server.socket_path).unlink(missing_ok=True)
+        self.finish()
+
+    def start(self) -> None:
+        """Take up what an earlier agent left."""
+        if self.worker.is_configured:
+            self.events.add(EventKind.AGENT_STARTED, self.worker.name, "after a restart or an upgrade")
+            self.server.listen_to_peers(self.worker.settings)
+            self.head.recover()
+
+    def on_sigterm(self) -> None:
+        """Quit."""
+        self.quit.set()
+
+    def finish(self) -> None:
+        """End what it has started. A pool's allocations stay for the next agent, unless the pool has ended."""
         self.worker.is_stopping = True
         self.head.sync_state()
         self.worker.stop()
+        if self.head.builder:
+            self.head.builder.stop()
+        if self.head.scaler and self.worker.lifetime.ending:
+            self.head.scaler.release_all(RELEASE_SECONDS)
+
+    def _copy_record(self, record: JobRecord) -> None:
+        # No launched node is ever head.
+        if not self.head.scaler:
+            self.replicator.on_saved(record)
 
     def _connect(self, node: str | None, host: str | None, port: int | None) -> Link:
         if node == self.worker.name:
             return connect_socket(self.server.socket_path)
         return self.server.connect_peer(host or "", port or 0)
 
-    def _do_chores(self) -> None:
+    def do_chores(self) -> None:
+        """What is done every second: tidying up, and keeping the node's limits."""
         worker = self.worker
         if worker.is_busy or self.head.is_busy:
             worker.lifetime.renew()
@@ -105,6 +133,9 @@ class Agent:
         self._announced_leaving = leaving
         if leaving and leaving.kind is FailureKind.ENDED:
             self._wind_down(leaving)
+        is_unused = not self.jobs.active and self.server.quiet_for > UNUSED_HEAD_SECONDS
+        if is_unused and worker.settings.is_on_cluster and self.head.scaler and self.head.scaler.is_empty:
+            self.quit.set()
 
     def _wind_down(self, why: Failure) -> None:
         """End the jobs of a node that has ended, save them, and tell the watchdog that it may go on."""
@@ -120,11 +151,13 @@ class Agent:
     def _prune(self) -> None:
         self.jobs.prune()
         self.worker.kept.prune(KEEP_SECONDS)
-        if not self.worker.parts:
+        # A head's launched nodes use its environments.
+        if not (self.worker.parts or (self.head.scaler and self.head.under_way)):
             before = time.time() - KEEP_SECONDS
             needed = [job.request.snapshot for job in list(self.jobs.active.values())]
             self.worker.snapshots.prune(filter(None, needed), before)
-            self.worker.environments.prune(before)
+            if not (self.worker.is_configured and self.worker.settings.head):
+                self.worker.environments.prune(before)
             self._prune_data(before)
 
     def _prune_data(self, before: float) -> None:
@@ -144,6 +177,14 @@ class Agent:
 
 
 def main(root: str, socket_path: str) -> None:
+    """Be the agent that a client has started, or lead to it if it runs on another machine."""
+    if elsewhere := HeadElsewhere.find(Path(root)):
+        elsewhere.stand_in(socket_path)
+    else:
+        serve(Path(root), socket_path, Agent)
+
+
+def serve(root: Path, socket_path: str, kind: type[Agent]) -> NoReturn:
     """Be the agent of the node whose folder is `root`, once any earlier one has gone."""
     keep_heap_small()
     log_to_file(Path(root, "agent.log"))
@@ -157,8 +198,8 @@ def main(root: str, socket_path: str) -> None:
     with ignoring("storing the agent's command", OSError):
         write_whole(Path(root, "agent.command"), [json.dumps(sys.orig_argv).encode()])
     log.info("The agent starts, on Python %s.", sys.version.split()[0])
-    agent = Agent(Path(root), socket_path)
-    signal.signal(signal.SIGTERM, lambda *_: in_background(agent.quit.set))
+    agent = kind(root, socket_path)
+    signal.signal(signal.SIGTERM, lambda *_: in_background(agent.on_sigterm))
     # An ordinary exit would wait for the jobs' threads.
     try:
         agent.run()

@@ -164,12 +164,17 @@ def ensure_link(link: str, target: str) -> None:
     os.symlink(target, link)
 
 
+def agent_command(program: str, module: str, *arguments: str) -> "list[str]":
+    """The command that calls `main` in a module of the program, with nothing else on its path but its libraries."""
+    code = f"import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.argv[1] + '/{LINKS}'); "
+    code += f"from {module} import main; main(*sys.argv[2:])"
+    return [sys.executable, "-E", "-S", "-c", code, program, *arguments]
+
+
 def start_agent(root: str, program: str, path: str) -> None:
     """Start the agent, and wait until it listens at `path`. Its command line is all that a restart needs."""
-    code = f"import sys; sys.path[0] = sys.argv[1]; sys.path.append(sys.argv[1] + '/{LINKS}'); "
-    code += "from gpupool.node.agent import main; main(*sys.argv[2:])"
     with open(root + "/agent.log", "ab") as log:
-        command = [sys.executable, "-E", "-S", "-c", code, program, root, path]
+        command = agent_command(program, "gpupool.node.agent", root, path)
         agent = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=root, start_new_session=True
         )
@@ -198,6 +203,30 @@ def ensure_agent(root: str, program: str, pins: "dict[str, str]", adds_libraries
     if not is_running:
         start_agent(root, program, path)
     return path
+
+
+def close_to_others(root: str) -> None:
+    """Make the `.gpupool` above a node's folder private. Whoever could change or replace it could run code as us."""
+    import grp
+    import pwd
+    import stat
+
+    own = os.path.normpath(root + "/../../..")
+    parent = os.path.dirname(own)
+    os.makedirs(parent, mode=0o700, exist_ok=True)
+    status = os.stat(parent)
+    writers = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    with contextlib.suppress(KeyError):
+        if grp.getgrgid(status.st_gid).gr_name == pwd.getpwuid(os.getuid()).pw_name:
+            writers &= ~stat.S_IWGRP  # the group is the user's own
+    if writers and not status.st_mode & stat.S_ISVTX:
+        raise OSError(f"other users can write to {parent}. Run `chmod go-w` on it, or set the pool's `folder`.")
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(own, 0o700)
+    if {os.lstat(own).st_uid, os.stat(own).st_uid} != {os.getuid()}:
+        raise OSError(f"{own} is another user's. Set the pool's `folder` to one of your own.")
+    if os.stat(own).st_mode & 0o077:
+        os.chmod(own, 0o700)
 
 
 def refuse_if_retired(root: str, tombstone: str) -> None:
@@ -241,6 +270,8 @@ def main() -> None:
         # NVIDIA's packages put nvcc on no PATH. Builds and jobs inherit this one.
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/cuda/bin"
     limit_start()
+    if order["is_on_cluster"]:
+        close_to_others(root)
     refuse_if_retired(root, order["tombstone"])
     os.makedirs(root, mode=0o700, exist_ok=True)
     with open(root + "/start.lock", "w") as lock:

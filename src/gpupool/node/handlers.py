@@ -15,6 +15,7 @@ from gpupool.node.host.worker import FRESH_SECONDS
 from gpupool.node.job.plan import PROGRAM
 from gpupool.node.server import Server
 from gpupool.node.storage.remote_store import serve_store
+from gpupool.node.tunnel import serve_tunnel
 from gpupool.protocol import parts, rpc, sharing, stored
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused
@@ -61,6 +62,10 @@ class Handlers:
                 return rpc.OccupiedSlots({worker.name: worker.occupied_slots(FRESH_SECONDS)})
             case rpc.CanReach(host, port):
                 return rpc.YesOrNo(_can_reach(host, port))
+            case rpc.MakeFolder(path):
+                worker.stores.path_of(stored.Place(path)).mkdir(parents=True, exist_ok=True)
+            case rpc.OpenTunnel(node):
+                serve_tunnel(link, request, head.members.get(node) if node != worker.name else None, worker.name)
             case rpc.SetClosed(closed):
                 self._set_closed(closed)
             case rpc.SaveNow():
@@ -75,8 +80,11 @@ class Handlers:
 
             # As a head.
             case rpc.UpdateMembers(keep_only, add):
-                head.members.update(worker.name, keep_only, add)
+                if not head.scaler:
+                    head.members.update(worker.name, keep_only, add)
                 return self._member_list()
+            case rpc.GetAllocations() if head.scaler:
+                return rpc.AllocationList(head.scaler.statuses(), head.scaler.problem)
             case rpc.SurveyPool():
                 return rpc.OccupiedSlots(head.members.survey())
             case rpc.ListActive():
@@ -116,7 +124,10 @@ class Handlers:
             case rpc.KeepCopies(records):
                 jobs.keep_copies(records)
             case rpc.ListKeptParts(job):
-                return worker.kept.describe(job)
+                # In this order, since a launched node's part moves from there to here.
+                is_coming = bool(head.scaler and head.scaler.folders.has_part_of(job))
+                kept = worker.kept.describe(job)
+                return replace(kept, running=kept.running or is_coming)
             case rpc.GetKeptFiles(job, part):
                 return worker.kept.send(link, job, part)
             case rpc.MarkKeptFetched(job):
@@ -150,6 +161,8 @@ class Handlers:
             if not settings.is_cloud_node:
                 worker.lifetime.arm(settings.lifetime, settings.idle_seconds, hello.revive)
             worker.leaving = worker.lifetime.leaving
+            self._head.sync_state()
+            self._head.configure()
         if hello.revive:
             self._set_closed(False)
             worker.lifetime.renew()

@@ -7,14 +7,20 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 RUNS = "runs"
 """The folder, beside the nodes' own or in one, that holds the folders of running jobs. `RUN_FILE` names their node."""
 RUN_FILE = "run.json"
 CACHE_LINK = "cache-elsewhere"
 """The link in a node's folder to its cache on another disk."""
+LAUNCHED = "launched"
+"""The folder in a head's own that holds those of the nodes which it has launched."""
+MACHINE_FILE = "machine"
+"""Where several machines share a node's folder, this file there names the one that its agent last ran on."""
 
 
 def _has_ended(lock: int, seconds: float) -> bool:
@@ -40,10 +46,31 @@ def _end_lock_holder(lock: int) -> None:
             return
 
 
+def machine_of(root: str) -> "str | None":
+    """The machine that a node's agent last ran on, if that is not this one."""
+    with contextlib.suppress(FileNotFoundError), open(f"{root}/{MACHINE_FILE}") as file:
+        machine = file.read()
+        return None if machine == socket.gethostname() else machine
+    return None
+
+
+def is_locked(root: str) -> bool:
+    """Whether an agent holds a node's folder."""
+    with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock", "r+") as lock:
+        return not _has_ended(lock.fileno(), 0)
+    return False
+
+
 def end_agent(root: str) -> None:
     """End the agent of a node's folder, if one runs, and wait for it."""
-    with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock") as lock:
-        _end_lock_holder(lock.fileno())
+    # Open for writing, or NFS would refuse the lock.
+    with contextlib.suppress(FileNotFoundError), open(root + "/agent.lock", "r+") as lock:
+        if machine_of(root):
+            # Its id means nothing here. It ends when it misses this file, which can take a network disk a minute.
+            os.unlink(root + "/agent.lock")
+            _has_ended(lock.fileno(), 90)
+        else:
+            _end_lock_holder(lock.fileno())
 
 
 def tombstone_of(root: str, generation: "str | None") -> str:
@@ -69,8 +96,11 @@ def runs_of(root: str) -> "list[str]":
     return own
 
 
-def retire(root: str, tombstone: "str | None" = None) -> None:
-    """End a node's agent and remove its folder. With a `tombstone`, no client can start an agent there again."""
+def retire(root: str, tombstone: "str | None" = None, keeps_folder: bool = False) -> None:
+    """End a node's agent and remove its folder. With a `tombstone`, no client can start an agent there again.
+
+    `keeps_folder` only ends the agent, for a head whose allocations have to be cancelled next.
+    """
     root = os.path.join(os.path.expanduser("~"), root)
     if tombstone:
         tombstone = os.path.join(os.path.expanduser("~"), tombstone)
@@ -81,7 +111,13 @@ def retire(root: str, tombstone: "str | None" = None) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(locks.enter_context(open(root + "/start.lock", "a")), fcntl.LOCK_EX)
         end_agent(root)
-        for folder in [*runs_of(root), os.path.realpath(f"{root}/{CACHE_LINK}"), root]:
+        if keeps_folder:
+            return
+        launched = [os.path.dirname(lock) for lock in glob.glob(f"{glob.escape(root)}/{LAUNCHED}/*/agent.lock")]
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(end_agent, launched))
+        caches = [os.path.realpath(f"{node}/{CACHE_LINK}") for node in [*launched, root]]
+        for folder in [*runs_of(root), *caches, root]:
             shutil.rmtree(folder, ignore_errors=True)
     if tombstone:
         _mark(tombstone)  # a full disk has room for it now

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from gpupool.errors import GpuPoolError
 from gpupool.node.peers import accept_peer, connect_peer, tls_context
+from gpupool.node.retire import MACHINE_FILE
 from gpupool.protocol import rpc
 from gpupool.protocol.codec import BadData
 from gpupool.protocol.failures import Refused, failure_of
@@ -34,6 +35,22 @@ def _known_requests() -> list[type[Message]]:
     return sorted(kinds, key=lambda kind: -len(kind.__annotations__))
 
 
+def _write_once(path: Path, text: str) -> None:
+    """Write a file unless it holds this already, so that an agent also starts on a full disk."""
+    if not path.exists() or path.read_bytes() != text.encode():
+        write_whole(path, [text.encode()])
+
+
+def listen_locally(path: str) -> socket.socket:
+    """Make a Unix socket. Clients can connect from now on, and wait until they are accepted."""
+    Path(path).unlink(missing_ok=True)
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(512)
+    return listener
+
+
 class Server:
     """Gives each connection a thread, which has `answer` handle one request after another."""
 
@@ -43,6 +60,7 @@ class Server:
         """Where other nodes reach it, once it listens to them."""
         self._key = root / "link.pem"
         self._port_file = root / "port"
+        self._machine_file = root / MACHINE_FILE
         self._answer = answer
         self._requests = _known_requests()
         self._serving: set[Link] = set()
@@ -64,23 +82,15 @@ class Server:
         """The heads that are pinging this node."""
         return {head for head, at in list(self._pinged.values()) if time.monotonic() - at < SILENCE_SECONDS}
 
-    def bind(self) -> socket.socket:
-        """Make the Unix socket. Clients can connect from now on, and wait until it is given to `accept`."""
-        Path(self.socket_path).unlink(missing_ok=True)
-        os.makedirs(os.path.dirname(self.socket_path), 0o700, exist_ok=True)
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(self.socket_path)
-        listener.listen(512)
-        return listener
-
     def listen_to_peers(self, settings: NodeSettings) -> None:
         """Start to accept other nodes, on the same port as before a restart, where the head expects it."""
         if self.port or not settings.has_peers:
             return
-        # Nothing is written twice, so that an agent also starts on a full disk.
-        if not self._key.exists() or self._key.read_bytes() != settings.link_key.encode():
-            write_whole(self._key, [settings.link_key.encode()])
-        host = hardware.addresses_of(settings.host)[0] if hardware.is_loopback(settings.host) else ""
+        _write_once(self._key, settings.link_key)
+        if settings.is_on_cluster:
+            _write_once(self._machine_file, socket.gethostname())
+        is_alone = hardware.is_loopback(settings.host) and not settings.is_on_cluster
+        host = hardware.addresses_of(settings.host)[0] if is_alone else ""
         last_port = read_cache(self._port_file, 0)
         try:
             listener = hardware.listen(host, last_port)

@@ -6,18 +6,20 @@ import collections
 import math
 from dataclasses import dataclass, field
 
+from gpupool.catalog.gpus import known_gpu
 from gpupool.catalog.kinds import CLOUDS, cloud_of, kind_of
 from gpupool.catalog.machine import Machine
 from gpupool.images.compatibility import check_image
 from gpupool.placement.ceiling import OVERHEAD_SECONDS, ceiling_usd_per_hour
 from gpupool.placement.machines import wanted_gpus
 from gpupool.placement.offers import Offer, machine_choices, offers_in, regions_of
+from gpupool.protocol.scaling import Scaling
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
 from gpupool.spec.cluster import MAX_LOCAL_NODES
 from gpupool.spec.model import BadField
 from gpupool.spec.volumes import AUTO
 from gpupool.util.names import label, node_name
-from gpupool.util.units import NEVER, count, show_duration
+from gpupool.util.units import NEVER, count, finite, show_duration
 
 __all__ = ["FailoverGroup", "Placement", "PoolPlacement", "Offer", "place", "rehearsal_of"]
 
@@ -53,8 +55,30 @@ class PoolPlacement:
 
     @property
     def node_names(self) -> list[str]:
-        """The names of all its nodes, group by group."""
+        """The names of the nodes that Pulumi makes, group by group. Of a pool that sizes itself, that is the head."""
         return [name for group in self.groups for name in group.nodes]
+
+    @property
+    def gpu(self) -> str | None:
+        """Our name for the GPU that it asks for, if we have one."""
+        return known_gpu(self.spec.gpu)
+
+    @property
+    def scaling(self) -> Scaling | None:
+        """Its range, as far as the definition tells. Its provider adds what its allocator needs."""
+        spec = self.spec
+        if not spec.max_nodes:
+            return None
+        return Scaling(
+            kind=spec.cloud,
+            names=[node_name(self.name, index) for index in range(spec.max_nodes)],
+            least=spec.nodes,
+            release_after=finite(spec.release_after),
+            gpus=wanted_gpus(spec),
+            cpus=spec.cpus or 1,
+            is_gang=kind_of(spec.cloud).is_cluster,
+            time_limit=spec.time_limit and finite(spec.time_limit),
+        )
 
     @property
     def gpus_per_node(self) -> int | None:
@@ -118,8 +142,11 @@ class Placement:
 
 def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
     nodes = [node_name(name, which) for which in pool.hosts or range(pool.nodes)]
+    if pool.max_nodes:
+        nodes = [node_name(name, "head")]
     if not kind_of(pool.cloud).on_cloud:
-        return PoolPlacement(name, pool, [FailoverGroup(None, nodes, [])], check_image(pool.image, pool.gpu, None))
+        notes = check_image(pool.image, known_gpu(pool.gpu), None)
+        return PoolPlacement(name, pool, [FailoverGroup(None, nodes, [])], notes)
     choices = machine_choices(pool)
     regions = regions_of(pool, choices)
     if pool.placement == "spread":
@@ -180,7 +207,9 @@ def _check_budget(placement: Placement) -> None:
 def _stand_in(pool: PoolPlacement) -> PoolSpec:
     return PoolSpec(
         nodes=pool.spec.nodes,
-        gpu=pool.machines[0].gpu if pool.machines else pool.spec.gpu,
+        max_nodes=pool.spec.max_nodes,
+        release_after=pool.spec.release_after,
+        gpu=pool.machines[0].gpu if pool.machines else pool.gpu,
         gpus_per_node=1 if pool.gpus_per_node is None else pool.gpus_per_node,
         image=pool.spec.image and ImageSpec(env=pool.spec.image.env),
     )
@@ -191,8 +220,8 @@ def rehearsal_of(spec: ClusterSpec) -> ClusterSpec:
     pools = {}
     for pool in place(spec).pools:
         asked = pool.spec
-        if asked.nodes > MAX_LOCAL_NODES:
-            problem = f"{asked.nodes} are too many to rehearse on one machine. Try it with {MAX_LOCAL_NODES}"
+        if asked.size > MAX_LOCAL_NODES:
+            problem = f"{asked.size} are too many to rehearse on one machine. Try it with {MAX_LOCAL_NODES}"
             raise spec.refusal(problem, "pools", pool.name, "nodes")
         pools[pool.name] = asked if kind_of(asked.cloud).is_local else _stand_in(pool)
     volumes = dict.fromkeys(spec.volumes, AUTO)

@@ -27,7 +27,7 @@ def stack_key(stack: str) -> str:
 
 
 def keeping_pool(placement: Placement) -> PoolPlacement:
-    """The pool that keeps the `auto` volumes: the first on a cloud, else the first on SSH hosts, else the first."""
+    """The pool that keeps the `auto` volumes: the first on a cloud, else on other machines, else the first."""
 
     def rank(pool: PoolPlacement) -> tuple[bool, bool]:
         kind = kind_of(pool.spec.cloud)

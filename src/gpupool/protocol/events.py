@@ -10,13 +10,16 @@ EVENT_FORMAT = 1
 
 
 class EventKind(StrEnum):
-    """What can happen. The first five happen to nodes, and the others to jobs."""
+    """What can happen. The first eight happen to nodes, and the others to jobs."""
 
     AGENT_STARTED = "agent started"
     AVAILABLE = "available"
     UNAVAILABLE = "unavailable"
     REMOVED = "removed"
     LEAVING = "leaving"
+    REQUESTED = "requested"
+    REFUSED = "refused"
+    RELEASED = "released"
 
     QUEUED = "queued"
     WAITING = "waiting"

@@ -24,7 +24,7 @@ class FailureKind(StrEnum):
     NODE = "node"
     """A node was lost or restarted."""
     PREEMPTED = "preempted"
-    """The cloud is taking a node back."""
+    """A cloud or a scheduler is taking a node back."""
     ENDED = "ended"
     """A limit or a `down` ended a node."""
     SETUP = "setup"
@@ -73,6 +73,10 @@ class Failure:
     def was_killed(self) -> bool:
         """Whether a signal ended the rank, or the program that it ran."""
         return (self.exit_code or 0) > 128
+
+
+NOTICE = Failure(FailureKind.PREEMPTED, "got notice that its allocation is cancelled or preempted")
+"""What SIGTERM means on a launched node."""
 
 
 class Refused(Exception):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpupool.catalog.kinds import KindName, PoolKind, kind_of
 from gpupool.errors import GpuPoolError
+from gpupool.protocol.scaling import Scaling
 
 FORMAT = 1
 OUTPUT = "inventory"
@@ -58,6 +59,8 @@ class Pool(StoredModel):
     name: str
     cloud: KindName
     nodes: list[Node]
+    """Of a pool that sizes itself, only the head."""
+    scaling: Scaling | None = None
     gpu: str | None = None
     gpus_per_node: int | None = 0
     """None is all that each host has."""
@@ -76,6 +79,8 @@ class Pool(StoredModel):
     """The folder in which each node makes its cache. None leaves the choice to the node."""
     cache_gib: float | None = None
     """The most that a node's cache keeps. None is a share of its disk."""
+    setup: list[str] = []
+    trusted_network: bool = False
 
     @property
     def kind(self) -> PoolKind:
@@ -91,6 +96,21 @@ class Pool(StoredModel):
     def is_local(self) -> bool:
         """Whether its nodes are folders on the caller's own machine."""
         return self.kind.is_local
+
+    @property
+    def trusts_network(self) -> bool:
+        """Whether its jobs may open ports that anyone who reaches them could use."""
+        return self.trusted_network or not self.kind.is_cluster
+
+    @property
+    def shares_callers_disk(self) -> bool:
+        """Whether its nodes see the caller's files, and so its Python."""
+        return self.is_local or (self.kind.is_cluster and not self.nodes[0].host)
+
+    @property
+    def size(self) -> int:
+        """How many nodes run its jobs, at most."""
+        return self.scaling.most if self.scaling else len(self.nodes)
 
 
 class Keys(StoredModel):

@@ -7,10 +7,23 @@ from dataclasses import dataclass, field
 from gpupool.protocol.codec import stored_as
 from gpupool.protocol.failures import Failure
 from gpupool.protocol.request import SlotKind
+from gpupool.protocol.scaling import Scaling
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, Message
 
 Device = int | str
 """A GPU as CUDA_VISIBLE_DEVICES takes it: its index in PCI order, or a MIG instance's name."""
+JOINED = "joined.json"
+"""The file in which a launched node leaves its `MemberInfo` for its head."""
+
+
+@dataclass(frozen=True)
+class HeadFolder:
+    """The head of a launched node, whose folder that node sees."""
+
+    name: str
+    root: str
+    patience: float
+    """How many seconds the node stays once the head has gone."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +49,14 @@ class NodeSettings:
     """It was booted for this stack, so it has a watchdog and nobody else uses its GPUs."""
     is_local: bool = True
     """It shares the caller's machine, and its ranks run on the CPU if that has too few GPUs."""
+    is_on_cluster: bool = False
+    """It runs on a scheduler's machine, which other people use too. Its CPUs and GPUs are its own for the time."""
+    trusts_network: bool = True
+    """Its jobs may open ports that anyone who reaches them could use."""
     gpus: int | None
     """None is all that it has."""
+    cpus: int | None = None
+    """None is all that it may run on."""
     devices: list[str] = field(default_factory=list)
     """The only GPUs to use. Empty is all."""
     first_device: int
@@ -51,6 +70,15 @@ class NodeSettings:
     lifetime: float | None
     idle_seconds: float | None
     usd_per_hour: float | None
+
+    scaling: Scaling | None = None
+    """Set for the head of a pool that sizes itself."""
+    head: HeadFolder | None = None
+    """Set for a node that such a head has launched."""
+    setup: list[str] = field(default_factory=list)
+    """Lines of shell that run before its agent starts."""
+    rank_variables: dict[str, str] = field(default_factory=dict)
+    """Further variables for a distributed job. `{RANK}` in one stands for torchrun's, and `{HOSTS}` for the job's."""
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,11 @@ class JobRequest(JobPolicy):
         """Whether it runs in its caller's own folder. Such a job may use the GPUs that its caller is using."""
         return not self.snapshot
 
+    @property
+    def awaited_jobs(self) -> list[str]:
+        """The jobs whose output it reads."""
+        return [source.job for source in self.data if source.job]
+
     def ranks_for(self, slots: int) -> int:
         """How many ranks run on that many of its slots."""
         return slots if self.kind is JobKind.DISTRIBUTED else 1

@@ -15,6 +15,7 @@ from gpupool.protocol.failures import Failure
 from gpupool.protocol.nodes import LedgerEntry, LimitsStatus, MemberInfo, MemberStatus, NodeFacts, NodeSettings
 from gpupool.protocol.records import Artifact, JobRecord
 from gpupool.protocol.request import JobRequest, JobSecrets
+from gpupool.protocol.scaling import AllocationStatus
 from gpupool.protocol.tree import Layout
 from gpupool.protocol.wire import Empty, Message, Rpc
 
@@ -87,6 +88,26 @@ class CanReach(Rpc[YesOrNo]):
 
 
 @dataclass(frozen=True)
+class MakeFolder(Rpc[Empty]):
+    """Have a node make a folder, unless it is there."""
+
+    op = "make_folder"
+    path: str
+
+
+@dataclass(frozen=True)
+class OpenTunnel(Rpc[Empty]):
+    """Join the link to a port on a node's loopback. A head passes it on to the node that it has launched.
+
+    After the answer, the sender writes one byte, and the link carries the port's bytes for good.
+    """
+
+    op = "open_tunnel"
+    node: str
+    port: int
+
+
+@dataclass(frozen=True)
 class SetClosed(Rpc[Empty]):
     """Close a node to new jobs, or open it again."""
 
@@ -144,6 +165,22 @@ class UpdateMembers(Rpc[MemberList]):
     keep_only: list[tuple[str, str]] | None = field(metadata=stored_as("roster"))
     """The name and id of each member that stays. None keeps all."""
     add: list[MemberInfo] = field(metadata=stored_as("arrivals"))
+
+
+@dataclass(frozen=True)
+class AllocationList(Message):
+    """What a pool that sizes itself holds or waits for."""
+
+    allocations: list[AllocationStatus]
+    problem: str | None = None
+    """Why the head could not ask about them, the last time."""
+
+
+@dataclass(frozen=True)
+class GetAllocations(Rpc[AllocationList]):
+    """Ask such a pool's head what it knows. It asks nobody else."""
+
+    op = "allocations"
 
 
 @dataclass(frozen=True)

@@ -250,9 +250,9 @@ class Options:
         _time_limit,
         Flag("--timeout", str, "TIME"),
     )
-    retries: int = _option(
-        0,
-        "How often to rerun the job after a lost node or a spot notice. Default: 0.",
+    retries: int | None = _option(
+        None,
+        "How often to rerun the job after a lost node or a notice. Default: 0, or 3 on a pool that sizes itself.",
         _at_least(0),
         Flag("--retries", int),
     )

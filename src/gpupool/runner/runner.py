@@ -82,7 +82,7 @@ class Runner:
 
     @property
     def nodes(self) -> list[Node]:
-        """The stack's nodes, each with its `name`, `host`, `zone` and price."""
+        """The stack's nodes, each with its `name`, `host`, `zone` and price. Of a pool that sizes itself, the head."""
         return self.inventory.nodes
 
     def agent(self, node: str | int | None = None) -> AgentClient:
@@ -92,6 +92,8 @@ class Runner:
         if node is None:
             return self.groups[0].head()
         name = self.nodes[int(node)].name if str(node).isdigit() and int(node) < len(agents) else str(node)
+        if (head := self.finder.keeper_of(name)) != name:
+            raise SpecError(f"Only its head reaches the node {name}. Name {head}, or run a job.")
         if not (group := self.finder.group_of(name)):
             raise SpecError(f"This stack has no node {node!r}. {suggest(name, agents)}")
         return group.reach(agents[name])
@@ -118,7 +120,7 @@ class Runner:
                 if not group.head().facts.is_current:
                     say(f"Pool {group.pool.name} is running jobs under another release. It takes new ones afterwards.")
                     continue
-                for member in group.members:
+                for member in () if group.pool.scaling else group.members:
                     if member.unavailable:
                         remedy = "Let the nodes reach each other on all TCP ports, or set `private_hosts`."
                         raise NodeError(f"Node {member.name} {member.unavailable}. {remedy}")
@@ -184,6 +186,10 @@ class Runner:
 
     def forward(self, port: int, local_port: int | None = None, node: str | int | None = None) -> int:
         """Open a tunnel to a port on a node's loopback, by default the head's. Returns the port on this machine."""
+        if isinstance(node, str) and (head := self.finder.keeper_of(node)) != node:
+            from gpupool.runner.nodes.tunnels import forward_through
+
+            return forward_through(self.agent(head), node, port, local_port)
         return self.agent(node).forward(port, local_port)
 
     def submit_command(self, command: list[str], ray: bool, options: Options, detached: bool) -> Job[None]:

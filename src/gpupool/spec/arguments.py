@@ -73,7 +73,9 @@ class PoolArguments(TypedDict, total=False):
     """The keyword arguments of `PoolSpec`. Editors offer the literals, and `str` admits variables and other cases."""
 
     cloud: KindName | str | None
-    nodes: int | None
+    nodes: int | str | None
+    max_nodes: int | None
+    release_after: DurationLike | None
     gpu: str | None
     gpus_per_node: int | None
     devices: int | str | Collection[int | str] | None
@@ -102,6 +104,15 @@ class PoolArguments(TypedDict, total=False):
     tags: Mapping[str, str | float] | None
     hosts: Names | None
     private_hosts: Sequence[str] | None
+    login: str | None
+    partition: str | None
+    account: str | None
+    qos: str | None
+    time_limit: DurationLike | None
+    sbatch: str | Sequence[str] | None
+    setup: str | Sequence[str] | None
+    folder: str | PurePath | None
+    trusted_network: bool | None
     identity_file: str | None
     python: str | None
     cache: str | PurePath | None

@@ -6,12 +6,21 @@ import ipaddress
 import re
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from gpupool.catalog.gpus import canonical_gpu
 from gpupool.catalog.kinds import KINDS, LOCAL, KindName, kinds_taking
 from gpupool.spec.image import ImageSpec, find_image
 from gpupool.spec.model import BadField, Duration, Lower, Model, OneOrMany, Size, Text, beside_definition, matching
+from gpupool.spec.slurm import SbatchOptions
 from gpupool.spec.volumes import AUTO, LONGEST_NAME, MAX_VOLUMES, NodeFolder, Volumes, lies_in
 from gpupool.util.units import NEVER
 
@@ -24,6 +33,7 @@ MAX_NODES = 1000
 """The most nodes that one stack may have, over all its pools. The benchmark `nodes` has one head drive so many."""
 MAX_LOCAL_NODES = 64
 DEFAULT_IDLE_SECONDS = 1800
+DEFAULT_RELEASE_SECONDS = 300
 BAKED_DISK_GB = 100
 """The disk that a baked image is made from. No smaller one can boot from it."""
 ADDRESS = r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*(?:%[\w.-]+)?\])(?::(\d{1,5}))?"
@@ -88,19 +98,38 @@ CloudId = Annotated[str, matching(r"[\w/][\w.:/@+=,-]*", "a name or id that clou
 _SCHEMES = "|".join(kind.bucket_scheme for kind in KINDS.values() if kind.bucket_scheme)
 _BUCKET = rf"({_SCHEMES})://[a-z0-9][a-z0-9._-]+(/[\w./-]*)?"
 Bucket = Annotated[str, matching(_BUCKET, "a bucket. Write it like s3://name or gs://name/folder")]
+SlurmName = Annotated[str, matching(r"\w[\w.,+@-]*", "a name that Slurm uses")]
+_RANGE = r"\s*(\d{1,9})\s*\.\.\s*(\d{1,9})\s*"
+_COUNT_OR_RANGE = WithJsonSchema(
+    {
+        "type": ["integer", "string"],
+        "title": "count or range",
+        "minimum": 0,
+        "maximum": MAX_NODES,
+        "pattern": f"^{_RANGE}$",
+    }
+)
 Capacity = Annotated[Literal["on-demand", "spot", "reserved"], BeforeValidator(_capacity)]
 Tags = dict[Annotated[str, matching(r"(?!gpupool-|aws:)[\w .:/=+@-]{1,63}", "a tag's name")], Text]
 
 
 class PoolSpec(Model):
-    """The definition of a pool: a number of like nodes, on a cloud, on SSH hosts or on this machine."""
+    """The definition of a pool: a number of like nodes, on a cloud, a Slurm cluster, SSH hosts or this machine."""
 
     cloud: Annotated[KindName, Lower] = Field(LOCAL, description="Where it runs.")
-    nodes: int = Field(
+    nodes: Annotated[int, _COUNT_OR_RANGE] = Field(
         1,
+        ge=0,
+        description="How many like nodes, or a range such as `0..4`. On ssh it is one a host; on Slurm `2` is `0..2`.",
+    )
+    max_nodes: int | None = Field(
+        None,
         ge=1,
         json_schema_extra={"maximum": MAX_NODES},
-        description="How many like nodes. An ssh pool has one a host.",
+        description="The pool sizes itself between `nodes` and this, as its jobs need.",
+    )
+    release_after: Duration = Field(
+        DEFAULT_RELEASE_SECONDS, description="In a range, an idle node above the least goes after this."
     )
     gpu: str | None = Field(None, description="The GPU type. `h100:8` also sets gpus_per_node.")
     gpus_per_node: int | None = Field(
@@ -152,6 +181,21 @@ class PoolSpec(Model):
     private_hosts: list[Annotated[str, matching(r"[\w:][\w.:-]*", "a host's name or address")]] = Field(
         [], description="Where the hosts reach each other, in the same order. Default: where you reach them."
     )
+    login: Address | None = Field(None, description="A Slurm cluster's login node. Left out, it is this machine.")
+    partition: SlurmName | None = Field(None, description="Slurm's partition. Default: the cluster's.")
+    account: SlurmName | None = Field(None, description="Slurm's account. Default: yours.")
+    qos: SlurmName | None = Field(None, description="Slurm's quality of service. Default: the account's.")
+    time_limit: Duration | None = Field(None, description="How long an allocation lasts. Default: the partition's.")
+    sbatch: SbatchOptions = Field([], description="Further options for sbatch, such as `--constraint=a100`.")
+    setup: Annotated[list[Text], OneOrMany] = Field(
+        [], description="Lines of bash, such as `module load cuda`, that run first on the login node and on each node."
+    )
+    folder: NodeFolder | None = Field(
+        None, description="Where on the cluster's shared disk gpupool makes its `.gpupool`. Default: your home."
+    )
+    trusted_network: bool = Field(
+        False, description="Allow jobs that open ports through which the cluster's other users could run code."
+    )
     identity_file: Text | None = Field(None, description="A private key. Default: your own SSH settings.")
     python: Text | None = Field(None, description="An interpreter on the nodes, used as it is.")
     cache: NodeFolder | None = Field(
@@ -180,10 +224,29 @@ class PoolSpec(Model):
             raise BadField(f"{gpu!r} disagrees with gpus_per_node. Keep one of them", "gpu")
         return {**data, "gpu": gpu_type, "gpus_per_node": number}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _split_range(cls, data: object) -> object:
+        if not (
+            isinstance(data, dict) and isinstance(nodes := data.get("nodes"), str) and not nodes.strip().isdecimal()
+        ):
+            return data
+        if not (match := re.fullmatch(_RANGE, nodes, re.ASCII)):
+            raise BadField(f"{nodes[:40]!r} should be a number, or a range such as 0..4", "nodes")
+        if str(data.get("max_nodes") or match[2]) != match[2]:
+            raise BadField(f"{nodes!r} disagrees with max_nodes. Keep one of them", "nodes")
+        if int(match[2]) == 0:
+            raise BadField(f"{nodes!r} has no room for a node. Write it like 0..4", "nodes")
+        return {**data, "nodes": int(match[1]), "max_nodes": int(match[2])}
+
     @field_validator("gpu")
     @classmethod
-    def _known_gpu(cls, gpu: str) -> str:
-        return canonical_gpu(gpu)
+    def _known_gpu(cls, gpu: str, info: ValidationInfo) -> str:
+        if not KINDS[info.data.get("cloud", LOCAL)].is_cluster:
+            return canonical_gpu(gpu)
+        if not re.fullmatch(r"\w[\w.+-]*", gpu.strip(), re.ASCII):
+            raise ValueError("is not a type of GPU. Spell it as `sinfo -o %G` does")
+        return gpu.strip()
 
     @field_validator("identity_file")
     @classmethod
@@ -195,22 +258,44 @@ class PoolSpec(Model):
         kind = KINDS[self.cloud]
         for key in _KEYS_OF_SOME_KINDS:
             if key not in kind.keys and getattr(self, key) != PoolSpec.model_fields[key].default:
-                raise BadField(f"needs `cloud: {' or '.join(kinds_taking(key))}`, and this is {self.cloud}", key)
+                needs = f"needs `cloud: {' or '.join(kinds_taking(key))}`, and this is {self.cloud}"
+                raise BadField(f"a range {needs}", "nodes") if key == "max_nodes" else BadField(needs, key)
+        self._check_range()
         if self.gpu and self.gpus_per_node == 0:
             raise BadField(f"is 0, but gpu is {self.gpu}. Give a count, or leave out gpu", "gpus_per_node")
         if self.python and self.image and self.image.names_environment:
             raise BadField("is used as it is, so the image can name no packages. Keep one of them", "python")
-        if kind.is_local and self.nodes > MAX_LOCAL_NODES:
-            raise BadField(f"{self.nodes} is too many for one machine. Use at most {MAX_LOCAL_NODES}", "nodes")
+        if kind.is_cluster and self.image and self.image.container:
+            raise BadField(
+                "is a container, which would run outside Slurm's allocation. Name pip or conda packages", "image"
+            )
+        if kind.is_local and self.size > MAX_LOCAL_NODES:
+            raise BadField(f"{self.size} is too many for one machine. Use at most {MAX_LOCAL_NODES}", "nodes")
         if kind.has_hosts:
             self._check_hosts()
-        _check_node_count(self.nodes, "hosts" if kind.has_hosts else "nodes")
+        _check_node_count(self.size, "hosts" if kind.has_hosts else "nodes")
         if self.devices:
             self._check_devices()
         if kind.on_cloud:
             self._check_capacity()
             self._check_location()
         return self
+
+    @property
+    def size(self) -> int:
+        """How many nodes run its jobs, at most."""
+        return self.max_nodes or self.nodes
+
+    def _check_range(self) -> None:
+        if self.max_nodes is None and not self.nodes:
+            raise BadField("0 should be 1 or more, or a range such as 0..4", "nodes")
+        if self.max_nodes is None and KINDS[self.cloud].is_cluster:
+            # Nobody should hold a shared cluster's nodes idle without having said so.
+            self.nodes, self.max_nodes = 0, self.nodes
+        if self.nodes > self.size:
+            raise BadField(f"{self.nodes}..{self.size} starts above its end. Write the fewest nodes first", "nodes")
+        if self.max_nodes is None and self.release_after != DEFAULT_RELEASE_SECONDS:
+            raise BadField("goes only with a range, as in `nodes: 0..4`", "release_after")
 
     def _check_hosts(self) -> None:
         if not self.hosts:
@@ -222,7 +307,7 @@ class PoolSpec(Model):
         self.nodes = len(self.hosts)
 
     def _check_devices(self) -> None:
-        sharing = self.nodes if KINDS[self.cloud].is_local else 1
+        sharing = self.size if KINDS[self.cloud].is_local else 1
         if self.gpus_per_node is None:
             self.gpus_per_node = max(len(self.devices) // sharing, 1)
         needed = self.gpus_per_node * sharing
@@ -303,7 +388,7 @@ class ClusterSpec(Model):
 
     @model_validator(mode="after")
     def _within_limits(self) -> ClusterSpec:
-        _check_node_count(sum(pool.nodes for pool in self.pools.values()), "pools")
+        _check_node_count(sum(pool.size for pool in self.pools.values()), "pools")
         for name, pool in self.pools.items():
             if pool.reservation == "create" and (pool.reserve_for or self.ttl) == NEVER and not self.budget:
                 problem = "bills until it ends, used or not. Set `reserve_for`, `ttl` or `budget`"

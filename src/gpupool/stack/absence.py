@@ -42,7 +42,8 @@ def _on_hosts(placement: Placement) -> list[str]:
     """The folders that the definition's hosts have for its nodes, of stacks that are not registered here."""
     found = [each for pool in placement.pools for each in provider_for(pool.spec.cloud).node_folders(pool)]
     remedy = "copy what you need from its jobs/, and remove it, which ends its jobs"
-    return [f"{host} has the node ~/{root}: {remedy}" for host, root in found if not registered(Path(root).parent.name)]
+    unknown = [(host, root) for host, root in found if not registered(Path(root).parent.name)]
+    return [f"{host} has the node {Path('~', root)}: {remedy}" for host, root in unknown]
 
 
 def confirm_absent(reference: Reference, names: set[str], project: Path, placement: Placement) -> None:

@@ -18,14 +18,15 @@ def _pool(pool: PoolPlacement) -> Pool:
     nodes = []
     for group in pool.groups:
         region = group.offers[0].region if group.offers else None
-        nodes += [Node(name=name, root="", region=region, zone=region) for name in group.nodes]
+        nodes += [Node(name=name, root="", host=pool.spec.login, region=region, zone=region) for name in group.nodes]
     spec = pool.spec
     machine = pool.machines[0] if pool.machines else None
     return Pool(
         name=pool.name,
         cloud=spec.cloud,
         nodes=nodes,
-        gpu=machine.gpu if machine else spec.gpu,
+        scaling=pool.scaling,
+        gpu=machine.gpu if machine else pool.gpu,
         gpus_per_node=pool.gpus_per_node,
         machine_type=machine.name if machine else None,
         reservation=spec.reservation,
@@ -33,4 +34,5 @@ def _pool(pool: PoolPlacement) -> Pool:
         python=spec.python,
         cache=spec.cache,
         cache_gib=spec.cache_size,
+        trusted_network=spec.trusted_network,
     )

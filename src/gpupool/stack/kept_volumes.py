@@ -16,12 +16,12 @@ from gpupool.util.terminal import say
 
 
 def where(volume: Volume, first_host: str | None) -> str:
-    """A volume's place in words. `first_host` is the one that keeps an ssh stack's `auto` volumes."""
+    """A volume's place in words. `first_host` is the one that keeps the `auto` volumes, off the clouds."""
     if "://" in volume.url:
         return f"{volume.url} in {volume.region}" if volume.region else volume.url
     if volume.url.startswith("/"):
         return volume.url
-    return f"~/{volume.url} on {first_host}" if volume.kept_on else f"~/{volume.url}"
+    return f"~/{volume.url} on {first_host}" if volume.kept_on and first_host else f"~/{volume.url}"
 
 
 def _listing(stack: str, volumes: Mapping[str, Volume], first_host: str | None = None) -> str:
@@ -54,7 +54,7 @@ def search_clouds(
 def name_those_of(inventory: Inventory) -> None:
     """Say which volumes a stack that is gone leaves."""
     if inventory.volumes:
-        hosts = [node.host for pool in inventory.pools if pool.kind.has_hosts for node in pool.nodes]
+        hosts = [node.host for pool in inventory.pools if not pool.on_cloud for node in pool.nodes if node.host]
         say(_listing(inventory.name, inventory.volumes, hosts[0] if hosts else None))
 
 

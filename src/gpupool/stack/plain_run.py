@@ -17,6 +17,7 @@ from gpupool.runner.runner import Runner
 from gpupool.spec import ClusterSpec
 from gpupool.stack import rescue
 from gpupool.stack.accounts import Accounts
+from gpupool.stack.checks import check_pools
 from gpupool.stack.engine.driver import Engine
 from gpupool.stack.engine.process import engine_failure
 from gpupool.stack.engine.project import PulumiProject
@@ -31,7 +32,7 @@ from gpupool.util.terminal import say
 
 
 def _show_plan(request: Request, placement: Placement) -> None:
-    plan = Plan(request.stack, placement, locations=request.locations)
+    plan = Plan(request.stack, placement, locations=request.locations, checks=check_pools(placement))
     plan.volumes = PlannedVolumes(locate_volumes(request.stack, placement, plan.first_region))
     print(with_images(plan, offline=False), flush=True)
 

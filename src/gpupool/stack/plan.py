@@ -56,6 +56,8 @@ class Plan:
     """Where each volume lives. An offline plan does not know the end of the name of their bucket."""
     images: dict[str, BakedImageData] = field(default_factory=dict)
     """The baked image of each group that has one, by group name."""
+    checks: dict[str, list[str]] = field(default_factory=dict)
+    """What those who have the machines say of each pool, by its name. Empty in an offline plan."""
 
     @property
     def changes(self) -> list[ResourceStep]:
@@ -132,12 +134,13 @@ class Plan:
             "name": pool.name,
             "cloud": pool.spec.cloud,
             "nodes": pool.spec.nodes,
+            "max_nodes": pool.spec.max_nodes,
             "gpus_per_node": pool.gpus_per_node,
             "groups": groups,
             "usd_per_hour": hourly,
             "most_usd": self._most_usd(pool, hourly),
             "reserved_seconds": self.placement.reserved_seconds(pool.spec) or None,
-            "notes": pool.notes,
+            "notes": [*self.checks.get(pool.name, []), *pool.notes],
         }
 
     def to_data(self) -> PlanData:

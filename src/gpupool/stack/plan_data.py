@@ -53,6 +53,8 @@ class PoolData(TypedDict):
     name: str
     cloud: str
     nodes: int
+    max_nodes: int | None
+    """Set if it sizes itself, from `nodes` up."""
     gpus_per_node: int | None
     groups: list[GroupData]
     usd_per_hour: float | None

@@ -6,7 +6,7 @@ import html
 import textwrap
 from typing import TYPE_CHECKING
 
-from gpupool.catalog.kinds import CLOUDS, CloudKind, cloud_of
+from gpupool.catalog.kinds import CLOUDS, CloudKind, cloud_of, kind_of
 from gpupool.placement import Placement, PoolPlacement
 from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.stack.plan_data import BakedImageData, GroupData, PlanData, PoolData, VolumeData
@@ -79,11 +79,24 @@ def _group_lines(group: GroupData, offline: bool) -> list[str]:
     ]
 
 
+def _unpriced_lines(pool: PoolPlacement) -> list[str]:
+    spec = pool.spec
+    slots = "all their GPUs" if pool.gpus_per_node is None else f"{count(pool.gpus_per_node, 'GPU')} each"
+    where = ", ".join(spec.hosts) or spec.login or "this machine"
+    if kind_of(spec.cloud).is_cluster:
+        where = f"{'the partition ' + spec.partition if spec.partition else 'the cluster'} of {where}"
+    size = count(spec.size, "node") if spec.nodes == spec.size else f"{spec.nodes} to {count(spec.size, 'node')}"
+    lines = [f"{size} on {where}, with {slots}"]
+    if spec.nodes < spec.size:
+        idle = "stays" if spec.release_after == NEVER else f"goes after {show_duration(spec.release_after)}"
+        lines.append(f"nodes come as jobs need them, and an idle one {idle}")
+    return lines
+
+
 def _pool_lines(placement: Placement, pool: PoolPlacement, priced: PoolData, offline: bool) -> list[str]:
     spec = pool.spec
     if not priced["groups"]:
-        slots = "all their GPUs" if pool.gpus_per_node is None else f"{count(pool.gpus_per_node, 'GPU')} each"
-        return [f"{count(spec.nodes, 'node')} on {', '.join(spec.hosts) or 'this machine'}, with {slots}"]
+        return _unpriced_lines(pool)
     cities = cloud_of(spec.cloud).cities
     idle = placement.spec.idle_seconds(spec)
     ends = "never ends when idle" if idle == NEVER else f"ends after {show_duration(idle)} idle"
@@ -184,7 +197,7 @@ def as_text(placement: Placement, data: PlanData, changes: list[ResourceStep] | 
     """A plan as the terminal shows it. An offline one has None for `changes`."""
     sections = [[f"Stack {data['stack']}"]]
     for pool, priced in zip(placement.pools, data["pools"], strict=True):
-        lines = [*_pool_lines(placement, pool, priced, offline=changes is None), *pool.notes]
+        lines = [*_pool_lines(placement, pool, priced, offline=changes is None), *priced["notes"]]
         sections.append(_section(f"Pool {pool.name} ({pool.spec.cloud})", lines))
     if data["volumes"]:
         sections.append(_section("Volumes", _volume_lines(data["volumes"])))

@@ -26,7 +26,8 @@ class PlannedVolumes:
 
     def to_data(self, placement: Placement, pools: list[PoolData]) -> list[VolumeData]:
         """Each volume as plain data. `pools` say where the nodes go."""
-        hosts = keeping_pool(placement).spec.hosts
+        keeper = keeping_pool(placement).spec
+        hosts = [keeper.login] if keeper.login else keeper.hosts
         first_host = split_address(hosts[0])[1] if hosts else None
         described: list[VolumeData] = []
         for name, volume in self.volumes.items():

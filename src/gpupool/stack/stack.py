@@ -12,6 +12,7 @@ from gpupool.clouds.volumes import declared_volumes, locate_volumes
 from gpupool.errors import GpuPoolError, ProvisionError, SpecError, argument
 from gpupool.placement import Placement, place
 from gpupool.spec import ClusterSpec
+from gpupool.stack.checks import check_pools
 from gpupool.stack.definition import StackDefinition, as_typed
 from gpupool.stack.engine.project import REHEARSAL, TEMPORARY, find_project, note_definition
 from gpupool.stack.plan import Plan
@@ -119,10 +120,11 @@ class Stack:
             return self._with_images(plan, offline)
         from gpupool.catalog.prices import refresh_in_background
 
+        checks = check_pools(self.placement)
         held = self._ready_state().inventory
         if any(pool.machines for pool in self.placement.pools):
             refresh_in_background()
-        plan = self._with_images(self._preview(), offline)
+        plan = dataclasses.replace(self._with_images(self._preview(), offline), checks=checks)
         volumes = locate_volumes(self.name, self.placement, plan.first_region)
         return dataclasses.replace(plan, volumes=PlannedVolumes(volumes, stood_in_for, held.volumes if held else {}))
 
@@ -183,6 +185,8 @@ class Stack:
 
         with argument(f"wait={wait!r}"):
             wait_seconds = parse_duration(wait) if wait else 0
+        if plan is None or plan.steps is None:
+            check_pools(self.placement)
         with recovery.exclusive(self.engine) as journal:
             state = self._ready_state()
             if journal.entry.destroying and state.id in (None, journal.entry.id):

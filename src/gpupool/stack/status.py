@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpupool.clouds.scan import CloudResource, IncompleteScan
 from gpupool.errors import CouldNotLook, NodeError, ProvisionError
 from gpupool.protocol.codec import StrEnum
 from gpupool.protocol.failures import FailureKind
 from gpupool.protocol.records import JobRecord
-from gpupool.protocol.rpc import GetLimits
+from gpupool.protocol.rpc import GetAllocations, GetLimits
+from gpupool.protocol.scaling import AllocationStatus
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended
 from gpupool.runner.nodes.group import on_each
@@ -23,6 +24,8 @@ class NodeState(StrEnum):
     """Where a node stands."""
 
     UP = "up"
+    PENDING = "pending"
+    LEAVING = "leaving"
     PREEMPTED = "preempted"
     ENDED = "ended"
     UNREACHABLE = "unreachable"
@@ -64,6 +67,8 @@ class StackStatus:
 
     stack: str
     nodes: list[NodeStatus]
+    allocations: list[AllocationStatus]
+    """Of the pools that size themselves. Their nodes are among `nodes`."""
     jobs: list[JobRecord]
     """Those that are queued or running."""
     unfetched: list[str]
@@ -85,6 +90,13 @@ def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
     nodes = [_silent(agent, answer) if isinstance(answer, NodeError) else answer for agent, answer in answers.items()]
     problems = [node.problem for node in nodes if node.problem and node.state is NodeState.UNREACHABLE]
     problems += search.problems
+    allocations = []
+    for agent, answer in on_each(_scaling_heads(answers), lambda head: head.ask(GetAllocations())).items():
+        if problem := str(answer) if isinstance(answer, NodeError) else answer.problem:
+            problems.append(problem)
+        if not isinstance(answer, NodeError):
+            allocations += answer.allocations
+            nodes += [node for each in answer.allocations for node in _launched(agent, each)]
 
     found: list[CloudResource] = []
     stored = {}
@@ -106,6 +118,7 @@ def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
     return StackStatus(
         stack=runner.inventory.name,
         nodes=nodes,
+        allocations=allocations,
         jobs=jobs,
         unfetched=sorted(record.id for record in records if record.unfetched and not record.state.is_active),
         usd_per_hour=_total([each.usd_per_hour for each in found]) if saw_all_costs else None,
@@ -133,6 +146,15 @@ def _described(agent: AgentClient, state: NodeState) -> NodeStatus:
         gpu_use=None,
         gpu_memory=None,
     )
+
+
+def _scaling_heads(answers: dict[AgentClient, NodeStatus | NodeError]) -> list[AgentClient]:
+    return [agent for agent, answer in answers.items() if agent.pool.scaling and isinstance(answer, NodeStatus)]
+
+
+def _launched(head: AgentClient, allocation: AllocationStatus) -> list[NodeStatus]:
+    like = _described(head, NodeState(allocation.phase.value))
+    return [replace(like, name=name, host=host) for name, host in allocation.hosts.items()]
 
 
 def _ask(runner: Runner, agent: AgentClient) -> NodeStatus:

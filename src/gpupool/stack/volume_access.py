@@ -15,7 +15,6 @@ from gpupool.protocol.inventory import Volume
 from gpupool.protocol.stored import Place
 from gpupool.runner.data.places import (
     folder_of,
-    is_on_one_host,
     keeper_of,
     named_volume,
     open_bucket_store,
@@ -72,13 +71,13 @@ class VolumeAccess:
             return open_bucket_store(place, Accounts("", []))
         pools = self._stack.spec.pools.values() if self._stack.has_definition else ()
         is_here = bool(pools) and all(kind_of(pool.cloud).is_local for pool in pools)
-        if is_here or (volume.kept_on and not is_on_one_host(volume)):
+        if is_here or (volume.kept_on and kind_of(volume.kept_on).is_local):
             return FolderStore(Path(folder_of(volume)).expanduser())
         try:
             runner = attach(self._name, self._local)
         except NotUp as error:
             raise NotUp(f"The volume {name} is on the stack's hosts, which only its agents reach. {error}") from None
-        agent = keeper_of(runner.groups, volume) if is_on_one_host(volume) else runner.agent()
+        agent = keeper_of(runner.groups, volume) if volume.kept_on else runner.agent()
         return open_on(agent, Place(folder_of(volume)))
 
     def remove_bucket_if_empty(self, path: str) -> bool:

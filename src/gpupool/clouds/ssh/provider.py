@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from gpupool.catalog.ssh import KIND
 from gpupool.clouds.context import Fields
 from gpupool.clouds.hosts import FolderProvider
-from gpupool.clouds.retirement import STAYS_ON, is_forced
-from gpupool.errors import CouldNotLook, NodeError
-from gpupool.node import retire as program
+from gpupool.clouds.remote_folders import find_folders, letting_go, retire_remotely, stored_access
 from gpupool.placement import PoolPlacement
 from gpupool.protocol.inventory import Node, Pool
-from gpupool.runner.nodes.session import NoAnswer, run_session
 from gpupool.runner.nodes.ssh import host_settings
 from gpupool.spec.cluster import split_address
-
-# Environments hold many files, and a home folder is often on a slow network disk.
-REMOVAL_SECONDS = 900
-_LIST_FOLDERS = """
-import glob, json, os, sys
-os.chdir(os.path.expanduser("~"))
-roots = glob.glob(".gpupool/nodes/*/" + json.loads(sys.stdin.buffer.readline()))
-print("\\ngpupool " + json.dumps({"roots": roots}), flush=True)
-"""
 
 
 class SshProvider(FolderProvider):
@@ -56,30 +42,14 @@ class SshProvider(FolderProvider):
         for name, address in zip(pool.node_names, pool.spec.hosts, strict=True):
             user, host, port = split_address(address)
             node = Node(name=name, root="", user=user, host=host, port=port)
-            try:
-                roots = run_session(access, node, _LIST_FOLDERS, name)["roots"]
-            except NoAnswer as error:
-                problem = f"{address} cannot be reached, so it is not known what runs there: {error}"
-                raise CouldNotLook(problem) from None
-            found += [(address, root) for root in roots]
+            found += [(address, root) for root in find_folders(access, node, ".gpupool/nodes", address)]
         return found
 
     def retire(self, props: Mapping[str, object]) -> None:
         """End a host's agent and remove its folder. One that cannot be reached is let go only with consent."""
-        node = Node.model_validate({**props, "name": props["host"]})
-        pool = Pool.model_validate({**props, "name": "", "cloud": KIND.name, "nodes": []})
-        code = Path(program.__file__).read_text(encoding="utf-8")
-        order = [node.root, program.tombstone_of(node.root, node.generation)]
-        try:
-            # It answers once when it has started, and again when the folder is gone.
-            run_session(pool, node, code, order, waits=[None, REMOVAL_SECONDS])
-        except (NoAnswer, NodeError) as error:
-            if not is_forced():
-                raise CouldNotLook(
-                    f"{node.host} cannot be reached, and may still run jobs: {error} "
-                    "If it is gone for good, `gpupool down --discard` or `gpupool up --force` lets it go."
-                ) from None
-            print(f"gpupool: ~/{node.root}{STAYS_ON}{node.host}: {error}", file=sys.stderr, flush=True)
+        pool, node = stored_access(props, KIND.name)
+        with letting_go(node):
+            retire_remotely(pool, node)
 
 
 PROVIDER = SshProvider()

@@ -84,8 +84,8 @@ def _track_in_output(job: OutgoingJob, additions: JobAdditions, folder: Path) ->
     variables = {"MLFLOW_ALLOW_FILE_STORE": "true", IN_OUTPUT: STORE}
     if not _chooses_for_itself(job.prepared.analysis, on_server=False, settings={}):
         variables |= _create_run(f"file://{folder}/{STORE}", job.prepared.request.name, job.id, "0")
-    for agent in job.group.agents:
-        additions.add_variables(agent.node.name, variables)
+    for node in job.group.node_names:
+        additions.add_variables(node, variables)
     additions.files |= {name: folder / name for name in listing(folder)}
 
 
@@ -137,7 +137,12 @@ def _routes(group: NodeGroup, uri: str, detached: bool) -> dict[str, str]:
     host, port = address.hostname or "", address.port or (443 if address.scheme == "https" else 80)
     straight = group.pool.is_local or not address.scheme.startswith("http")
     if straight or (not is_loopback(host) and group.ask(CanReach(host, port)).yes):
-        return {agent.node.name: address.geturl() for agent in group.agents}
+        return dict.fromkeys(group.node_names, address.geturl())
+    if group.pool.scaling:
+        raise SpecError(
+            f"The nodes of pool {group.pool.name} cannot reach MLflow at {host}:{port}. Use a server that they can, "
+            "or unset MLFLOW_TRACKING_URI, and the run comes home with the job's output."
+        )
     if detached:
         raise SpecError(
             f"The nodes reach MLflow at {host}:{port} only through this process, so the job cannot be detached. "

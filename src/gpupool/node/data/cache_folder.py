@@ -36,7 +36,8 @@ def _fastest_disk(root: Path, settings: NodeSettings) -> Path | None:
         return Path(settings.cache).expanduser()
     if settings.is_cloud_node:
         return Path(LOCAL_DISK)
-    if not _is_on_the_network(root):
+    # A scheduler may kill a node before it has cleared up, and nobody could then reach that machine's own disk.
+    if settings.is_on_cluster or not _is_on_the_network(root):
         return None
     usable = [Path(each) for each in LOCAL_FOLDERS if os.access(each, os.W_OK) and not _is_on_the_network(Path(each))]
     return max(usable, key=lambda path: shutil.disk_usage(path).free, default=None)

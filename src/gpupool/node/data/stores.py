@@ -49,13 +49,20 @@ class Stores:
 
     def path_of(self, place: Place) -> Path:
         """Where a folder is, on a node that sees it."""
-        return self._root / os.path.expanduser(place.url)
+        head = self._settings().head
+        root = Path(head.root) if head and place.node == head.name else self._root
+        return root / os.path.expanduser(place.url)
+
+    def sees(self, place: Place) -> bool:
+        """Whether this node reaches a place with no other node's help."""
+        settings = self._settings()
+        return place.node in (None, settings.name, settings.head and settings.head.name)
 
     def open(self, place: Place, secrets: JobSecrets | None = None) -> Store:
         """The store at a place. A bucket that the node's role is not for takes a job's keys, or else the login's."""
         if place.scheme:
             return self._open_bucket(place, place.scheme, secrets)
-        if place.node in (None, self._settings().name):
+        if self.sees(place):
             return FolderStore(self.path_of(place))
         return RemoteStore(place, functools.partial(self.talk, place))
 

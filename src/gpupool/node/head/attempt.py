@@ -21,7 +21,7 @@ from gpupool.node.head.members import Member
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol import parts
-from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
+from gpupool.protocol.failures import NODE_FAULTS, Failure, FailureKind, Refused, failure_of
 from gpupool.protocol.stored import Place
 from gpupool.protocol.transfer import receive_files, send_files
 from gpupool.protocol.wire import Empty, Link, LinkLost, Message
@@ -72,6 +72,8 @@ class Attempt:
         """The nodes that may hold files of this attempt which the store lacks."""
         self.fell_back = False
         """It failed on the state that it started from, which has been dropped."""
+        self.has_advanced = False
+        """It has committed a state that differs from that one."""
         self._saves = saves
         self._slots = slots
         self._head = job.record.head
@@ -115,6 +117,7 @@ class Attempt:
             self.fell_back = self._saves.fall_back(self.job, states, failure, seconds, committer.written_bytes)
         if not self.fell_back and self._ranks_started < math.inf:
             committer.finish(failure)
+        self.has_advanced = states.has_advanced
         return failure
 
     def _run_part(self, member: Member, node_rank: int, store: Place, resume_from: list[str]) -> parts.RunPart:
@@ -189,8 +192,8 @@ class Attempt:
     def _on_failure(self, failed: parts.Failed) -> None:
         failure = failed.failure
         first = self._failures[0].failure if self._failures else None
-        if first and (first.kind, failure.kind) == (FailureKind.DIED, FailureKind.NODE) and first.node == failure.node:
-            # A machine that shuts down may kill a rank a moment before it goes itself.
+        if first and first.kind is FailureKind.DIED and failure.kind in NODE_FAULTS and first.node == failure.node:
+            # A machine that shuts down or is taken back may kill a rank a moment before it goes itself.
             self._failures[0] = failed
         elif first and self._stop:
             # Stopping causes failures of its own. Only an exception from before it can be the cause.

@@ -23,6 +23,16 @@ MOST_LISTED = 100_000
 FRESH_SECONDS = 5
 
 
+def _lack(room: NodeRoom, sizes: dict[DataSource, int], paths: list[DataSource]) -> str | None:
+    """What keeps a node from having a job's data."""
+    if lacking := [source for source in paths if source.place.url in room.lacks]:
+        return f"has no folder {lacking[0].place.url}, which is {lacking[0].label}. Make or mount it on every host"
+    if sum(sizes.values()) > room.cache_bytes:
+        listed = ", ".join(f"{source.label} has {show_bytes(size)}" for source, size in sizes.items())
+        return f"has room for {show_bytes(room.cache_bytes)} of data, and {listed}. {MORE_ROOM}"
+    return None
+
+
 class DataCheck:
     """Lists a job's sources as its nodes will, and asks those how much room they have."""
 
@@ -47,11 +57,17 @@ class DataCheck:
             self._passed = request, time.monotonic()
 
     def _check_nodes(self, request: JobRequest, sizes: dict[DataSource, int], paths: list[DataSource]) -> None:
+        folders = [source.place.url for source in paths]
+        if self._worker.settings.scaling:
+            # Its nodes may be still to come, and will have its disk.
+            if problem := _lack(self._worker.room(folders), sizes, paths):
+                raise Refused(problem, FailureKind.DATA)
+            return
         # A node that sees this has the head's own disk.
         probe = self._worker.root / f"probe-{os.urandom(8).hex()}"
         probe.mkdir()
         try:
-            rooms = self._ask_all(GetRoom([str(probe), *(source.place.url for source in paths)]))
+            rooms = self._ask_all(GetRoom([str(probe), *folders]))
         finally:
             probe.rmdir()
         all_slots = {member.name: member.info.slots.of(request.slot) for member in rooms}
@@ -59,15 +75,8 @@ class DataCheck:
         must_mount = request.shared and has_several_nodes and any(str(probe) in room.lacks for room in rooms.values())
         problems = {}
         for member, room in rooms.items():
-            if lacking := [source for source in paths if source.place.url in room.lacks]:
-                problems[member.name] = (
-                    f"has no folder {lacking[0].place.url}, which is {lacking[0].label}. Make or mount it on every host"
-                )
-            elif sum(sizes.values()) > room.cache_bytes:
-                listed = ", ".join(f"{source.label} has {show_bytes(size)}" for source, size in sizes.items())
-                problems[member.name] = (
-                    f"has room for {show_bytes(room.cache_bytes)} of data, and {listed}. {MORE_ROOM}"
-                )
+            if problem := _lack(room, sizes, paths):
+                problems[member.name] = problem
             elif must_mount and room.sharing_obstacle:
                 problems[member.name] = room.sharing_obstacle
         fit = {name: slots for name, slots in all_slots.items() if name not in problems}

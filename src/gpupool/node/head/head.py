@@ -18,11 +18,14 @@ from gpupool.node.head.attempt import Attempt
 from gpupool.node.head.data_check import DataCheck
 from gpupool.node.head.dependencies import Dependencies
 from gpupool.node.head.event_log import EventLog
+from gpupool.node.head.fleet import Evict, ReleaseNodes, RequestNodes
 from gpupool.node.head.job_saves import JobSaves
 from gpupool.node.head.job_store import JobStore
 from gpupool.node.head.members import Member, Members
 from gpupool.node.head.queue import has_work
 from gpupool.node.head.record_changes import cause_of, ended, first_record, price_of, taken_over
+from gpupool.node.head.scaling.builder import EnvironmentBuilder
+from gpupool.node.head.scaling.scaler import Scaler
 from gpupool.node.head.scheduler import Scheduler
 from gpupool.node.host.worker import Worker
 from gpupool.node.job_threads import in_job_thread
@@ -61,6 +64,9 @@ class Head:
         self.saves = JobSaves(worker, self.members)
         self._data_check = DataCheck(worker, self.members)
         self.dependencies = Dependencies(worker, jobs, self._data_check, self._settle)
+        self.scaler: Scaler | None = None
+        """Set if its pool sizes itself, as is `builder`."""
+        self.builder: EnvironmentBuilder | None = None
         self.under_way: set[str] = set()
         """The jobs that are running, or whose end is still being recorded."""
         self._arriving: dict[str, ActiveJob] = {}
@@ -74,9 +80,20 @@ class Head:
 
     # What other threads ask of the head.
 
+    def configure(self) -> None:
+        """Act on the node's settings, which may be new."""
+        if not (scaling := self.worker.settings.scaling):
+            return
+        if not self.scaler:
+            self.builder = EnvironmentBuilder(self.worker, self._after_build)
+            self.scaler = Scaler(self.worker, self.members, self.events, self._post)
+        self.scaler.configure(scaling)
+
     def recover(self) -> None:
         """Take up the members and the jobs that an earlier agent on this node left."""
-        self.members.load(self.worker.name)
+        self.configure()
+        if not self.scaler:
+            self.members.load(self.worker.name)
         active = [record for record in self.jobs.known().own if record.state.is_active]
         for record in sorted(active, key=lambda record: record.submitted):
             with logging_faults(f"resuming job {record.id}"):
@@ -104,7 +121,7 @@ class Head:
         with self._admitting:
             self._last_submitted = max(self._last_submitted, record.submitted)
             interrupted = failure if record.state is JobState.RUNNING else None
-            self._offer(job, q.Resumed(q.QueueEntry.of(record, request), interrupted))
+            self._offer(job, q.Resumed(self._entry_of(job), interrupted))
         # A job from the bucket has no record here yet. Any other is the same on the disk as it is now.
         if record.head != self.worker.name or not folder.record.exists():
             self.jobs.save(job)
@@ -143,6 +160,12 @@ class Head:
     def _settle(self, job: str, failure: Failure | None) -> None:
         self._post(q.Withdrawn(job, failure) if failure else q.Released(job))
 
+    def _after_build(self, job: ActiveJob, failure: Failure | None) -> None:
+        if job.request.awaited_jobs and not failure:
+            self.dependencies.hold(job)
+        else:
+            self._settle(job.id, failure)
+
     def withdraw_all(self, why: Failure) -> None:
         """End the jobs, since this node has ended."""
         self._post(q.HeadEnded(why))
@@ -160,7 +183,13 @@ class Head:
     @property
     def is_busy(self) -> bool:
         """Whether its jobs count as use of the pool."""
-        return self._scheduler.read(has_work)
+        return self._scheduler.read(has_work) or bool(self.builder and self.builder.is_busy)
+
+    def _entry_of(self, job: ActiveJob) -> q.QueueEntry:
+        entry, request = q.QueueEntry.of(job.record, job.request), job.request
+        if self.builder and not self.worker.environments.is_ready(request.environment, request.snapshot):
+            return replace(entry, is_held=True)
+        return entry
 
     def _admit(self, submit: Submit, folder: JobFolder) -> ActiveJob | JobRecord:
         """Give a job to the queue. If it was sent before, this only returns its record."""
@@ -174,7 +203,7 @@ class Head:
             self._last_submitted = max(time.time(), self._last_submitted + 1e-6)
             record = first_record(submit.job, submit.request, self.worker.settings, self._last_submitted)
             job = ActiveJob(folder, record, submit.request, submit.secrets)
-            for action in self._offer(job, q.Submitted(q.QueueEntry.of(record, submit.request))):
+            for action in self._offer(job, q.Submitted(self._entry_of(job))):
                 if isinstance(action, q.Reject):
                     raise Refused(action.message, action.kind)
         return job
@@ -225,27 +254,34 @@ class Head:
                     self._services.add(entry.id)
                 if not job.record.resumed:
                     self.events.add(EventKind.QUEUED, job.id, job.record.name)
-                if entry.is_held:
-                    awaited = ", ".join(source.job for source in job.request.data if source.job)
+                if awaited := ", ".join(job.request.awaited_jobs):
                     self.events.add(EventKind.WAITING, job.id, f"Waiting for the output of {awaited}.")
-                    self.dependencies.hold(job)
+                if entry.is_held:
+                    (self.builder or self.dependencies).hold(job)
             case q.StartAttempt(job_id, slots):
                 self.under_way.add(job_id)
                 self._start(self.jobs.active[job_id], slots)
             case q.StopAttempt(job_id, why):
                 self.jobs.update(self.jobs.active[job_id], lambda record: replace(record, withdrawn=why))
                 self._attempts[job_id].interrupt(why)
-            case q.Requeue(job_id, attempt, cause):
+            case q.Requeue(job_id):
                 self._attempts.pop(job_id, None)
-                self._requeue(self.jobs.active[job_id], attempt, cause)
+                self._requeue(self.jobs.active[job_id], action)
                 self.under_way.discard(job_id)
             case q.Finish(job_id):
                 self._services.discard(job_id)
                 self.under_way.add(job_id)
                 self._attempts.pop(job_id, None)
+                if self.builder:
+                    self.builder.drop(job_id)
             case q.ExplainWait(job_id, reason):
                 self.events.add(EventKind.WAITING, job_id, reason)
                 self.jobs.active[job_id].remark_once(reason)
+            case RequestNodes() | ReleaseNodes() if self.scaler:
+                self.scaler.perform(action)
+            case Evict(_, job_ids, why):
+                for attempt in filter(None, map(self._attempts.get, job_ids)):
+                    attempt.interrupt(replace(why, node=attempt.members[0].name))
 
     def _start(self, job: ActiveJob, slots: Slots) -> None:
         try:
@@ -273,12 +309,13 @@ class Head:
         # The queue is about to hear of it.
         raise Refused(f"has just lost {name} from its pool", FailureKind.BUSY)
 
-    def _requeue(self, job: ActiveJob, attempt: int, cause: Failure) -> None:
+    def _requeue(self, job: ActiveJob, requeue: q.Requeue) -> None:
+        attempt, cause, retries = requeue.attempt, requeue.cause, job.record.retries + requeue.is_free
         if attempt > job.record.attempt:
             text = f"Attempt {job.record.attempt} is over: {cause.node} {cause.message}."
             job.remark(f"{text} Retrying.")
             self.events.add(EventKind.RETRYING, job.id, text)
-        self.jobs.update(job, lambda record: replace(record, state=JobState.QUEUED, attempt=attempt))
+        self.jobs.update(job, lambda record: replace(record, state=JobState.QUEUED, attempt=attempt, retries=retries))
 
     # An attempt's own thread.
 
@@ -296,7 +333,7 @@ class Head:
         seconds = max(time.time() - started, 0)
         job.change(lambda record: replace(record, seconds=record.seconds + seconds))
         try:
-            self._post(q.AttemptEnded(job.id, failure, attempt.fell_back))
+            self._post(q.AttemptEnded(job.id, failure, attempt.fell_back, attempt.has_advanced))
         except Exception as error:
             fault = self._own_fault(job, error)
             if not self._post(q.AttemptEnded(job.id, fault)):

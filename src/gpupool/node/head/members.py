@@ -59,6 +59,7 @@ class Member:
         """`on_change` is called when what the queue knows of the node has changed."""
         self.info = info
         self.name = info.name
+        self.connect = connect
         self.links = LinkPool(connect)
         self.unavailable: str | None = None
         """Why it takes no work now."""
@@ -140,7 +141,10 @@ class Member:
 
 
 class Members:
-    """A head's nodes, itself first. They are stored as `members.json`."""
+    """A head's nodes, itself first. They are stored as `members.json`.
+
+    Where a pool sizes itself, they are the nodes that its head has launched, and its scaler keeps the record.
+    """
 
     def __init__(
         self,
@@ -175,7 +179,7 @@ class Members:
     def load(self, head: str) -> None:
         """Take up the members that an earlier agent had."""
         with ignoring("reading the members, which the next client sends again", BadData):
-            self._replace(head, [decode(MemberInfo, each) for each in read_cache(self._path, list[object]())])
+            self.replace(head, [decode(MemberInfo, each) for each in read_cache(self._path, list[object]())])
 
     def update(self, head: str, keep_only: list[tuple[str, str]] | None, add: list[MemberInfo]) -> None:
         """Drop the members that `keep_only` does not name, add others, and wait until all have been pinged."""
@@ -186,7 +190,7 @@ class Members:
             infos |= {info.name: info for info in add}
             if list(infos.values()) != before:
                 write_json(self._path, [encode(info) for info in infos.values()])
-                self._replace(head, list(infos.values()))
+                self.replace(head, list(infos.values()))
         for info in add:
             member = self.get(info.name)
             if member and member.unavailable:
@@ -205,7 +209,8 @@ class Members:
             occupied = threads.map(Member.survey, available)
             return {member.name: slots for member, slots in zip(available, occupied, strict=True)}
 
-    def _replace(self, head: str, infos: list[MemberInfo]) -> None:
+    def replace(self, head: str, infos: list[MemberInfo]) -> None:
+        """Make these the members, and store nothing."""
         before = self._by_name
         members = {}
         for info in sorted(infos, key=lambda info: info.name != head):

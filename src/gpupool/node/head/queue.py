@@ -2,6 +2,7 @@
 
 `decide` is a pure function from a state and an event to actions. It reads no clock, starts nothing and writes nothing,
 so it can be simulated with no process. `scheduler.py` runs it, and `head.py` carries the actions out.
+Where a pool sizes itself, `scaling/` has the decisions that differ.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import heapq
 from collections.abc import Iterator, Set
 
 from gpupool.node.head.allotment import NodeSlot, allot
+from gpupool.node.head.fleet import AllocationChanged, AllocationEnded
 from gpupool.node.head.queue_state import (
     Action,
     AttemptEnded,
@@ -32,12 +34,16 @@ from gpupool.node.head.queue_state import (
     Withdrawn,
     node_slots,
 )
+from gpupool.node.head.scaling import decisions
+from gpupool.node.head.scaling.tick import ScalingTick
 from gpupool.protocol.failures import CLOSED_MESSAGE, JOB_FAULTS, NODE_FAULTS, Failure, FailureKind
 from gpupool.protocol.records import JobState
 from gpupool.protocol.request import Shape
 
 # How long a job waits after a node has said that its slots are in use.
 BUSY_SECONDS = 0.5
+# A job that saves checkpoints and never loads them would otherwise go from one allocation to the next for ever.
+MOST_FREE_ATTEMPTS = 100
 
 
 def step(state: QueueState, event: QueueEvent, now: float) -> list[Action]:
@@ -55,14 +61,20 @@ def decide(state: QueueState, event: QueueEvent, now: float) -> list[Action]:
             return [_admit(state, entry)]
         case Resumed(entry, interrupted) if entry.id not in state.jobs:
             return _resume(entry, interrupted, now)
-        case AttemptEnded(job, failure, fell_back) if job in state.running:
-            return [_conclude(state.jobs[job], failure, JobState.FAILED, now, fell_back)]
+        case AttemptEnded(job) if job in state.running:
+            return [_after_attempt(state, event, now)]
         case Withdrawn(job, why) if job in state.jobs:
             return _withdraw(state, state.jobs[job], why)
         case HeadEnded(why):
             return _end_all(state, why)
         case PoolResized():
             return _fail_stranded(state)
+        case AllocationChanged():
+            return decisions.fail_too_long(state, event)
+        case AllocationEnded(number, problem) if problem and state.fleet and number in state.fleet.allocations:
+            return decisions.after_failure(state, state.fleet, event, now)
+        case Tick() if state.starts_jobs and state.fleet:
+            return ScalingTick(state, state.fleet, now).decide()
         case Tick() if state.starts_jobs and state.waiting:
             return list(_schedule(state, now))
     return []
@@ -72,12 +84,14 @@ def has_work(state: QueueState) -> bool:
     """Whether the pool is in use. A job that waits for nodes that are gone does not keep the others billing."""
     if any(not state.jobs[job].demand.is_service for job in state.running):
         return True
-    return any(not demand.is_service and _could_run(state, demand.shape) for demand in state.waiting)
+    return any(not demand.is_service and (state.fleet or _could_run(state, demand.shape)) for demand in state.waiting)
 
 
 def next_tick(state: QueueState, now: float) -> float | None:
-    """The next moment at which a job could start with no other event, if there is one."""
+    """The next moment at which there may be something to do with no other event, if there is one."""
     moments = [state.jobs[line[0][1]].not_before for line in state.waiting.values()]
+    if state.fleet:
+        moments += state.fleet.moments()
     return min((moment for moment in moments if moment > now), default=None)
 
 
@@ -93,6 +107,9 @@ def _could_run(state: QueueState, shape: Shape, without: Set[NodeSlot] = frozens
 def _admit(state: QueueState, entry: QueueEntry) -> Action:
     if not state.accepts_jobs:
         return Reject(entry.id, FailureKind.CLOSED, CLOSED_MESSAGE)
+    if state.fleet:
+        misfit = decisions.misfit(state.fleet.scaling, entry.demand)
+        return Reject(entry.id, misfit.kind, misfit.message) if misfit else Enqueue(entry)
     if not _could_run(state, entry.demand.shape):
         return Reject(entry.id, FailureKind.TOO_LARGE, "has too few working nodes for this job. Run `gpupool up`")
     return Enqueue(entry)
@@ -102,6 +119,15 @@ def _resume(entry: QueueEntry, interrupted: Failure | None, now: float) -> list[
     if failure := entry.withdrawn or interrupted:
         return [Enqueue(entry), _conclude(entry, failure, JobState.LOST, now)]
     return [Enqueue(entry)]
+
+
+def _after_attempt(state: QueueState, ended: AttemptEnded, now: float) -> Action:
+    """A job that gets on from one allocation to the next uses up no retry, since a long one needs many."""
+    entry, failure = state.jobs[ended.job], ended.failure
+    may_go_on = ended.has_advanced and not entry.withdrawn and entry.attempt < MOST_FREE_ATTEMPTS
+    if state.fleet and may_go_on and failure and failure.kind is FailureKind.PREEMPTED:
+        return Requeue(entry.id, entry.attempt + 1, failure, is_free=True)
+    return _conclude(entry, failure, JobState.FAILED, now, ended.fell_back)
 
 
 def _conclude(
@@ -138,15 +164,21 @@ def _end_all(state: QueueState, why: Failure) -> list[Action]:
         # A retry that waits for lost nodes stays queued, for the nodes that a later `up` brings.
         if entry.id in state.running or entry.attempt == 1:
             actions += _withdraw(state, entry, why)
-    return actions
+    return actions + (decisions.release_all(state, state.fleet) if state.fleet else [])
+
+
+def _is_large_enough(state: QueueState, shape: Shape) -> bool:
+    """Whether the pool would hold this shape with all its nodes."""
+    if state.fleet:
+        return state.fleet.scaling.nodes_for(shape) is not None
+    return allot(shape, {name: node.slots.of(shape.slot) for name, node in state.nodes.items()}) is not None
 
 
 def _fail_stranded(state: QueueState) -> list[Action]:
     message = "needs more than the pool has, now that it has shrunk. Grow it, and submit the job again"
     actions: list[Action] = []
     for demand, line in state.waiting.items():
-        sizes = {name: node.slots.of(demand.shape.slot) for name, node in state.nodes.items()}
-        if allot(demand.shape, sizes) is None:
+        if not _is_large_enough(state, demand.shape):
             actions += [Finish(job, JobState.FAILED, Failure(FailureKind.TOO_LARGE, message)) for _, job in line]
     return actions
 

@@ -7,6 +7,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from gpupool.node.head.allotment import NodeSlot, Slots
+from gpupool.node.head.fleet import Fleet, RangeChanged, ScalingAction, ScalingEvent
 from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.nodes import SlotCounts
 from gpupool.protocol.records import JobRecord, JobState
@@ -21,6 +22,8 @@ class Demand:
     shares_gpus: bool = False
     """It may have GPUs that other programs are using."""
     is_service: bool = False
+    seconds: float = 0
+    """Its timeout, which must fit in what is left of an allocation."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,14 @@ class QueueEntry:
     withdrawn: Failure | None = None
     not_before: float = 0
     is_held: bool = False
-    """It waits for other jobs' output, and until then stands in no line."""
+    """It waits for other jobs' output or for its environment, and until then stands in no line."""
 
     @classmethod
     def of(cls, record: JobRecord, request: JobRequest) -> QueueEntry:
         """The entry of a stored job."""
-        demand = Demand(request.shape, request.runs_in_place, request.kind.is_service)
-        policy = request.retries, request.retry_on_error
-        is_held = any(source.job for source in request.data)
+        demand = Demand(request.shape, request.runs_in_place, request.kind.is_service, request.timeout or 0)
+        policy = record.retries, request.retry_on_error
+        is_held = bool(request.awaited_jobs)
         return cls(record.id, record.submitted, demand, *policy, record.attempt, record.withdrawn, is_held=is_held)
 
     @property
@@ -89,11 +92,13 @@ class AttemptEnded:
     failure: Failure | None
     fell_back: bool = False
     """It failed on the state that it started from, and the next attempt would get the one before."""
+    has_advanced: bool = False
+    """It has committed a state that differs from the one that it started from."""
 
 
 @dataclass(frozen=True)
 class Released:
-    """The jobs that a held one has waited for have succeeded."""
+    """What a held job has waited for is there."""
 
     job: str
 
@@ -149,6 +154,7 @@ QueueEvent = (
     | HeadEnded
     | PoolResized
     | Tick
+    | ScalingEvent
 )
 
 # Actions.
@@ -194,6 +200,8 @@ class Requeue:
     attempt: int
     cause: Failure
     not_before: float = 0
+    is_free: bool = False
+    """The job gets one more retry, for the one that this takes."""
 
 
 @dataclass(frozen=True)
@@ -207,13 +215,13 @@ class Finish:
 
 @dataclass(frozen=True)
 class ExplainWait:
-    """Tell a job why later ones may pass it."""
+    """Tell a job what it waits for, if that is not only its turn."""
 
     job: str
     reason: str
 
 
-Action = Enqueue | Reject | StartAttempt | StopAttempt | Requeue | Finish | ExplainWait
+Action = Enqueue | Reject | StartAttempt | StopAttempt | Requeue | Finish | ExplainWait | ScalingAction
 
 
 @dataclass
@@ -230,6 +238,8 @@ class QueueState:
     taken: set[NodeSlot] = field(default_factory=set)
     explained: dict[str, str] = field(default_factory=dict)
     """The reason that each job was last given for its wait."""
+    fleet: Fleet | None = None
+    """Set if the pool sizes itself. Its head is then not among `nodes`."""
 
     def apply(self, change: QueueEvent | Action) -> None:
         """Take note of an action, or of an event that reports a fact."""
@@ -249,15 +259,22 @@ class QueueState:
                 self.taken |= node_slots(slots)
             case StopAttempt(job, why):
                 self.jobs[job] = dataclasses.replace(self.jobs[job], withdrawn=why)
-            case Requeue(job, attempt, _, not_before):
+            case Requeue(job, attempt, _, not_before, is_free):
                 self._release(job)
-                self._line_up(dataclasses.replace(self.jobs[job], attempt=attempt, not_before=not_before))
+                retries = self.jobs[job].retries + is_free
+                self._line_up(
+                    dataclasses.replace(self.jobs[job], attempt=attempt, retries=retries, not_before=not_before)
+                )
             case Finish(job):
                 self._release(job)
                 del self.jobs[job]
                 self.explained.pop(job, None)
             case ExplainWait(job, reason):
                 self.explained[job] = reason
+            case RangeChanged(scaling):
+                self.fleet = self.fleet or Fleet(scaling)
+        if self.fleet and isinstance(change, ScalingEvent | ScalingAction):
+            self.fleet.apply(change)
 
     def _line_up(self, entry: QueueEntry) -> None:
         self.jobs[entry.id] = entry

@@ -96,7 +96,7 @@ def gather_records(head: Head, job: str | None = None) -> RecordList:
 
     here = head.jobs.known(job)
     answers: dict[str, RecordList | None] = {head.worker.name: here}
-    if not (job and here.own):
+    if not (head.scaler or (job and here.own)):
         others = [member for member in head.members if member.name != head.worker.name]
         with ThreadPoolExecutor(16) as threads:
             for member, answer in zip(others, threads.map(ask, others), strict=True):

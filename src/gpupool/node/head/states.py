@@ -67,6 +67,12 @@ class States:
         self.kept = decode_saved(StateList, stored, STATES).states if stored else []
         self._started_from = next((state for state in reversed(self.kept) if not state.is_minor), None)
 
+    @property
+    def has_advanced(self) -> bool:
+        """Whether this attempt has committed more than the state that it started from, and logs."""
+        own = [state for state in self.kept if state.attempt == self._attempt and not state.is_minor]
+        return bool(own) and not (self._started_from and self._started_from.fingerprint == own[-1].fingerprint)
+
     def _has_progressed(self, written_bytes: int) -> bool:
         return not self._started_from or written_bytes >= PROGRESS_SHARE * self._started_from.size
 

@@ -109,7 +109,7 @@ def share_of(node: NodeSettings, seen: GpuSurvey, most_seen: int) -> GpuShare:
     if node.gpus is not None and (node.devices or len(devices) >= (node.machine_gpus or 0)):
         return GpuShare(devices[node.first_device : node.first_device + node.gpus])
 
-    if node.is_cloud_node:
+    if node.is_cloud_node or node.is_on_cluster:
         shown, expected = len(devices), node.gpus or 0
     else:
         # A host that never had so many GPUs only rehearses with them. One that had has lost some.

@@ -37,7 +37,10 @@ class Host:
         with ignoring("reading the settings, which the next client sends again", Corrupt):
             self._settings = read_stored(NodeSettings, root / "settings.json")
         self.snapshots = SnapshotStore(root)
-        self.environments = Environments(root)
+        # A launched node has its settings from the start.
+        head = self._settings and self._settings.head
+        head_root = Path(head.root) if head else None
+        self.environments = Environments(head_root or root, self.snapshots.blobs, may_build=not head)
         self.sharing = SharedFolders(root)
         self.workdirs = clear_up_after_crash(root, self.snapshots)
         self.stores = Stores(root, lambda: self.settings, connect)
@@ -45,7 +48,7 @@ class Host:
         self._caches: dict[Path, Cache] = {}
         self._cache_folders: dict[str | None, Path] = {}
         self.starter = Starter(root)
-        self.kept = KeptParts(root)
+        self.kept = KeptParts(root, keeper=head_root)
         self.lifetime = Lifetime(root, self._settings)
         self.leaving = self.lifetime.leaving
         """What `lifetime.leaving` was when the agent last looked, which it does every second."""
@@ -102,5 +105,5 @@ class Host:
     @property
     def slots(self) -> SlotCounts:
         """How many slots it has."""
-        wanted = self.settings.gpus
-        return SlotCounts(gpu=len(self.share.devices) if wanted is None else wanted, cpu=hardware.cpu_count())
+        wanted, cpus = self.settings.gpus, self.settings.cpus or hardware.cpu_count()
+        return SlotCounts(gpu=len(self.share.devices) if wanted is None else wanted, cpu=cpus)

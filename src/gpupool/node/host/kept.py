@@ -20,7 +20,9 @@ from gpupool.util.threads import in_background
 class KeptParts:
     """The folder `parts/`, in which a part is called JOB.ATTEMPT."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, keeper: Path | None = None) -> None:
+        """`keeper` is the folder of a head that keeps the parts in this node's place, since it outlives the node."""
+        self._keeper = keeper
         self._parts = root / "parts"
         self._trash = root / "trash"
         self._running: set[str] = set()
@@ -52,7 +54,22 @@ class KeptParts:
         else:
             self._remove(folder.path)
         self._running.discard(folder.path.name)
+        if keep:
+            with ignoring("handing a part to the head, which takes it when this node is gone", OSError):
+                self.hand_over()
         return keep
+
+    def hand_over(self) -> None:
+        """Move the parts that are over to their keeper, if they have one."""
+        if not self._keeper:
+            return
+        for folder in self.folders():
+            target = self._keeper / "parts" / folder.path.name
+            target.parent.mkdir(exist_ok=True)
+            # Another node may have had a part of the same attempt.
+            while target.exists():
+                target = target.with_name(f"{target.name}+")
+            folder.path.rename(target)
 
     def _remove(self, path: Path) -> None:
         """Move a part away, and remove it in the background, since that can take longer than the head waits."""

@@ -30,7 +30,7 @@ from gpupool.protocol import parts
 from gpupool.protocol.failures import FailureKind, Refused, failure_of
 from gpupool.protocol.job_folder import JobFolder, remark
 from gpupool.protocol.nodes import Device
-from gpupool.protocol.request import SlotKind
+from gpupool.protocol.request import JobKind, SlotKind
 from gpupool.protocol.transfer import receive_files, send_files
 from gpupool.protocol.wire import BEAT_SECONDS, SILENCE_SECONDS, Empty, Link, LinkLost, Message
 from gpupool.util.log import ignoring
@@ -82,6 +82,11 @@ class Part:
             case _:
                 self._tell_supervisor(order)
 
+    def after_signal(self) -> None:
+        """Note that its ranks may have had SIGTERM from outside, so that a file which they closed may be cut off."""
+        if files := self.files:
+            files.saving.before_stop(is_late=True)
+
     def _tell_supervisor(self, order: parts.Go | parts.Stop) -> None:
         with self._lock:
             if isinstance(order, parts.Stop):
@@ -119,7 +124,7 @@ class Part:
             head.stream.settimeout(None)
         except BaseException as error:
             log.warning("Ending the part of job %s, whose head cannot be told of it: %r", self.order.job, error)
-            if self.files and self.order.store.node:
+            if self.files and self.order.store.node and not self._host.settings.head:
                 self.files.saving.is_abandoned = True
             self.obey(parts.Stop(grace=1))
             while not running.done():
@@ -205,7 +210,8 @@ class Part:
         variables = JobVariables(self.order, host.settings)
         asked = variables.asked()
         # On the caller's own machine the downloads are the caller's too, and a container may have models built in.
-        if not (host.settings.is_local or environment.container):
+        # A cluster's nodes may have no internet, and only what was downloaded on the login node.
+        if not (host.settings.is_local or host.settings.is_on_cluster or environment.container):
             asked |= library_variables(host.cache.libraries, {**os.environ, **environment.variables, **asked})
         assigned = variables.assigned(self.devices, host.root / "lease") | files.variables()
         plan = self._plan(files.folders.visible.get(WORK, Path("/")), scratch, asked | assigned)
@@ -233,7 +239,7 @@ class Part:
             files.keep_for_retry()
 
     def _plan(self, code: Path, scratch: Path, env: dict[str, str]) -> LaunchPlan:
-        order, request = self.order, self.request
+        order, request, settings = self.order, self.request, self._host.settings
         return LaunchPlan(
             job=order.job,
             launcher=request.launcher,
@@ -246,6 +252,7 @@ class Part:
             slots=len(order.slots) if request.slot is SlotKind.GPU else 0,
             devices=self.devices,
             fraction=len(order.slots) / self._host.slots.of(request.slot),
+            node_cpus=self._host.slots.cpu,
             folder=str(self._folder.path),
             scratch=str(scratch),
             cwd=str(code / request.cwd),
@@ -255,6 +262,9 @@ class Part:
             token=order.token,
             logging=request.logging,
             starts_ray_itself=request.starts_ray_itself,
+            rank_variables=settings.rank_variables if request.kind is JobKind.DISTRIBUTED else {},
+            sigterm_is_notice=bool(settings.head),
+            trusts_network=settings.trusts_network,
         )
 
     def _launch(self, supervisor: Link, plan: LaunchPlan, files: PartFiles) -> None:
@@ -283,6 +293,9 @@ class Part:
             elif isinstance(report, parts.Stacks):
                 masked = self._masker.mask(report)
                 files.keep_stacks(masked.by_rank if isinstance(masked, parts.Stacks) else {})
+            elif isinstance(report, parts.Failed) and report.failure.kind is FailureKind.PREEMPTED:
+                self.after_signal()
+                has_failed = True
             elif isinstance(report, parts.Failed):
                 self._ended_by_itself &= not report.failure.was_killed
                 if not has_failed:

@@ -144,11 +144,14 @@ class PartSaving:
         for watch in self._all_watches:
             watch.look(nobody_was_killed)
 
-    def before_stop(self) -> None:
-        """Note what is open, and start to save at once, since the node itself may be about to go."""
+    def before_stop(self, is_late: bool = False) -> None:
+        """Note what is open, and start to save at once, since the node itself may be about to go.
+
+        It `is_late` if the ranks may have been signalled already.
+        """
         if self._changes_at_stop is None:
             for watch in self._all_watches:
-                watch.before_stop()
+                watch.before_stop(is_late)
             self._changes_at_stop = self._changes
             self._due = 0
 

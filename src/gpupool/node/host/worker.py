@@ -13,7 +13,7 @@ from gpupool.node import heap
 from gpupool.node.host.host import Host
 from gpupool.node.host.part import Part
 from gpupool.node.job.plan import PROGRAM
-from gpupool.protocol.failures import FailureKind, Refused
+from gpupool.protocol.failures import NOTICE, FailureKind, Refused
 from gpupool.protocol.nodes import Device, NodeFacts
 from gpupool.protocol.parts import Order, PartOver, RunPart, Stop
 from gpupool.protocol.rpc import NodeRoom
@@ -51,12 +51,18 @@ class Worker(Host):
             (self.root / "closed").unlink(missing_ok=True)
         self.is_closed = closed
 
+    def take_notice(self) -> None:
+        """Leave, because a scheduler has sent SIGTERM. Its ranks may have had that too."""
+        self.leaving = NOTICE
+        for part in list(self.parts.values()):
+            part.after_signal()
+
     def _held_devices(self) -> set[Device]:
         return {device for part in list(self.parts.values()) for device in part.devices}
 
     def occupied_slots(self, older_than: float | None = None) -> list[str]:
         """The slots whose GPUs other programs are using. With `older_than`, by a survey that is no older."""
-        if self.settings.is_cloud_node or not self.share.devices:
+        if self.settings.is_cloud_node or self.settings.is_on_cluster or not self.share.devices:
             return []
         if older_than is not None:
             self.gpus.refresh(older_than)

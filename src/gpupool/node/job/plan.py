@@ -55,11 +55,17 @@ class LaunchPlan(Message):
     """A secret of this attempt, which only its nodes know."""
     fraction: float
     """How much of the node's slots the job has."""
+    node_cpus: int
     script: str | None
     """The caller's main script, for a pickled call."""
     logging: LoggingSetup | None
     starts_ray_itself: bool
     """Its code calls `ray.init`."""
+    rank_variables: dict[str, str] = field(default_factory=dict)
+    """As in `NodeSettings`."""
+    sigterm_is_notice: bool = False
+    """A scheduler may send it to all of the node's processes at once, some seconds before it kills them."""
+    trusts_network: bool = True
     port: int = 0
 
     def encode(self) -> str:

@@ -55,6 +55,9 @@ def main(plan: LaunchPlan, local: int | None = None) -> NoReturn:
         local = int(os.environ["LOCAL_RANK"])
     elif plan.launcher is not Launcher.RAY:
         os.environ.update(_torchrun_variables(plan, local))
+    if plan.rank_variables:
+        known = {**os.environ, "HOSTS": ",".join(plan.hosts)}
+        os.environ.update({name: text.format_map(known) for name, text in plan.rank_variables.items()})
     pid = os.getpid()
     processes.die_with_parent()
     report: Done | Failed = Done()

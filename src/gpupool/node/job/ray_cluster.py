@@ -31,7 +31,7 @@ def start(plan: LaunchPlan) -> None:
     settings = ray_compat.RayNodeSettings(
         node_ip_address=addresses.own,
         num_gpus=plan.slots,
-        num_cpus=max(round(hardware.cpu_count() * plan.fraction), plan.slots, 1),
+        num_cpus=max(round(plan.node_cpus * plan.fraction), plan.slots, 1),
         temp_dir=f"{plan.scratch}/ray",
         object_store_memory=_object_store_bytes(plan, addresses.own),
         dashboard_host=addresses.own,

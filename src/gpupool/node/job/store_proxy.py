@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 # The store must have the proxy's port, so it gets an address of its own.
 STORE_ADDRESS = "127.103.112.1"
 SIGN_IN_SECONDS = 10
+CANNOT_SEAL = (
+    "has a kernel that cannot sign packets, so other users there could run code through torch's store. "
+    "If you trust them, set the pool's `trusted_network: true`"
+)
 _SIGN_IN = b"S"  # torch's own messages start with a small number
 _PORT = struct.Struct("!H")
 # From linux/tcp.h.
@@ -95,6 +99,11 @@ class StoreProxy:
         self._supervisors: dict[tuple[str, str], list[socket.socket]] = collections.defaultdict(list)
         self._signed_in = threading.Condition()
         self._closed = False
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the store takes connections from the proxy alone."""
+        return self._key is not None
 
     def start(self) -> None:
         """Take connections in the background."""

@@ -21,7 +21,7 @@ from gpupool.node.job.standard_streams import StandardStreams
 from gpupool.node.job.usage import UsageSampler
 from gpupool.protocol import parts
 from gpupool.protocol.codec import decode_one_of
-from gpupool.protocol.failures import Failure, FailureKind
+from gpupool.protocol.failures import NOTICE, Failure, FailureKind
 from gpupool.protocol.job_folder import STDERR, STDOUT, log_entry, remark
 from gpupool.protocol.request import Launcher
 from gpupool.protocol.wire import Link, LinkLost, Message, Stream
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 SAMPLE_SECONDS = 2
 FIRST_SAMPLE_SECONDS = 0.5
+# Slurm leaves 30 s by default, and the files have to be saved too.
+NOTICE_SECONDS = 20
 RANK_REPORTS = (parts.RankStarted, parts.Done, parts.Failed)
 
 
@@ -55,11 +57,14 @@ class Supervisor:
         """A rank ended by itself after SIGTERM."""
         self._proxy: store_proxy.StoreProxy | None = None
         self._remarked: set[str] = set()
+        self._has_notice = False
 
     def run(self) -> None:
         """Run the job's ranks, and tell the agent when the last of their processes is gone."""
         with open(f"{self.plan.scratch}/start.log", "ab") as file:
             os.dup2(file.fileno(), STDERR)
+        if self.plan.sigterm_is_notice:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
         try:
             self._supervise()
             forced = self._ranks_live()
@@ -86,6 +91,10 @@ class Supervisor:
         if plan.launcher is Launcher.ELASTIC and not importlib.util.find_spec("torch"):
             plan.launcher = Launcher.PLAIN
         listener = self._listen() if plan.node_rank == 0 else None
+        if listener and self._proxy and not (self._proxy.is_sealed or plan.trusts_network):
+            listener.close()
+            self.agent.send(parts.Failed(Failure(FailureKind.SETUP, store_proxy.CANNOT_SEAL)))
+            return
         self.agent.send(parts.Ready(plan.port))
         if len(plan.ranks) > 1:
             order = self.agent.receive(parts.Go, parts.Stop)
@@ -111,6 +120,16 @@ class Supervisor:
         listener = hardware.listen(hardware.addresses_of(hosts[0])[0] if hardware.is_loopback(hosts[0]) else "")
         self.plan.port = listener.getsockname()[1]
         return listener
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._has_notice = True
+
+    def _heed_notice(self) -> None:
+        """Stop, before any rank's end is heard of: one that saves and exits with 0 has not finished the job."""
+        if self._has_notice and self._stop_at is None:
+            # The ranks have had the same signal.
+            self._stop_at = time.monotonic() + NOTICE_SECONDS
+            self.agent.send(parts.Failed(NOTICE))
 
     def _remark_once(self, text: str) -> None:
         if text not in self._remarked:
@@ -204,6 +223,7 @@ class Supervisor:
                 self._on_report(local, decode_one_of(RANK_REPORTS, json.loads(line)))
 
     def _on_report(self, local: int, report: Message) -> None:
+        self._heed_notice()
         if isinstance(report, parts.RankStarted):
             self._pids[local] = report.pid
             return
@@ -224,6 +244,7 @@ class Supervisor:
 
     def _on_child(self, descriptor: int) -> None:
         os.read(descriptor, 4096)
+        self._heed_notice()
         ended = processes.reap()
         self._drain()
         for local, pid in [*self._pids.items()]:

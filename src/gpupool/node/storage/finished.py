@@ -225,9 +225,13 @@ class FileWatch:
         doubted_for = time.monotonic() - self._doubted_since[name][1]
         return not self._stopping and doubted_for >= DOUBT_SECONDS
 
-    def before_stop(self) -> None:
-        """Note what is open just before the ranks get SIGTERM. A file that is closed later may have been cut off."""
+    def before_stop(self, is_late: bool = False) -> None:
+        """Note what is open just before the ranks get SIGTERM. A file that is closed later may have been cut off.
+
+        So may any that has changed since the last look, if this `is_late`, and they have had it.
+        """
         if not self._stopping:
+            self._stopping = is_late
             self.look()
             self._stopping = True
 

@@ -52,7 +52,7 @@ def _by_load(groups: list[NodeGroup]) -> list[NodeGroup]:
     load = {}
     for group in groups:
         with ignoring(f"asking a zone of pool {group.pool.name} how busy it is", NodeError):
-            load[group] = len(group.ask(ListActive()).jobs) / len(group.agents)
+            load[group] = len(group.ask(ListActive()).jobs) / len(group.node_names)
     return sorted(load, key=lambda group: load[group]) or groups[:1]
 
 
@@ -84,11 +84,12 @@ def _is_in_region(group: NodeGroup, region: str | None) -> bool:
 def _why_too_small(group: NodeGroup, kind: JobKind, options: Options) -> str | None:
     """Why a group can never hold a job. A host that does not say what it has gets the benefit of the doubt."""
     pool = group.pool
-    nodes = 1 if kind.is_one_process else options.nodes or len(group.agents)
+    size = len(group.node_names)
+    nodes = 1 if kind.is_one_process else options.nodes or size
     if options.gpu_type and (pool.gpu or pool.on_cloud) and not is_kind(pool.gpu, options.gpu_type):
         return f"has {pool.gpu or 'no GPU'}, not {options.gpu_type}"
-    if nodes > len(group.agents):
-        return f"has {count(len(group.agents), 'node')} in one zone"
+    if nodes > size:
+        return f"has at most {count(size, 'node')}" if pool.scaling else f"has {count(size, 'node')} in one zone"
     least_gpus = options.gpus or (1 if options.gpu_type else 0)
     if pool.gpus_per_node is not None and least_gpus > pool.gpus_per_node * nodes:
         return f"has {count(pool.gpus_per_node * nodes, 'GPU')} on {count(nodes, 'node')}"

@@ -15,7 +15,7 @@ from gpupool.node.storage.bulk import Progress
 from gpupool.protocol.inventory import Volume
 from gpupool.protocol.records import JobState
 from gpupool.protocol.request import DataSource, SourceKind
-from gpupool.protocol.rpc import GetLimits, GetRoom
+from gpupool.protocol.rpc import GetLimits, GetRoom, MakeFolder
 from gpupool.protocol.stored import UPLOADS, Place
 from gpupool.runner.data.places import (
     cloud_holding,
@@ -95,6 +95,8 @@ class DataResolver:
             return on_node(keeper_of(self._finder.groups, volume), folder_of(volume))
         if volume.kept_on and kind_of(volume.kept_on).is_local:
             os.makedirs(volume.url, exist_ok=True)
+        elif volume.kept_on:
+            self._group.ask(MakeFolder(folder_of(volume)))
         return Place(folder_of(volume))
 
     def _job(self, path: str, source: NamedSource) -> DataSource:

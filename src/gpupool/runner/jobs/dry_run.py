@@ -30,7 +30,7 @@ _LAUNCHERS = {
 def describe_request(groups: list[NodeGroup], work: Work, options: Options) -> str:
     """Build a job's request for the first pool that fits, and describe it. No node is asked."""
     group = fitting_groups(groups, work.kind, options, any_pool=False)[0][0]
-    nodes = [agent.node.name for agent in group.agents]
+    nodes = group.node_names
     per_node = -(-(options.gpus or 1) // (options.nodes or 1))
     hardware = declared_hardware(group.pool, nodes, gpus_if_unknown=per_node)
     prepared = build_request(work, options, group.pool, hardware, in_place=False)
@@ -54,7 +54,7 @@ def describe_request(groups: list[NodeGroup], work: Work, options: Options) -> s
 
 def _pool(pool: Pool, nodes: int) -> str:
     machine = f" of {pool.machine_type}" if pool.machine_type else ""
-    return f"{pool.name}: {count(nodes, 'node')}{machine} on {pool.cloud}"
+    return f"{pool.name}: {'up to ' if pool.scaling else ''}{count(nodes, 'node')}{machine} on {pool.cloud}"
 
 
 def _ranks(request: JobRequest) -> Iterator[str]:

@@ -84,7 +84,7 @@ class Fetch:
                 if not self._record.kept_on:
                     raise
                 lost = str(error)
-        for node in self._record.kept_on:
+        for node in dict.fromkeys(map(self._finder.keeper_of, self._record.kept_on)):
             self._take_kept_parts(node)
         if not self._has_main_copy:
             if not self._from_parts:

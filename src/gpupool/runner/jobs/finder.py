@@ -71,6 +71,11 @@ class JobFinder:
         """The group of a node, if the stack has one of that name."""
         return self._groups.get(node)
 
+    def keeper_of(self, node: str) -> str:
+        """The node that has what one kept of its jobs: its head if it was launched, and else itself."""
+        heads = (group.agents[0] for group in self.groups if group.pool.scaling and node in group.node_names)
+        return next((head.node.name for head in heads), node)
+
     def is_gone(self, node: str) -> bool:
         """Whether a node is known to be no more: it has left the stack, or its cloud says so."""
         group = self.group_of(node)

@@ -14,7 +14,9 @@ from gpupool.node.job import logging_setup
 from gpupool.protocol.inventory import Pool
 from gpupool.protocol.recipe import Recipe
 from gpupool.protocol.request import JobKind, JobPolicy, JobRequest, JobSecrets, Launcher, SlotKind
+from gpupool.protocol.scaling import DEFAULT_RETRIES
 from gpupool.runner.data_notation import parse_source
+from gpupool.runner.jobs.open_ports import refuse_open_ports
 from gpupool.runner.jobs.sizing import PoolHardware, shape_for
 from gpupool.runner.options import Options
 from gpupool.runner.packing import recipes
@@ -97,6 +99,11 @@ def build_request(work: Work, options: Options, pool: Pool, hardware: PoolHardwa
     else:
         layout = _layout_in_snapshot(work, options, pool, recipe, analysis)
     launcher = _launcher_for(work.kind, options)
+    if not pool.trusts_network:
+        refuse_open_ports(pool, work.kind, launcher, shape, analysis)
+    policy = {each.name: getattr(options, each.name) for each in dataclasses.fields(JobPolicy)}
+    if options.retries is None:
+        policy["retries"] = DEFAULT_RETRIES if pool.scaling and not work.kind.is_service else 0
     request = JobRequest(
         name=work.name,
         kind=work.kind,
@@ -119,7 +126,7 @@ def build_request(work: Work, options: Options, pool: Pool, hardware: PoolHardwa
         has_secrets=bool(secrets),
         has_build_secrets=bool(build_secrets),
         masked=list(options.secrets),
-        **{each.name: getattr(options, each.name) for each in dataclasses.fields(JobPolicy)},
+        **policy,
     )
     return PreparedJob(request, JobSecrets(secrets, build_secrets), layout.snapshot, analysis)
 
@@ -223,7 +230,7 @@ def _layout_in_snapshot(
     root = project_root()
     named_script = _script_of(work.command)
     script = named_script or _callers_script()
-    same_environment = pool.is_local and recipe.get("python") == sys.executable
+    same_environment = pool.shares_callers_disk and recipe.get("python") == sys.executable
     with step("Reading the project"):
         also = module_places(root, analysis.modules, script, same_environment) | recipes.sent_paths(recipe)
         if named_script and named_script.is_relative_to(root):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from gpupool.catalog.gpus import CAPABILITIES
+from gpupool.catalog.gpus import capability
 from gpupool.errors import NodeError, SpecError
 from gpupool.node.head.allotment import allot
 from gpupool.protocol.failures import CLOSED_MESSAGE
@@ -62,10 +62,10 @@ def _of_largest(sizes: list[int], nodes: int | None) -> int:
 
 
 def declared_hardware(pool: Pool, nodes: list[str], gpus_if_unknown: int) -> PoolHardware:
-    """These nodes of a pool by its definition, with no node asked. Each is taken to have one CPU."""
+    """These nodes of a pool by its definition, with no node asked. Each is taken to have the fewest CPUs."""
     gpus = gpus_if_unknown if pool.gpus_per_node is None else pool.gpus_per_node
-    slots = dict.fromkeys(nodes, SlotCounts(gpu=gpus, cpu=1))
-    return PoolHardware(slots, has_gpus=bool(gpus), capability=CAPABILITIES.get(pool.gpu or ""))
+    slots = dict.fromkeys(nodes, SlotCounts(gpu=gpus, cpu=pool.scaling.cpus if pool.scaling else 1))
+    return PoolHardware(slots, has_gpus=bool(gpus), capability=capability(pool.gpu))
 
 
 def reported_hardware(
@@ -75,6 +75,9 @@ def reported_hardware(
 
     With `shares_gpus`, the GPUs that other programs are using count too. `refresh` looks for missing nodes first.
     """
+    if group.pool.kind.is_cluster:
+        # The login node says nothing of the others.
+        return declared_hardware(group.pool, group.node_names, gpus_if_unknown=0)
     needs_slots = kind is not JobKind.SERVICE or options.gpus
     if refresh:
         group.refresh_members(pause=0)
@@ -83,7 +86,7 @@ def reported_hardware(
         group.refresh_members()
     facts = group.head().facts
     hardware = PoolHardware(group.available_slots(), {}, bool(facts.devices), facts.capability, facts.driver)
-    if not needs_slots:
+    if group.pool.scaling or not needs_slots:
         return hardware
     shape = shape_for(kind, options, hardware)
     if allot(shape, hardware.sizes(shape.slot)) is None:

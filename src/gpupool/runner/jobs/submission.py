@@ -44,6 +44,10 @@ class Submission:
         self.prepared = build_request(work, options, group.pool, hardware, in_place)
         self._add_data(finder)
         lacks_gpus = any(not member.real_gpus and not member.unavailable for member in group.members)
+        if group.pool.scaling:
+            lacks_gpus = (
+                group.pool.is_local and len(group.head().facts.devices) < group.pool.size * group.pool.scaling.gpus
+            )
         if self.prepared.request.slot is SlotKind.GPU and lacks_gpus:
             fault = group.head().facts.driver_fault
             cause = f"cannot use its GPUs ({fault})" if fault else "has fewer GPUs than slots"

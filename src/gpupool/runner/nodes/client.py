@@ -198,11 +198,12 @@ class AgentClient:
 
     def _say_hello(self, connection: Connection, links: LinkPool) -> NodeFacts | Upgrading:
         self.upgrade_obstacle = None
+        own_program = program.name_after(self.pool.setup)
         try:
             facts = links.ask(Hello(self._settings(), program=None, revive=False))
-            is_another_copy = isinstance(facts, NodeFacts) and facts.program != program.digest()
+            is_another_copy = isinstance(facts, NodeFacts) and facts.program != own_program
             if is_another_copy and self.may_upgrade() and self._prepare_upgrade(connection):
-                return links.ask(Hello(self._settings(), program.digest(), revive=False))
+                return links.ask(Hello(self._settings(), own_program, revive=False))
             return facts
         except Refused as refusal:
             raise self._error_for(refusal) from None
@@ -237,7 +238,7 @@ class AgentClient:
         machine_gpus = pool.gpus_per_node
         if pool.is_local:
             sharing = [each for each in inventory.pools if each.is_local and not each.devices]
-            machine_gpus = sum(len(each.nodes) * (each.gpus_per_node or 0) for each in sharing)
+            machine_gpus = sum(each.size * (each.gpus_per_node or 0) for each in sharing)
         storage = inventory.storage.get(pool.cloud)
         # Hosts of different pools read each other's volumes and jobs. Clouds have their buckets for that.
         neighbours = [pool] if pool.on_cloud else [each for each in inventory.pools if each.cloud == pool.cloud]
@@ -246,11 +247,13 @@ class AgentClient:
             name=node.name,
             pool=pool.name,
             host=node.private_host,
-            has_peers=len(peers) > 1,
+            has_peers=len(peers) > 1 or bool(pool.scaling),
             link_key=inventory.keys.link,
             is_cloud_node=pool.on_cloud,
             is_local=pool.is_local,
-            gpus=pool.gpus_per_node,
+            is_on_cluster=pool.kind.is_cluster,
+            trusts_network=pool.trusts_network,
+            gpus=0 if pool.scaling else pool.gpus_per_node,
             devices=pool.devices,
             first_device=node.first_device,
             machine_gpus=machine_gpus,
@@ -260,6 +263,8 @@ class AgentClient:
             lifetime=inventory.limits.ttl_seconds,
             idle_seconds=pool.idle_seconds,
             usd_per_hour=node.usd_per_hour,
+            scaling=pool.scaling,
+            setup=pool.setup,
         )
 
     def forward(self, port: int, local_port: int | None = None, host: str = "127.0.0.1") -> int:

@@ -31,12 +31,13 @@ class BootstrapOrder(TypedDict):
     root: str
     tombstone: str
     program: str
-    """The program's digest."""
+    """The program's name on the node."""
     pins: dict[str, str]
     """The version of each library that the agent needs."""
     adds_libraries: bool
     """An agent that is running gets them too."""
     is_cloud_node: bool
+    is_on_cluster: bool
     wait_for_boot: bool
     channels: str | None
     """The source of `node.channels`, for a node that is reached over SSH."""
@@ -99,11 +100,12 @@ class Connection:
         return BootstrapOrder(
             root=self.node.root,
             tombstone=tombstone_of(self.node.root, self.node.generation),
-            program=program.digest(),
+            program=program.name_after(self.pool.setup),
             # `up` may give a pool a bucket while its agents run, so every pool that can have one is ready for it.
             pins=wheels.pins(bucket_scheme or self.pool.kind.bucket_scheme),
             adds_libraries=bool(bucket_scheme),
             is_cloud_node=self.pool.on_cloud,
+            is_on_cluster=self.pool.kind.is_cluster,
             wait_for_boot=wait_for_boot,
             channels=program.source("channels") if self.node.host else None,
             body_size=channels.SMALL_BODY if noisy else channels.LARGE_BODY,

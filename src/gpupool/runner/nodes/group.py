@@ -81,6 +81,11 @@ class NodeGroup:
         for agent in agents[1:]:
             agent.may_upgrade = self._first_node_is_current
 
+    @property
+    def node_names(self) -> list[str]:
+        """The nodes that run its jobs: where the pool sizes itself, those that it has when it is full."""
+        return self.pool.scaling.names if self.pool.scaling else [agent.node.name for agent in self.agents]
+
     def _first_node_is_current(self) -> bool:
         """Whether the others may be upgraded. A head of an earlier release needs nodes of its own for its queue."""
         with ignoring("asking the first node for its release", NodeError):
@@ -256,6 +261,8 @@ class NodeGroup:
         return self.on_head(lambda head: head.ask(rpc))
 
     def available_slots(self) -> dict[str, SlotCounts]:
-        """The slots of each node that can take work."""
+        """The slots of each node that can take work, or that the head would launch for it."""
         self.head()
+        if scaling := self.pool.scaling:
+            return dict.fromkeys(scaling.names, SlotCounts(scaling.gpus, scaling.cpus))
         return {member.name: member.slots for member in self.members if not member.unavailable}

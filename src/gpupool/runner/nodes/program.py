@@ -9,6 +9,7 @@ import io
 from pathlib import Path
 
 from gpupool.errors import NodeError
+from gpupool.util.files import digest_of
 
 PACKAGE = Path(__file__).parents[2]
 
@@ -33,6 +34,11 @@ def _files() -> dict[str, bytes]:
 def digest() -> str:
     """The program's name on a node. Any edit changes it."""
     return hashlib.sha256(b"".join(name.encode() + code for name, code in _files().items())).hexdigest()[:16]
+
+
+def name_after(setup: list[str]) -> str:
+    """The program's name after a pool's `setup`. Other lines need a new agent, as another release does."""
+    return f"{digest()}-{digest_of(setup)[:8]}" if setup else digest()
 
 
 @functools.cache

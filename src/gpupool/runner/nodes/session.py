@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from gpupool.runner.nodes.ssh import explain, quote, ssh_command
 from gpupool.util import forks
 from gpupool.util.log import ignoring
 from gpupool.util.proxy import exempt_loopback
+from gpupool.util.shell import setup_script
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +42,13 @@ _READER = (
     "exec(json.loads(sys.stdin.buffer.readline()))"
 )
 _RUN_FROM_INPUT = ["-I", "-S", "-c", _READER]
+# On a cluster, Python and the scheduler's commands may come from modules, which only a login shell can load.
+_IN_BASH = ["bash", "-l", "-c", 'IFS= read -r -d "" script && eval "$script"']
 
 # A local agent outlives its client and serves others, so it inherits the machine's settings and no secrets.
 _INHERITED = re.compile(
     r"(PATH|HOME|USER|LOGNAME|SHELL|LANG|TZ|TMPDIR|LD_LIBRARY_PATH|HF_HOME|TORCH_HOME|DOCKER_HOST|DO_NOT_TRACK)$"
-    r"|(LC|XDG|CUDA|SSL_CERT|CONTAINERS)_|\w+_CA_BUNDLE$|(?i:(https?|no)_proxy$)"
+    r"|SLURM_CONF|(LC|XDG|CUDA|SSL_CERT|CONTAINERS|SBATCH)_|\w+_CA_BUNDLE$|(?i:(https?|no)_proxy$)"
 )
 
 
@@ -64,12 +68,13 @@ class NodeSession:
         self._unread = b""
         self._answered = False
         self._keys = tempfile.TemporaryDirectory(prefix="gp-") if node.host_key else None
+        in_bash = pool.kind.is_cluster
         if node.host:
             keys = (client_key, Path(self._keys.name)) if self._keys else None
-            command = ssh_command(pool, node, _python_line(pool), keys)
+            command = ssh_command(pool, node, " ".join(map(quote, _IN_BASH)) if in_bash else _python_line(pool), keys)
             env = None
         else:
-            command = [sys.executable, *_RUN_FROM_INPUT]
+            command = _IN_BASH if in_bash else [sys.executable, *_RUN_FROM_INPUT]
             env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
             exempt_loopback(env)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -84,6 +89,9 @@ class NodeSession:
                     command, stdin=end, stdout=end, stderr=self._errors, env=env, start_new_session=True
                 )
             self._end = weakref.finalize(self, _end, self._process, self.stream, self._errors)
+        if in_bash:
+            python = _python_line(pool) if node.host else shlex.join([sys.executable, *_RUN_FROM_INPUT])
+            self.send(f"{setup_script(pool.setup)}exec {python}\0".encode())
         self.send_line(code)
 
     def close(self) -> None:

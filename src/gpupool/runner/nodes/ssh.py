@@ -13,6 +13,7 @@ from gpupool.errors import NodeError
 from gpupool.protocol.inventory import Node, Pool
 from gpupool.util.forks import NO_FORK
 from gpupool.util.home import write_private
+from gpupool.util.shell import SETUP_FAILED
 
 SETTINGS_SECONDS = 60
 
@@ -33,6 +34,7 @@ _SESSION = {
 _NEWER = {"SessionType": "default", "StdinNull": "no", "ForkAfterAuthentication": "no"}
 
 _REMEDIES = {
+    SETUP_FAILED: "Mend the pool's `setup`.",
     "Host key verification failed": "Connect once with ssh to check and accept its host key.",
     "Permission denied (": (
         "Check the user name, and load your key into ssh-agent or set `identity_file`. "

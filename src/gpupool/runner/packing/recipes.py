@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from gpupool.spec.arguments import ImageLike
 
 PYTHON = "{}.{}".format(*sys.version_info)
+LAST_DRIVER_OF_CUDA_12 = 575
 
 
 def image_of(options: Options, stored: ImageLike | None = None) -> ImageSpec | None:
@@ -55,27 +57,50 @@ def recipe_for(
 ) -> Recipe:
     """How a pool's nodes are to build an image's environment, or a mirror of this one, for their GPUs and driver."""
     named = image and image.names_environment
-    if not named and (pool.python or (pool.is_local and not (image and image.python))):
+    if not named and (pool.python or (pool.shares_callers_disk and not (image and image.python))):
         return {"kind": "given", "python": pool.python or sys.executable}
     if image and image.container:
         return _container(pool, image.container)
-    from gpupool.images.recipe import NodeGpus, image_recipe, remarks_on
+    from gpupool.images.recipe import NodeGpus
     from gpupool.images.sending import with_sent_paths
 
     card = NodeGpus(has_gpus, capability, driver)
     with argument(f"On pool {pool.name},"):
-        if image and named:
-            for note in remarks_on(image):
-                say_once(note)
-            recipe = image_recipe(image, card)
-        else:
-            recipe = _mirrored(image, card)
+        recipe = _for_unseen_driver(image, card) if pool.kind.is_cluster and has_gpus else _built(image, card)
         recipe = with_sent_paths(_with_indexes(recipe))
     _place_in_project(recipe)
     return recipe
 
 
+def _built(image: ImageSpec | None, card: NodeGpus) -> Recipe:
+    from gpupool.images.recipe import image_recipe, remarks_on
+
+    if not (image and image.names_environment):
+        return _mirrored(image, card)
+    for note in remarks_on(image):
+        say_once(note)
+    return image_recipe(image, card)
+
+
+def _for_unseen_driver(image: ImageSpec | None, card: NodeGpus) -> Recipe:
+    """A recipe for nodes that are still to come. Unless the image names their driver, it keeps to CUDA 12 if it can."""
+    if image and image.driver:
+        return _built(image, replace(card, driver=int(image.driver[:3])))
+    try:
+        recipe = _built(image, replace(card, driver=LAST_DRIVER_OF_CUDA_12))
+    except ValueError:
+        recipe = _built(image, card)
+        say_once("This environment needs CUDA 13, and so driver 580 or later on the cluster's nodes.")
+    # That would refuse a build which the real driver may well run.
+    recipe.pop("newest_cuda", None)
+    return recipe
+
+
 def _container(pool: Pool, container: str) -> Recipe:
+    if pool.kind.is_cluster:
+        raise SpecError(
+            f"On pool {pool.name}, a container would run outside the allocation. Name pip or conda packages."
+        )
     recipe: Recipe = {"kind": "container", "image": container}
     repository = repository_of(container)
     if repository and repository.cloud == pool.cloud:

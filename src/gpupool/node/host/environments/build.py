@@ -24,7 +24,11 @@ class Build:
     `secrets` is None when the job had some and they were lost. `snapshot` names the job's files in the node's store.
     """
 
-    def __init__(self, secrets: dict[str, str] | None, say: Callable[[str], None], snapshot: str | None = None) -> None:
+    def __init__(
+        self, secrets: dict[str, str] | None, say: Callable[[str], None], snapshot: str | None = None, umask: int = -1
+    ) -> None:
+        """A negative `umask` leaves the agent's own."""
+        self._umask = umask
         self.secrets = secrets or {}
         self.secrets_lost = secrets is None
         self.say = say
@@ -62,6 +66,7 @@ class Build:
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
+            umask=self._umask,
         ) as self._process:
             if self.stopped:
                 self.stop()

@@ -49,12 +49,13 @@ class Environment:
 class Environments:
     """A node's environments, each in a folder named by the digest of what it is built from."""
 
-    def __init__(self, root: Path, blobs: Path | None = None) -> None:
-        """`blobs` holds the snapshots' files. By default that is the node's own store."""
+    def __init__(self, root: Path, blobs: Path, may_build: bool = True) -> None:
+        """`blobs` holds the snapshots' files. A node that uses its head's environments may not build any."""
+        self._may_build = may_build
         self.folder = root / "envs"
         self._root = root
         self._tools = root / "tools"
-        self._blobs = blobs or root / "blobs"
+        self._blobs = blobs
         self._known: dict[str, Environment] = {}
         self._locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
@@ -72,6 +73,12 @@ class Environments:
                 with ignoring("noting an environment's use", FileNotFoundError):
                     os.utime(prefix / "gpupool.json")
             return self._known[key]
+
+    def is_ready(self, recipe: Recipe, snapshot: str | None) -> bool:
+        """Whether `prepare` would return at once."""
+        with ignoring("naming an environment, which `prepare` refuses too", Refused, OSError):
+            return _key_of(recipe, SentFiles(recipe, self._blobs, snapshot).stamps()) in self._known
+        return False
 
     def prune(self, before: float) -> None:
         """Remove the environments that were last used before this time, but for the one that came with the disk."""
@@ -99,6 +106,8 @@ class Environments:
             engine, image = containers.pull(recipe, self._root, build)
             return Environment(container=image, engine=engine)
         if read_cache(prefix / "gpupool.json", None) is None:
+            if not self._may_build:
+                raise Refused(f"does not see the environment that its head has built in {prefix}")
             if build.secrets_lost:
                 raise Refused(
                     "has to build the job's environment, and the credentials for that were lost when the head "

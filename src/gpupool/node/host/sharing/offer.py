@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from gpupool.node.host.sharing import programs
 from gpupool.node.host.sharing.probe import write_probe
-from gpupool.node.host.sharing.relay import relay
 from gpupool.node.host.sharing.waiting import LEAVE_SECONDS
+from gpupool.node.relay import relay
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.sharing import Probed, SftpStarted, ShareBeat, ShareDecided
 from gpupool.protocol.wire import BEAT_SECONDS, Link, LinkLost

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpupool.node.host.sharing import mount_table
 from gpupool.node.host.sharing.membership import blame_first_node
-from gpupool.node.host.sharing.relay import relay
+from gpupool.node.relay import relay
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.sharing import OpenSftp
 from gpupool.protocol.wire import SILENCE_SECONDS, Link, LinkLost

@@ -1,4 +1,4 @@
-"""Carries bytes both ways between a link and a process's standard streams."""
+"""Carries bytes both ways between a link and a socket, such as a process's standard streams."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def relay(link: Link, process: socket.socket) -> None:
     """
     remote = link.stream
     if not isinstance(remote, socket.socket):
-        raise TypeError(f"A {type(remote).__name__} cannot carry SFTP.")
+        raise TypeError(f"A {type(remote).__name__} cannot be relayed.")
     _keep_alive(remote)
     remote.setblocking(False)
     process.setblocking(False)

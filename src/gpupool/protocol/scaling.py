@@ -1,0 +1,82 @@
+"""A pool that sizes itself. Its head runs no job, and asks for allocations: nodes that come together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gpupool.protocol.codec import StrEnum
+from gpupool.protocol.request import Shape, SlotKind
+
+DEFAULT_RETRIES = 3
+"""What a job gets that names none, since such a pool replaces a lost node."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaling:
+    """A pool's range, and what its head asks for. The inventory stores it, so a new field needs a default."""
+
+    kind: str
+    """The kind of pool, whose package has the allocator."""
+    tag: str = ""
+    """Tells this pool's allocations from all others of the user's."""
+    names: list[str]
+    """One for each node of the full pool. A new node gets the first that is free."""
+    least: int
+    release_after: float | None = None
+    """None is never."""
+    gpus: int
+    cpus: int
+    """The fewest that a node has."""
+    is_gang: bool = False
+    """An allocation has all of a job's nodes, and they go together. Otherwise each node is one, and jobs span them."""
+    time_limit: float | None = None
+    """How long an allocation lasts, if the definition says."""
+    arguments: list[str] = field(default_factory=list)
+    """For the allocator, in its own words."""
+
+    @property
+    def most(self) -> int:
+        """How many nodes the full pool has."""
+        return len(self.names)
+
+    def nodes_for(self, shape: Shape) -> int | None:
+        """How many nodes a job takes. None if even the full pool cannot hold it."""
+        if not shape.count:
+            return 1
+        each = self.gpus if shape.slot is SlotKind.GPU else self.cpus
+        if not each:
+            return None
+        nodes = shape.nodes or -(-shape.count // each)
+        return nodes if nodes <= self.most and nodes * each >= shape.count else None
+
+
+def saving_seconds(time_limit: float) -> float:
+    """How long before an allocation's end its jobs are stopped, so that they can save."""
+    return min(max(time_limit / 10, 30), 300)
+
+
+class Phase(StrEnum):
+    """Where an allocation stands."""
+
+    PENDING = "pending"
+    """It has been asked for, and not all its nodes take work yet."""
+    LIVE = "up"
+    LEAVING = "leaving"
+    """It takes no new job, and is given back once it has none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocationStatus:
+    """One allocation, as `gpupool status` shows it."""
+
+    title: str
+    """What its allocator calls it, such as "Slurm job 12"."""
+    pool: str
+    phase: Phase
+    hosts: dict[str, str | None]
+    """The machine of each of its nodes, once that is known."""
+    reason: str | None = None
+    """Why it is pending."""
+    starts_at: float | None = None
+    """Its allocator's estimate, in seconds since the epoch."""
+    seconds_left: float | None = None
