@@ -1,11 +1,14 @@
 """What a pool asks of Slurm, what its jobs get, and what it says while it waits."""
 
 import contextlib
+import functools
+import http.server
 import json
 import os
 import re
 import socket
 import sys
+import threading
 import time
 import urllib.request
 
@@ -25,6 +28,15 @@ from tests.support.slurm import SITE
 slurm_job = gp.function(lambda: os.environ["SLURM_JOB_ID"])
 
 
+@contextlib.contextmanager
+def serving(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
 def check(cluster, **changes):
     stack = gp.Stack("lab", gp.ClusterSpec(pools={"main": cluster.pool(**changes)}))
     return check_pools(stack.placement)["main"]
@@ -40,8 +52,7 @@ def check(cluster, **changes):
         ({"memory": "1TB"}, "memory: the cluster has at most 7.8GB"),
         ({"partition": "gpu", "time_limit": "1d"}, "time_limit: the partition gpu allows 2h"),
         ({"partition": "members"}, 'group not permitted to use this partition". Set `partition`'),
-        ({"account": "nobody"}, 'Invalid account or account/partition combination specified". Set `account`'),
-        ({"nodes": "3..3"}, 'Node count specification invalid". Ask for fewer nodes'),
+        ({"nodes": "3..3"}, "nodes: the cluster has 2 such nodes, not 3"),
         ({"sbatch": "--constraint=fast"}, "Invalid feature specification\". Mend the pool's `sbatch`"),
         ({"setup": "module load cuda"}, "modulefile for 'cuda'; The pool's setup failed at: module load cuda. Mend"),
     ],
@@ -55,7 +66,7 @@ def test_the_plan_gives_slurms_estimate_for_the_smallest_and_the_largest_job(clu
     cluster.occupy("--time=90")
     one, three = check(cluster, nodes="0..3")
     assert re.fullmatch(r"1 node: Slurm expects it to start in 1h (29|30)m, on \w+ \d\d:\d\d", one)
-    assert three.startswith('3 nodes: not for one job. Slurm says "allocation failure: Node count')
+    assert three.startswith('3 nodes: not for one job. Slurm says "allocation failure: More processors')
 
 
 def test_the_plan_says_when_the_clusters_default_leaves_a_gpu_without_cpus(cluster):
@@ -117,7 +128,7 @@ def test_the_head_seldom_asks_the_controller(cluster):
 
 
 def test_a_job_that_slurm_refuses_fails_with_its_words_and_the_remedy(cluster):
-    with attached(cluster.pool(nodes="0..3")), pytest.raises(gp.JobError, match="Node count .*Ask for fewer nodes"):
+    with attached(cluster.pool(nodes="0..3")), pytest.raises(gp.JobError, match="More processors .*Check `nodes`"):
         gp.distributed(int, nodes=3).distributed()
 
 
@@ -167,26 +178,14 @@ def test_an_environment_is_built_once_on_the_login_node_for_nodes_that_reach_no_
             import tool
 
             with socket.socket() as probe:
-                assert probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2])))
-            return tool.VERSION, sys.prefix
+                reaches_index = probe.connect_ex(("login1", int(url.rpartition(":")[2]))) == 0
+            return tool.VERSION, sys.prefix, reaches_index
 
         first, second = version.submit(), version.submit()
-        ((found, prefix),) = {*first.result(), *second.result()}
-        assert found == "1.0" and prefix.startswith(f"{SITE}/home/ada/{runner.nodes[0].root}/envs/")
+        ((found, prefix, reaches_index),) = {*first.result(), *second.result()}
+        assert found == "1.0" and not reaches_index
+        assert prefix.startswith(f"{SITE}/home/ada/{runner.nodes[0].root}/envs/")
         assert (first.logs() + second.logs()).count("Building the environment") == 1
-
-
-@contextlib.contextmanager
-def serving(folder):
-    import functools
-    import http.server
-    import threading
-
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 RANKS_SEEN = f"""

@@ -6,6 +6,7 @@ import shutil
 import socket
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_through_the_login_node_a_function_ddp_ray_a_sweep_and_an_example_run_an
         assert host in NODES and (user, job) == (cluster.home.stat().st_uid, allocation)
         assert hosts_of_actors.distributed() == NODES
         assert gp.function(pow).map(range(12), [2] * 12) == [number**2 for number in range(12)]
-        write = gp.function(lambda: open("models/best", "w").write("weights"), data={"models": "volume:models"})
+        write = gp.function(lambda: Path("models/best").write_text("weights"), data={"models": "volume:models"})
         write()
     run_example_on("lab.yaml", project)
     assert cluster.squeue() == [allocation]

@@ -6,7 +6,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 import gpupool as gp
@@ -24,9 +23,18 @@ SEND = """
 import socket, sys
 with socket.create_connection((sys.argv[1], int(sys.argv[2])), timeout=2) as stream:
     stream.sendall(bytes.fromhex(sys.argv[3]))
-    if sys.argv[4:]:
-        stream.settimeout(30)
-        print(stream.recv(4096))
+"""
+# With TLS, as an agent's peer would, but with no key.
+ASK = """
+import socket, ssl, sys
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+with context.wrap_socket(socket.create_connection((sys.argv[1], int(sys.argv[2])))) as stream:
+    try:
+        stream.sendall(bytes.fromhex(sys.argv[3]))
+        print(stream.recv(4096) or "turned away")
+    except OSError:
+        print("turned away")
 """
 
 
@@ -93,16 +101,11 @@ def test_she_can_read_or_change_no_file_of_the_pools_and_sees_no_secret_in_a_pro
 def test_no_agent_takes_an_order_from_her(cluster, lab, running):
     header = to_json(GetNodeRecords())
     frame = len(header).to_bytes(4, "big") + bytes(4) + header
-    agents = {"login1": lab.agent().facts.port} | {member.host: member.port for member in lab.groups[0].members}
     lab.groups[0].refresh_members(pause=0)
-    agents |= {member.host: member.port for member in lab.groups[0].members}
-    assert sorted(agents) == [*NODES, "login1"]
-    for host, port in agents.items():
-        command = [*cluster.on("login2", "eve"), sys.executable, "-c", SEND, host, str(port), frame.hex(), "answer"]
-        heard = psutil.Popen(command, stdout=-1, stderr=-2, text=True).communicate()[0]
-        assert "own" not in heard.replace("down", "") and ("ConnectionResetError" in heard or heard.startswith("b'")), (
-            heard
-        )
+    ports = {"login1": lab.agent().facts.port} | {member.host: member.port for member in lab.groups[0].members}
+    assert sorted(ports) == [*NODES, "login1"]
+    for host, port in ports.items():
+        assert as_eve(cluster, "login2", sys.executable, "-c", ASK, host, port, frame.hex()).stdout == "turned away\n"
     head_socket = cluster.head_of(lab).cmdline()[-1]
     connect = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
     assert "PermissionError" in as_eve(cluster, "login1", sys.executable, "-c", connect, head_socket, code=1).stderr

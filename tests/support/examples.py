@@ -21,6 +21,7 @@ PRINTED = {
     "data": r"(?s)Total: 570\n.*starting after epoch 2",
     "runtime_loop": r"\[rank 0\] epoch 2",
     "ddp_mlflow": r"Runs: \w+",
+    "resumable": "Weights: 0.52 0.60 0.46 0.35",
 }
 
 

@@ -42,7 +42,7 @@ SlurmctldLogFile={site}/slurm/controller.log
 SlurmdLogFile={site}/slurm/%n.log
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/affinity
+TaskPlugin=task/{binding}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
@@ -77,7 +77,8 @@ class Login:
 class Cluster:
     """Its files lie in `folder`, which its machines see as SITE."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, binds_cpus=True):
+        """With `binds_cpus`, a job runs only on the CPUs that it was given, of this machine's first two."""
         self.folder = Path(folder)
         self.home = self.folder / "home" / "ada"
         self.key = self.folder / "key"
@@ -88,9 +89,12 @@ class Cluster:
         network = f"10.{secrets.randbelow(250)}.{secrets.randbelow(250)}"
         self._addresses = {name: f"{network}.{number}" for number, name in enumerate([*LOGINS, *NODES], 1)}
         self._write_site()
-        self._write_slurm()
-        self._boot()
-        self._start_daemons()
+        self._write_slurm("affinity" if binds_cpus else "none")
+        with contextlib.ExitStack() as unless_booted:
+            unless_booted.callback(self.close)
+            self._boot()
+            self._start_daemons()
+            unless_booted.pop_all()
 
     def _write_site(self):
         folder = self.folder
@@ -110,13 +114,14 @@ class Cluster:
         (folder / "etc/group").write_text(f"{group}lab:x:{USERS['ada']}:\n")
         hosts = "".join(f"{address} {name}\n" for name, address in self._addresses.items())
         (folder / "etc/hosts").write_text(f"127.0.0.1 localhost\n{hosts}")
+        (folder / "etc/nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         (folder / "etc/profile.d/modules.sh").write_text(MODULES.format(site=SITE))
         (folder / "modules/python").write_text(f"export PATH={Path(sys.executable).parent}:$PATH\n")
         Cards(folder / "driver", [IDLE] * 4, seen_at=SITE / "driver")
 
-    def _write_slurm(self):
+    def _write_slurm(self, binding):
         etc = self.folder / "etc/slurm"
-        (etc / "slurm.conf").write_text(SLURM_CONF.format(site=SITE, port=free_port()))
+        (etc / "slurm.conf").write_text(SLURM_CONF.format(site=SITE, port=free_port(), binding=binding))
         (etc / "gres.conf").write_text("Name=gpu Type=a100 File=/tmp/nvidia[0-3] Flags=nvidia_gpu_env\n")
         (self.folder / "munge/key").write_bytes(os.urandom(128))
         (self.folder / "munge/key").chmod(0o600)
@@ -132,7 +137,7 @@ class Cluster:
         commands += [["mount", "-t", "tmpfs", "-o", "mode=1777", "tmpfs", path] for path in covered]
         for shelf, path in shelves.items():
             commands += [["mkdir", "-p", path], ["mount", "--move", shelf, path]]
-        for file in ("passwd", "group", "hosts", "profile.d", "slurm"):
+        for file in ("passwd", "group", "hosts", "nsswitch.conf", "profile.d", "slurm"):
             commands.append(["mount", "--bind", SITE / "etc" / file, f"/etc/{file}"])
         if name in NODES:
             commands += [["mknod", f"/tmp/nvidia{number}", "c", "195", number] for number in range(4)]

@@ -16,7 +16,7 @@ from tests.support.pools import Machines
 from tests.support.processes import wait_for
 from tests.support.sshd import listening
 
-WITH_A_TEST_OF_THEIR_OWN = ("runtime_loop", "ddp_mlflow")
+WITH_A_TEST_OF_THEIR_OWN = ("runtime_loop", "ddp_mlflow", "resumable")
 
 
 @pytest.mark.parametrize("name", [name for name in PRINTED if name not in WITH_A_TEST_OF_THEIR_OWN])

@@ -24,7 +24,9 @@ def test_a_snippet_runs(project, monkeypatch, language, text):
     if language == "yaml":
         (project / "snippet.yaml").write_text(text)
         if "pools:" in text:
-            assert bool(gp.Stack("snippet.yaml").plan(offline=True).usd_per_hour) == ("cloud: ssh" not in text)
+            assert bool(gp.Stack("snippet.yaml").plan(offline=True).usd_per_hour) == bool(
+                re.search("cloud: (aws|gcp)", text)
+            )
         else:
             assert gp.ImageSpec.load("snippet.yaml").pip
         return

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpupool.node.agent import Agent, serve
-from gpupool.node.bootstrap import socket_path
+from gpupool.node.bootstrap import short_folder, socket_path
 from gpupool.node.retire import CACHE_LINK
 from gpupool.protocol.codec import encode, read_stored
 from gpupool.protocol.nodes import JOINED, MemberInfo, NodeSettings
@@ -80,5 +80,8 @@ def settings_of(root: Path) -> NodeSettings:
 def run(root: Path, settings: NodeSettings) -> NoReturn:
     """Be a node's agent, with the settings that its allocator has completed on the machine itself."""
     os.chdir(root)
+    if settings.is_on_cluster:
+        # torch runs code from this folder. Its own choice is one in /tmp that another user could make first.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{short_folder()}/torchinductor")
     write_json(root / "settings.json", encode(settings))
     serve(root, socket_path(str(root)), LaunchedAgent)

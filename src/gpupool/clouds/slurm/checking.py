@@ -67,6 +67,8 @@ def _check_sizes(spec: PoolSpec, nodes: list[SlurmNode], where: str) -> None:
         raise BadField(
             f"{where} has at most {memory:.1f}GB on such a node, not {spec.memory:g}GB. Ask for less", "memory"
         )
+    if spec.nodes > (machines := len({node.name for node in nodes})):
+        raise BadField(f"{where} has {count(machines, 'such node')}, not {spec.nodes}. Ask for fewer", "nodes")
     # A QOS may lift the partition's limit, so with one it is left to Slurm.
     longest = max(node.longest_limit or NEVER for node in nodes)
     if (spec.time_limit or 0) > longest and not spec.qos:

@@ -21,7 +21,7 @@ _LASTING = {
     r"time limit is invalid|Wall": "Set a `time_limit` that the partition and the QOS allow.",
     r"Node count|MaxNode": "Ask for fewer nodes.",
     r"node configuration|generic resource|GRES|processors|Memory|CPU count": (
-        "Check `gpu`, `cpus` and `memory` against `sinfo -o '%P %G %c %m'`."
+        "Check `nodes`, `gpu`, `cpus` and `memory` against `sinfo -o '%P %D %G %c %m'`."
     ),
     r"accounting/QOS policy": "Ask for less, or name another `qos` or `account`. `sacctmgr show qos` has the limits.",
     r"option|feature|reservation": "Mend the pool's `sbatch`.",

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from gpupool.protocol.failures import Failure
 from gpupool.protocol.scaling import Phase, Scaling
 
+START_TRIES = 3
+"""For an allocation that got its machines and took no work: one bad machine must not fail a job."""
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -54,8 +57,8 @@ class AllocationEnded:
     number: int
     problem: str | None = None
     """Why it never took work."""
-    is_final: bool = False
-    """Asking again would meet the same problem."""
+    tries: float = START_TRIES
+    """After so many requests in a row have failed, a problem like this one fails the jobs that they were for."""
 
 
 ScalingEvent = RangeChanged | AllocationChanged | AllocationEnded

@@ -12,8 +12,6 @@ from gpupool.protocol.records import JobState
 from gpupool.protocol.scaling import Phase, Scaling, saving_seconds
 from gpupool.util.units import count, show_duration
 
-MOST_FAILURES = 3
-"""After so many failed requests in a row, the jobs that they were for fail."""
 FIRST_PAUSE_SECONDS = 5
 LONGEST_PAUSE_SECONDS = 600
 
@@ -49,7 +47,7 @@ def after_failure(state: QueueState, fleet: Fleet, ended: AllocationEnded, now: 
     is_news = now >= fleet.backoff.until
     failures = fleet.backoff.failures + is_news
     problem = ended.problem or ""
-    if ended.is_final or failures >= MOST_FAILURES:
+    if failures >= ended.tries:
         asked = len(fleet.allocations[ended.number].nodes)
         others = [each for each in fleet.allocations.values() if each.number != ended.number]
         sizes = [len(each.nodes) for each in others if each.phase is Phase.LIVE]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import os
 import queue
 import time
@@ -47,7 +48,7 @@ class Scaler:
         self._post = post
         self._allocator = allocator_for(scaling)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._looked_at = float("-inf")
+        self._looked_at = -math.inf
         self._changed_at = self._look_at = time.monotonic()
         self._pause = self._allocator.shortest_pause
         self._tracked = [Tracked(number, each, is_inherited=True) for number, each in enumerate(self.folders.load())]
@@ -150,7 +151,8 @@ class Scaler:
             # It stays tracked, since a request that seemed to fail may have got through.
             new.is_released = True
             self._add_event(EventKind.REFUSED, new, str(error))
-            self._post(fleet.AllocationEnded(new.number, str(error), getattr(error, "is_final", False)))
+            will_pass = isinstance(error, AllocatorError) and not error.is_final
+            self._post(fleet.AllocationEnded(new.number, str(error), tries=math.inf if will_pass else 1))
         self._look_soon(self._allocator.shortest_pause)
 
     def _release_number(self, action: fleet.ReleaseNodes) -> None:
