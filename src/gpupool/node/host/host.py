@@ -47,7 +47,8 @@ class Host:
         self.spare_files = SpareFiles(root)
         self._caches: dict[Path, Cache] = {}
         self._cache_folders: dict[str | None, Path] = {}
-        self.starter = Starter(root)
+        # A launched node is there only for as long as calls keep coming.
+        self.starter = Starter(root, keeps_spares=bool(head))
         self.kept = KeptParts(root, keeper=head_root)
         self.lifetime = Lifetime(root, self._settings)
         self.leaving = self.lifetime.leaving

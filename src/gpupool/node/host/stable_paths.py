@@ -35,9 +35,12 @@ class StablePaths:
     def __enter__(self) -> StablePaths:
         self.path.parent.mkdir(0o700, exist_ok=True)
         # Where nodes share a disk, a lost node's attempt may still lie there. That node finds it when it comes back.
-        with ignoring("moving an earlier attempt's folders aside", FileNotFoundError):
-            self.path.rename(f"{self.path}~{os.urandom(4).hex()}")
-        self.path.mkdir()
+        try:
+            self.path.mkdir()
+        except FileExistsError:
+            with ignoring("moving an earlier attempt's folders aside", FileNotFoundError):
+                self.path.rename(f"{self.path}~{os.urandom(4).hex()}")
+            self.path.mkdir()
         homes = {name: str(home) for name, home in self._homes.items()}
         run = {"format": _RUN_FORMAT, "id": self._id, "node": str(self._root), "homes": homes}
         write_whole(self.path / RUN_FILE, [json.dumps(run).encode()], durable=True)
@@ -62,8 +65,9 @@ def _move_back(run: Path) -> None:
     for name, home in json.loads((run / RUN_FILE).read_bytes())["homes"].items():
         if (run / name).exists():
             # A reader may have made an empty one.
-            with ignoring("making way for a job's folder", OSError):
-                os.rmdir(home)
+            if os.path.lexists(home):
+                with ignoring("making way for a job's folder", OSError):
+                    os.rmdir(home)
             Path(home).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(run / name, home)
     shutil.rmtree(run, ignore_errors=True)

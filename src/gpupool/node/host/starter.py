@@ -41,12 +41,23 @@ class WarmProcess:
     spare: list[tuple[float, socket.socket]] = field(default_factory=list)
     """Supervisors between two jobs of a queue, with when each was last used. Forking one costs as much as a job."""
 
+    def take_spare(self) -> socket.socket | None:
+        """The link to the spare supervisor that was used last, of those that are still there."""
+        while self.spare:
+            stream = self.spare.pop()[1]
+            if not Link(stream).has_hung_up():
+                return stream
+            stream.close()
+        return None
+
 
 class Starter:
     """Keeps a node's warm processes, and lends out supervisors."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, keeps_spares: bool = False) -> None:
+        """With `keeps_spares`, a supervisor waits for the next job for as long as its warm process does."""
         self.root = root
+        self._keeps_spares = keeps_spares
         self._warm: dict[str, WarmProcess] = {}
         self._leaving: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
@@ -74,7 +85,8 @@ class Starter:
                 stream = self._start_cold(_in_container(environment, early, mounts, gpus), early, log)
             else:
                 warm = self._warm_for(environment, early, preload if sys.platform == "linux" else [])
-                stream = warm.spare.pop()[1] if warm.spare else self._fork(warm, log)
+                stream = warm.take_spare() or self._fork(warm, log)
+        keep = keep or self._keeps_spares
         try:
             yield Link(stream)
         except BaseException:
@@ -130,8 +142,9 @@ class Starter:
         with self._lock:
             for key in [key for key, warm in self._warm.items() if time.monotonic() - warm.used >= unused_for]:
                 self._dismiss(key)
+            spare_seconds = WARM_SECONDS if self._keeps_spares else SPARE_SECONDS
             for warm in self._warm.values():
-                while warm.spare and time.monotonic() - warm.spare[0][0] > SPARE_SECONDS:
+                while warm.spare and time.monotonic() - warm.spare[0][0] > spare_seconds:
                     warm.spare.pop(0)[1].close()
             self._leaving = [process for process in self._leaving if process.poll() is None]
 
