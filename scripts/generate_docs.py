@@ -18,7 +18,7 @@ def default_of(name, field):
     """A field's default, as one would write it in YAML."""
     if field.is_required():
         return "required"
-    if name in ("ttl", "storage_expiry"):
+    if name in ("ttl", "storage_expiry", "release_after"):
         return f"`{show_duration(field.default)}`"
     if name == "disk":
         return f"`{field.default}GB`"

@@ -33,6 +33,7 @@ def test_a_trial_has_one_node_of_each_pool_and_ends_soon(path):
     assert {pool.name: sum(len(group.nodes) for group in pool.groups) for pool in trial.pools} == dict.fromkeys(
         spec.pools, 1
     )
+    assert {pool.spec.size for pool in trial.pools} == {1}
     assert trial.lifetime <= TTL_SECONDS
 
 

@@ -55,6 +55,8 @@ def test_a_range_is_its_two_ends_and_stays_so_when_it_is_stored(keys, least, mos
         ({"cloud": "slurm", "nodes": "0..1001"}, "1,001 nodes are too many"),
         ({"cloud": "slurm", "partition": "--wrap=x"}, "is not a name that Slurm uses"),
         ({"cloud": "slurm", "gpu": "a 100:2"}, "Spell it as `sinfo -o %G` does"),
+        ({"cloud": "slurm", "time_limit": "10s"}, "Give 1m or more"),
+        ({"cloud": "slurm", "time_limit": "4:00"}, "Give a unit"),
         ({"cloud": "slurm", "sbatch": "--nodes=2"}, "sets --nodes. Use the pool's `nodes`"),
         ({"cloud": "slurm", "sbatch": "-t60"}, "sets -t. Use the pool's `time_limit`"),
         ({"cloud": "slurm", "sbatch": "constraint=a100"}, "is not an option of sbatch"),
@@ -65,6 +67,12 @@ def test_a_range_is_its_two_ends_and_stays_so_when_it_is_stored(keys, least, mos
 def test_a_bad_range_or_slurm_pool_gets_its_cause_and_remedy(keys, said):
     with pytest.raises(gp.SpecError, match=re.escape(said)):
         gp.PoolSpec(**keys)
+
+
+@pytest.mark.parametrize(("text", "minutes"), [("04:30:00", 270), ("4:30:00", 270), ("2-01:00:00", 2940), ("4h", 240)])
+def test_a_time_limit_may_be_copied_from_a_batch_script(tmp_path, text, minutes):
+    (tmp_path / "lab.yaml").write_text(f"pools:\n  lab:\n    cloud: slurm\n    time_limit: {text}\n")
+    assert sbatch_arguments(gp.ClusterSpec.load(tmp_path / "lab.yaml").pools["lab"]) == [f"--time={minutes}"]
 
 
 def test_a_definition_becomes_sbatchs_arguments():

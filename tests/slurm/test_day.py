@@ -90,3 +90,11 @@ def test_on_the_login_node_itself_jobs_use_the_users_own_python(cluster):
     done = cluster.run("sh", "-ec", textwrap.dedent(day), user="ada")
     assert "['gpu1', 'gpu2']" in done.stdout and "Building" not in done.stdout + done.stderr
     assert cluster.squeue() == []
+
+
+def test_a_live_check_runs_in_an_allocation_and_its_report_names_no_login(cluster, project):
+    pool = {**cluster.pool(), "gpu": None, "gpus_per_node": 0}
+    (project / "lab.yaml").write_text(json.dumps({"pools": {"lab": pool}}))
+    report = gpupool("doctor", "lab.yaml", "--live", "--yes").stdout.split("```")[1]
+    assert "[ok] lab: environment" in report and "[ok] lab: all-reduce" in report and "ada" not in report
+    assert cluster.squeue() == []

@@ -34,7 +34,7 @@ Handler = Callable[[int, FrameType | None], None]
 
 def _one_node(pool: PoolSpec) -> PoolSpec:
     changes = {"nodes": 1, "hosts": pool.hosts[:1], "private_hosts": pool.private_hosts[:1], "reserve_for": None}
-    return pool.model_copy(update=changes)
+    return pool.model_copy(update=changes | {"max_nodes": pool.max_nodes and 1})
 
 
 def trial_of(spec: ClusterSpec) -> ClusterSpec:

@@ -18,6 +18,7 @@ from gpupool.util.units import count, show_duration
 
 JOB_SECONDS = 300
 QUEUE_SECONDS = 60
+ALLOCATION_SECONDS = 30 * 60
 BUCKET_SECONDS = 60
 # Shorter than the watchdog keeps trying to delete a GCP node. After that it only powers off, and the disk bills on.
 WATCHDOG_SECONDS = 180
@@ -33,7 +34,7 @@ def _within(seconds: float, condition: Callable[[], bool]) -> bool:
 
 
 class NodeChecks:
-    """The checks of a group that has one node, in the order in which they run."""
+    """The checks of a group that has one node, or a head that launches one, in the order in which they run."""
 
     def __init__(self, runner: Runner, group: NodeGroup) -> None:
         self.runner = runner
@@ -59,6 +60,8 @@ class NodeChecks:
         if facts.driver_fault and facts.slots.gpu:
             raise NodeError(f"The node cannot use its GPUs: {facts.driver_fault}")
         self._require_gpus()
+        if self.pool.scaling:
+            raise Skipped("its nodes are still to come, and one whose driver fails takes no job")
         return f"{facts.real_gpus} x {facts.gpu_name}, driver {facts.driver}"
 
     def environment(self) -> str:
@@ -71,15 +74,14 @@ class NodeChecks:
         """Every GPU computes."""
         self._require_gpus()
         found = self._run("cuda_with_torch" if self._has_torch else "cuda_with_driver", torch=self._has_torch)
-        return f"{found}, on {count(self.agent.facts.real_gpus, 'GPU')}"
+        return f"{found}, on {count(self._real_gpus, 'GPU')}"
 
     def all_reduce(self) -> str:
         """The node's ranks reach each other."""
         if not self._has_torch:
             raise Skipped("the environment has no torch")
-        facts = self.agent.facts
-        found = self._run("all_reduce", "nccl" if facts.real_gpus else "gloo")
-        return f"{found}, {count(facts.slots.gpu or 1, 'rank')} on one node"
+        found = self._run("all_reduce", "nccl" if self._real_gpus else "gloo")
+        return f"{found}, {count(self._gpu_slots or 1, 'rank')} on one node"
 
     def bucket(self) -> str:
         """The node saves a job with its own identity, and this machine reads it with the user's."""
@@ -118,19 +120,33 @@ class NodeChecks:
             )
         return "the node ended itself at its deadline"
 
+    @property
+    def _gpu_slots(self) -> int:
+        return self.pool.scaling.gpus if self.pool.scaling else self.agent.facts.slots.gpu
+
+    @property
+    def _real_gpus(self) -> int:
+        if self.pool.scaling:
+            return self._gpu_slots if self.group.has_real_gpus() else 0
+        return self.agent.facts.real_gpus
+
     def _require_gpus(self) -> None:
-        if not self.agent.facts.real_gpus:
-            slots = self.agent.facts.slots.gpu
+        if not self._real_gpus:
+            slots = self._gpu_slots
             raise Skipped("the node has fewer GPUs than slots, so ranks run on the CPU" if slots else "no GPU is used")
 
     def _run(self, *check: str, gpus: int | None = None, torch: bool = True) -> str:
         """Run one of `checkup`'s functions as a job, by default with a rank on every GPU."""
+        scaling = self.pool.scaling
+        timeout = min(JOB_SECONDS, scaling.time_limit / 4) if scaling and scaling.time_limit else JOB_SECONDS
         job = self.runner.launch(
-            "-m", [checkup.__name__, *check], pool=self.pool.name, gpus=gpus, torch=torch, timeout=JOB_SECONDS
+            "-m", [checkup.__name__, *check], pool=self.pool.name, gpus=gpus, torch=torch, timeout=timeout
         )
         self._last_job = job.id
-        if not _within(QUEUE_SECONDS, lambda: job.status() != "queued"):
+        if not _within(ALLOCATION_SECONDS if scaling else QUEUE_SECONDS, lambda: job.status() != "queued"):
             job.cancel()
+            if scaling:
+                raise NodeError(f"The job got no node in {show_duration(ALLOCATION_SECONDS)}. Its log:\n{job.logs()}")
             raise NodeError("The job found no free GPU. Try again when nobody else uses the node's.")
         job.result()
         _, marker, found = job.logs(rank=0).rpartition(checkup.MARKER)

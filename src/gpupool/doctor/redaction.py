@@ -20,7 +20,10 @@ _SECRET_NAME = (
 )
 # A shorter value of a variable, such as `true`, is a setting.
 _SHORTEST_SECRET = 6
-_PRIVATE_KEYS = ("project", "subnet", "reservation", "machine_image", "instance_profile", "service_account")
+_PRIVATE_KEYS = (
+    *("project", "subnet", "reservation", "machine_image", "instance_profile", "service_account"),
+    *("account", "folder"),
+)
 _BUCKET_SCHEMES = "|".join(cloud.bucket_scheme for cloud in CLOUDS.values() if cloud.bucket_scheme)
 
 # In each pattern, the first group stays and the rest of the match goes.
@@ -62,7 +65,7 @@ def _of_definition(spec: ClusterSpec) -> Iterator[str]:
         yield from (getattr(pool, key) or "" for key in _PRIVATE_KEYS if getattr(pool, key) != "create")
         yield from (*pool.private_hosts, pool.identity_file or "", pool.cache or "")
         yield from (node_name(name, address) for address in pool.hosts)
-        for address in [*pool.hosts, *filter(None, [pool.jump])]:
+        for address in [*pool.hosts, *filter(None, [pool.jump, pool.login])]:
             user, host, _ = split_address(address)
             yield from (user or "", host)
         if pool.image:

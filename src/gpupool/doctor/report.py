@@ -15,7 +15,10 @@ from gpupool.doctor.results import CheckResult
 from gpupool.spec import ClusterSpec, PoolSpec
 from gpupool.util.units import show_duration
 
-_SHOWN_KEYS = {"cloud", "nodes", "gpu", "gpus_per_node", "machine_type", "capacity", "regions", "zones", "placement"}
+_SHOWN_KEYS = {
+    *("cloud", "nodes", "max_nodes", "gpu", "gpus_per_node", "machine_type"),
+    *("capacity", "regions", "zones", "placement", "time_limit"),
+}
 _SHOWN_OF_IMAGE = {"ubuntu", "python", "driver"}
 
 

@@ -20,7 +20,7 @@ from gpupool.catalog.gpus import canonical_gpu
 from gpupool.catalog.kinds import KINDS, LOCAL, KindName, kinds_taking
 from gpupool.spec.image import ImageSpec, find_image
 from gpupool.spec.model import BadField, Duration, Lower, Model, OneOrMany, Size, Text, beside_definition, matching
-from gpupool.spec.slurm import SbatchOptions
+from gpupool.spec.slurm import SbatchOptions, TimeLimit
 from gpupool.spec.volumes import AUTO, LONGEST_NAME, MAX_VOLUMES, NodeFolder, Volumes, lies_in
 from gpupool.util.units import NEVER
 
@@ -185,7 +185,7 @@ class PoolSpec(Model):
     partition: SlurmName | None = Field(None, description="Slurm's partition. Default: the cluster's.")
     account: SlurmName | None = Field(None, description="Slurm's account. Default: yours.")
     qos: SlurmName | None = Field(None, description="Slurm's quality of service. Default: the account's.")
-    time_limit: Duration | None = Field(None, description="How long an allocation lasts. Default: the partition's.")
+    time_limit: TimeLimit | None = Field(None, description="How long an allocation lasts. Default: the partition's.")
     sbatch: SbatchOptions = Field([], description="Further options for sbatch, such as `--constraint=a100`.")
     setup: Annotated[list[Text], OneOrMany] = Field(
         [], description="Lines of bash, such as `module load cuda`, that run first on the login node and on each node."

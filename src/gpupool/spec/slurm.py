@@ -1,13 +1,14 @@
-"""The further options for sbatch that a definition may give."""
+"""What a definition may say in Slurm's own notation: a time limit, and further options for sbatch."""
 
 from __future__ import annotations
 
+import re
 import shlex
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from gpupool.spec.model import OneOrMany, Text
+from gpupool.spec.model import Duration, OneOrMany, Text
 
 _OURS = "gpupool needs it as it is"
 # Each option that a definition must not give, in both its spellings, with what to do.
@@ -43,4 +44,18 @@ def _option_line(line: str) -> str:
     return shlex.join(words)
 
 
+def _with_units(value: object) -> object:
+    """Accept [DAYS-]HOURS:MINUTES:SECONDS. Slurm reads 4:00 as minutes, which few expect, so that stays refused."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value.strip())):
+        return "{}d{}h{}m{}s".format(*match.groups("0"))
+    return value
+
+
+def _leaves_time_to_save(seconds: float) -> float:
+    if seconds < 60:
+        raise ValueError("is less than Slurm's shortest limit. Give 1m or more")
+    return seconds
+
+
+TimeLimit = Annotated[Duration, BeforeValidator(_with_units), AfterValidator(_leaves_time_to_save)]
 SbatchOptions = Annotated[list[Annotated[Text, AfterValidator(_option_line)]], OneOrMany]

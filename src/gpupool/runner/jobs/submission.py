@@ -43,12 +43,7 @@ class Submission:
         hardware = reported_hardware(group, work.kind, options, shares_gpus=in_place)
         self.prepared = build_request(work, options, group.pool, hardware, in_place)
         self._add_data(finder)
-        lacks_gpus = any(not member.real_gpus and not member.unavailable for member in group.members)
-        if group.pool.scaling:
-            lacks_gpus = (
-                group.pool.is_local and len(group.head().facts.devices) < group.pool.size * group.pool.scaling.gpus
-            )
-        if self.prepared.request.slot is SlotKind.GPU and lacks_gpus:
+        if self.prepared.request.slot is SlotKind.GPU and not group.has_real_gpus():
             fault = group.head().facts.driver_fault
             cause = f"cannot use its GPUs ({fault})" if fault else "has fewer GPUs than slots"
             say_once(f"Pool {group.pool.name} {cause}, so its ranks run on the CPU.")
