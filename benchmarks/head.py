@@ -10,7 +10,7 @@ from benchmarks.measure import Row, seconds, under
 from gpupool.protocol.nodes import MemberInfo, SlotCounts
 from gpupool.protocol.rpc import ListActive, UpdateMembers
 from gpupool.protocol.wire import LAUNCH_PROTOCOL
-from gpupool.spec.cluster import MAX_NODES
+from gpupool.spec.pool import MAX_NODES
 from tests.support.pools import Machines
 
 MB = 1 << 20

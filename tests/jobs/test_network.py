@@ -16,7 +16,7 @@ from gpupool.node.host.starter import _in_container
 from gpupool.node.job import connections
 from gpupool.node.job.store_proxy import STORE_ADDRESS
 from gpupool.protocol.inventory import Inventory
-from gpupool.spec.cluster import split_address
+from gpupool.spec.pool import split_address
 from tests.support.commands import run
 from tests.support.lan import lan
 from tests.support.pools import Machines

@@ -3,7 +3,7 @@
 import pytest
 
 import gpupool as gp
-from gpupool.spec.cluster import MAX_NODES
+from gpupool.spec.pool import MAX_NODES
 from tests.provision import REPOSITORY
 
 REFUSAL = f"{MAX_NODES + 1:,} nodes are too many: a stack holds {MAX_NODES:,}. Use several stacks."

@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import gpupool as gp
-from gpupool.spec.cluster import MAX_NODES
+from gpupool.spec.pool import MAX_NODES
 from gpupool.spec.schema import json_schema
 from gpupool.util.units import parse_duration, parse_size, show_duration
 from tests.provision import REPOSITORY

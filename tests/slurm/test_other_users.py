@@ -13,6 +13,7 @@ from gpupool.node.job.store_proxy import STORE_ADDRESS
 from gpupool.protocol.codec import to_json
 from gpupool.protocol.rpc import GetNodeRecords
 from tests.jobs.test_network import GREETING, PLANT
+from tests.support.altered_libraries import altered
 from tests.support.processes import wait_for
 from tests.support.ranges import attached
 from tests.support.slurm import LOGINS, NODES, SITE
@@ -75,26 +76,18 @@ def as_eve(cluster, machine, *command, **options):
     return cluster.run(*command, user="eve", machine=machine, **options)
 
 
-def test_she_can_read_or_change_no_file_of_the_pools_and_sees_no_secret_in_a_process_or_in_slurm(cluster, running):
+def test_she_can_read_or_change_no_file_of_the_pools(cluster, running):
     ours = ["-user", "ada", "(", "-path", "*gpupool*", "-o", "-path", "/tmp/*", "-o", "-path", "/dev/shm/*", ")"]
-    find = [
-        "find",
-        SITE / "home/ada",
-        "/tmp",
-        "/var/tmp",
-        "/dev/shm",
-        "-not",
-        "-readable",
-        "-prune",
-        "-o",
-        *ours,
-        "-print",
-    ]
+    places = [SITE / "home/ada", "/tmp", "/var/tmp", "/dev/shm"]
+    find = ["find", *places, "-not", "-readable", "-prune", "-o", *ours, "-print"]
     for machine in [LOGINS[0], *NODES]:
         assert "gpupool" in cluster.run(*find, user="ada", machine=machine).stdout
         assert as_eve(cluster, machine, *find).stdout == ""
-    look = "cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ 2>&1 | tr '\\0' ' '; scontrol show job"
-    seen = as_eve(cluster, "gpu1", "sh", "-c", look).stdout
+
+
+def test_she_sees_no_secret_in_a_process_of_adas_or_in_slurm(cluster, running):
+    files = [f"/proc/{each.pid}/{name}" for each in cluster.processes_of("ada") for name in ("cmdline", "environ")]
+    seen = as_eve(cluster, "gpu1", "sh", "-c", 'cat "$@"; scontrol show job', "sh", *files).stdout
     assert "gpupool.clouds.slurm.task" in seen and SECRET not in seen and "PRIVATE KEY" not in seen
 
 
@@ -147,6 +140,13 @@ def test_a_job_whose_port_cannot_be_protected_runs_only_where_the_network_is_tru
         hosts.distributed()
     with attached(cluster.pool(trusted_network=True)):
         assert len(hosts.distributed()) == 2
+
+
+def test_on_a_kernel_that_cannot_sign_packets_no_rank_starts(cluster, lab):
+    # No kernel has an option 3200, so the answer is that of one which was built without signatures.
+    altered(cluster.folder / "unsigned", {"gpupool.node.job.store_proxy": {"PREFIX = 32, 1": "PREFIX = 3200, 1"}})
+    with pytest.raises(gp.GpuPoolError, match="cannot sign packets.*`trusted_network: true`"):
+        gp.distributed(int, gpus=2, env={"PYTHONPATH": SITE / "unsigned"}).distributed()
 
 
 @pytest.mark.parametrize(

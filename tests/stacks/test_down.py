@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
-from gpupool.spec.cluster import MAX_NODES
+from gpupool.spec.pool import MAX_NODES
 from gpupool.stack.engine.project import find_project, note_definition
 from tests.support.commands import gpupool
 from tests.support.pools import Machines

@@ -21,7 +21,8 @@ class Agent:
         root.mkdir(exist_ok=True)
         self.folders = SharedFolders(root)
         self.server = Server(root, str(root / "socket"), self.folders.answer)
-        self.server.listen_to_peers(types.SimpleNamespace(has_peers=True, host="127.0.0.1", link_key=key.read_text()))
+        peers = {"has_peers": True, "is_on_cluster": False, "host": "127.0.0.1", "link_key": key.read_text()}
+        self.server.listen_to_peers(types.SimpleNamespace(**peers))
         in_background(self.server.accept, listen_locally(self.server.socket_path))
         self.offered = contextlib.ExitStack()
         self.joined = contextlib.ExitStack()

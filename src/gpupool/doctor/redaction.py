@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpupool.catalog.kinds import CLOUDS
 from gpupool.spec import ClusterSpec
-from gpupool.spec.cluster import split_address
+from gpupool.spec.pool import split_address
 from gpupool.spec.volumes import AUTO
 from gpupool.util.names import node_name
 

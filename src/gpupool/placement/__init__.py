@@ -15,8 +15,8 @@ from gpupool.placement.machines import wanted_gpus
 from gpupool.placement.offers import Offer, machine_choices, offers_in, regions_of
 from gpupool.protocol.scaling import Scaling
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
-from gpupool.spec.cluster import MAX_LOCAL_NODES
 from gpupool.spec.model import BadField
+from gpupool.spec.pool import MAX_LOCAL_NODES
 from gpupool.spec.volumes import AUTO
 from gpupool.util.names import label, node_name
 from gpupool.util.units import NEVER, count, finite, show_duration

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 if TYPE_CHECKING:
     from gpupool.catalog.kinds import KindName
     from gpupool.compute import Compute
-    from gpupool.spec.cluster import PoolSpec
     from gpupool.spec.conda import CondaSpec
     from gpupool.spec.image import CudaSpec, ImageSpec
+    from gpupool.spec.pool import PoolSpec
 
 PathLike: TypeAlias = str | os.PathLike[str]
 DurationLike: TypeAlias = str | float | timedelta

@@ -9,7 +9,7 @@ from gpupool.catalog.kinds import cloud_of_bucket
 from gpupool.placement import Placement
 from gpupool.placement.volumes import keeping_pool, reach_warnings
 from gpupool.protocol.inventory import Volume
-from gpupool.spec.cluster import split_address
+from gpupool.spec.pool import split_address
 from gpupool.stack.kept_volumes import where
 from gpupool.stack.plan_data import PoolData, VolumeData
 

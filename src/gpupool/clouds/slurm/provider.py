@@ -22,8 +22,8 @@ from gpupool.protocol.inventory import Node, Pool
 from gpupool.protocol.scaling import Scaling
 from gpupool.runner.nodes.session import NoAnswer
 from gpupool.runner.nodes.ssh import host_settings
-from gpupool.spec.cluster import split_address
 from gpupool.spec.model import BadField
+from gpupool.spec.pool import split_address
 from gpupool.util.terminal import say
 
 # Slurm gives a cancelled job 30 s by default, and then runs the cluster's epilog.

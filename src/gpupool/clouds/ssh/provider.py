@@ -11,7 +11,7 @@ from gpupool.clouds.remote_folders import find_folders, letting_go, retire_remot
 from gpupool.placement import PoolPlacement
 from gpupool.protocol.inventory import Node, Pool
 from gpupool.runner.nodes.ssh import host_settings
-from gpupool.spec.cluster import split_address
+from gpupool.spec.pool import split_address
 
 
 class SshProvider(FolderProvider):

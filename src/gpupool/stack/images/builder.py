@@ -23,7 +23,7 @@ from gpupool.runner.nodes.session import NoAnswer, NodeSession
 from gpupool.runner.packing import recipes
 from gpupool.runner.runner import Runner
 from gpupool.spec import ClusterSpec, PoolSpec
-from gpupool.spec.cluster import BAKED_DISK_GB
+from gpupool.spec.pool import BAKED_DISK_GB
 from gpupool.stack import recovery, teardown
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.engine.driver import Engine

@@ -6,7 +6,7 @@ import dataclasses
 
 from gpupool.clouds.images import USD_PER_GB_MONTH
 from gpupool.clouds.names import group_name
-from gpupool.spec.cluster import BAKED_DISK_GB
+from gpupool.spec.pool import BAKED_DISK_GB
 from gpupool.stack.images.baking import RegionalImage
 from gpupool.stack.images.builder import most_usd
 from gpupool.stack.plan import Plan
