@@ -249,7 +249,8 @@ def test_a_reservation_is_checked_before_any_node_is_made(cloud):
         assert "on-demand in us-central1 (us-central1-a)" in str(fallback.plan())
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (REPOSITORY / "stacks").glob("*.yaml")))
+# A Slurm pool's plan asks its cluster, so tests/slurm/ has that one.
+@pytest.mark.parametrize("name", sorted({path.stem for path in (REPOSITORY / "stacks").glob("*.yaml")} - {"slurm"}))
 def test_every_ready_definition_previews(name, aws, gcp, project):
     for folder in ("stacks", "images"):
         shutil.copytree(REPOSITORY / folder, project / folder)

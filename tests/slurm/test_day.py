@@ -92,6 +92,13 @@ def test_on_the_login_node_itself_jobs_use_the_users_own_python(cluster):
     assert cluster.squeue() == []
 
 
+def test_the_ready_definition_previews_once_it_names_a_cluster_and_fits_it(cluster):
+    ready = gp.ClusterSpec.load(REPOSITORY / "stacks/slurm.yaml").pools["lab"].to_data()
+    own = {key: cluster.pool()[key] for key in ("login", "identity_file", "cpus")}
+    plan = gp.Stack("lab", gp.ClusterSpec(pools={"lab": {**ready, **own, "time_limit": "2h"}})).plan()
+    assert sum(step.is_node for step in plan.changes) == 1 and "2 nodes: Slurm expects" in str(plan)
+
+
 def test_a_live_check_runs_in_an_allocation_and_its_report_names_no_login(cluster, project):
     pool = {**cluster.pool(), "gpu": None, "gpus_per_node": 0}
     (project / "lab.yaml").write_text(json.dumps({"pools": {"lab": pool}}))
