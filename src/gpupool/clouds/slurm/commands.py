@@ -42,8 +42,6 @@ class SlurmNode:
     """A machine, in one of its partitions."""
 
     partition: str
-    is_default: bool
-    """Its partition is the one that a job gets which names none."""
     name: str
     gpus: dict[str, int]
     """By type, which is empty where the cluster names none."""
@@ -132,7 +130,7 @@ class Slurm:
             if len(fields := line.strip().split("|")) == 6:
                 partition, name, gres, cpus, memory, limit = fields
                 sizes = gpus_in(gres), _number(cpus), _number(memory), seconds_in(limit)
-                found.append(SlurmNode(partition.removesuffix("*"), partition.endswith("*"), name, *sizes))
+                found.append(SlurmNode(partition.removesuffix("*"), name, *sizes))
         if not found:
             raise AllocatorError("Slurm lists no nodes. Check that `sinfo` shows some there.", is_final=True)
         return found

@@ -72,9 +72,12 @@ class NodeFolders:
         """Record these allocations, and no others."""
         write_json(self._path, encode(AllocationFile(allocations=records)))
 
+    def _folder_of(self, record: AllocationRecord, node: str) -> Path:
+        return self._launched / f"{node}.{record.token}"
+
     def order_of(self, record: AllocationRecord) -> Order:
         """An allocation's paths."""
-        folders = [self._launched / f"{node}.{record.token}" for node in record.nodes]
+        folders = [self._folder_of(record, node) for node in record.nodes]
         output = self._launched / record.token
         return Order(record.token, folders, output.with_suffix(".log"), output.with_suffix(".ended"))
 
@@ -103,7 +106,7 @@ class NodeFolders:
 
     def joined(self, record: AllocationRecord, node: str) -> MemberInfo | None:
         """What a node has said of itself, once its agent listens."""
-        folder = self._launched / f"{node}.{record.token}"
+        folder = self._folder_of(record, node)
         # Listing a folder makes NFS forget which names it lacked.
         return read_stored(MemberInfo, folder / JOINED) if JOINED in os.listdir(folder) else None
 

@@ -124,8 +124,9 @@ class Scaler:
                 self._read_folders(each, each.record.token in ended)
         if self._tracked and time.monotonic() >= self._look_at:
             self._look()
+        template = template_of(self._scaling, self._worker.settings)
         for each in self._held():
-            self._judge(each)
+            self._judge(each, template)
 
     def _look_soon(self, delay: float = 0) -> None:
         """Something has changed, so ask the allocator as soon as it allows, and then less and less often."""
@@ -232,8 +233,8 @@ class Scaler:
         self._post(fleet.AllocationEnded(tracked.number, problem))
         self._publish_members()
 
-    def _judge(self, tracked: Tracked) -> None:
-        """Work out an allocation's phase, and tell the queue if anything is new."""
+    def _judge(self, tracked: Tracked, template: str) -> None:
+        """Work out an allocation's phase, and tell the queue if anything is new. A new one would have `template`."""
         now, record = time.monotonic(), tracked.record
         members = [member for name in tracked.members if (member := self._members.get(name))]
         unavailable = next((f"node {each.name} {each.unavailable}" for each in members if each.unavailable), None)
@@ -241,12 +242,12 @@ class Scaler:
             self._look_soon()
         fault = tracked.fault(unavailable, now)
         is_ready = tracked.has_joined and all(each.for_queue.is_available for each in members)
-        is_current = record.template == template_of(self._scaling, self._worker.settings)
+        is_current = record.template == template and set(record.nodes) <= set(self._scaling.names)
         if fault and tracked.phase is Phase.PENDING:
             self._lose(tracked, fault)
             self._end(tracked)
             return
-        if fault or not (is_current and set(record.nodes) <= set(self._scaling.names)):
+        if fault or not is_current:
             tracked.phase = Phase.LEAVING
         elif tracked.phase is Phase.PENDING and is_ready and tracked.running_since is not None:
             tracked.phase = Phase.LIVE
