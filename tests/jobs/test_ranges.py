@@ -1,16 +1,26 @@
 """Local pools that size themselves, with real agents."""
 
+import contextlib
 import json
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 import gpupool as gp
-from gpupool.protocol.rpc import GetEvents
+from gpupool.node.bootstrap import socket_path
+from gpupool.node.launched import LaunchedAgent
+from gpupool.node.server import listen_locally
+from gpupool.protocol.codec import encode
+from gpupool.protocol.nodes import HeadFolder
+from gpupool.protocol.rpc import GetEvents, Ping
+from gpupool.protocol.wire import connect_socket
+from gpupool.util.files import write_json
+from gpupool.util.threads import in_background
 from tests.support.cards import IDLE, show_cards
 from tests.support.commands import gpupool
 from tests.support.examples import run_example_on
@@ -143,3 +153,20 @@ def test_a_job_reads_the_output_of_one_on_a_node_that_is_gone(project):
     with attached({**RANGE, "release_after": "0.1s"}):
         first = gp.function(lambda: Path("words").write_text("handed on")).submit()
         assert gp.function(lambda: Path("in/words").read_text(), data={"in": first})() == "handed on"
+
+
+def test_a_node_whose_head_goes_between_two_looks_waits_only_for_its_patience(project):
+    root = project.parent / "node"
+    root.mkdir()
+    with attached({"nodes": "0..1"}) as runner:
+        settings = replace(runner.agent()._settings(), scaling=None, head=HeadFolder("main-head", str(root), 0))
+    write_json(root / "settings.json", encode(settings))
+    agent = LaunchedAgent(root, socket_path(str(root)))
+    in_background(agent.server.accept, listen_locally(agent.server.socket_path))
+    agent.do_chores()
+    assert not agent.quit.is_set()
+    with contextlib.closing(connect_socket(agent.server.socket_path)) as link:
+        link.ask(Ping(name=settings.name, idle_for=0, sender="main-head"))
+    wait_for(lambda: not agent.server.live_heads())
+    agent.do_chores()
+    assert agent.quit.is_set()

@@ -28,7 +28,7 @@ class LaunchedAgent(Agent):
 
     def __init__(self, root: Path, socket_path: str) -> None:
         super().__init__(root, socket_path)
-        self._head_due = time.monotonic() + FIRST_CONTACT_SECONDS
+        self._started = time.monotonic()
 
     def start(self) -> None:
         """Listen, and say where in a file that the head looks for."""
@@ -54,14 +54,17 @@ class LaunchedAgent(Agent):
 
     def do_chores(self) -> None:
         """Tidy up, and end if there is nothing more to wait for."""
-        worker, head = self.worker, self.worker.settings.head
+        worker = self.worker
         worker.starter.tidy()
         worker.workdirs.tidy()
-        if head and self.server.live_heads():
-            self._head_due = time.monotonic() + head.patience
-        if not worker.parts and (worker.leaving or time.monotonic() > self._head_due):
+        if not worker.parts and (worker.leaving or self._is_headless()):
             log.info("This node %s.", worker.leaving.message if worker.leaving else "ends, since it has no head")
             self.quit.set()
+
+    def _is_headless(self) -> bool:
+        head, heard = self.worker.settings.head, self.server.last_pinged
+        due = heard + head.patience if head and heard else self._started + FIRST_CONTACT_SECONDS
+        return time.monotonic() > due and not self.server.live_heads()
 
     def finish(self) -> None:
         """Remove what it has on the machine's own disks, which nobody else could."""

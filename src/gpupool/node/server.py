@@ -67,6 +67,8 @@ class Server:
         self._last_asked = time.monotonic()
         self._pinged: dict[Link, tuple[str, float]] = {}
         """The head at the other end of each link that is still open, and when it was last heard."""
+        self.last_pinged: float | None = None
+        """When any head was last heard, also on a link that has closed since."""
 
     @property
     def conversations(self) -> int:
@@ -146,7 +148,8 @@ class Server:
         try:
             answer = self._answer(link, request)
             if isinstance(request, rpc.Ping) and request.sender:
-                self._pinged[link] = request.sender, time.monotonic()
+                self.last_pinged = time.monotonic()
+                self._pinged[link] = request.sender, self.last_pinged
             return answer
         except LinkLost:
             raise
