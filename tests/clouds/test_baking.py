@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gpupool as gp
-from gpupool.images.user_data import NODE_ROOT
+from gpupool.node.cloud_config import NODE_ROOT
 from tests.support.commands import gpupool
 from tests.support.files import files_with
 from tests.support.fleet import GATEWAY, Fleet

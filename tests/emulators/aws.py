@@ -1,7 +1,6 @@
 """AWS on loopback: moto, behind a front that adds what moto lacks and keeps a record."""
 
 import base64
-import fnmatch
 import functools
 import gzip
 import io
@@ -12,7 +11,6 @@ import re
 import socket
 import threading
 from urllib.parse import parse_qsl
-from xml.etree import ElementTree
 
 from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
@@ -20,51 +18,21 @@ from werkzeug.test import run_wsgi_app
 from werkzeug.wrappers import Request as Incoming
 from werkzeug.wrappers import Response
 
-from tests.emulators import Emulator, Instance, Request, plugin_environment
-from tests.emulators.aws_ec2 import Ec2, Refusal, listed, xml
+from tests.emulators import Emulator, Instance, Request, aws_iam, plugin_environment
+from tests.emulators.aws_ec2 import Ec2, Refusal, xml
 from tests.emulators.aws_ecr import Ecr
+from tests.emulators.aws_iam import ACCOUNT, allows, backend
 from tests.emulators.aws_images import Images
-from tests.emulators.aws_scheduler import JsonRefusal, Scheduler, due_at, read_request, schedule_arn
+from tests.emulators.aws_scheduler import JsonRefusal, Scheduler, due_at, read_request
 
-ACCOUNT = "123456789012"
-S3_ACTIONS = {
-    "GET": "GetObject",
-    "HEAD": "GetObject",
-    "PUT": "PutObject",
-    "POST": "PutObject",
-    "DELETE": "DeleteObject",
-}
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
-
-
-def backend(service, region):
-    from moto.backends import get_backend
-
-    return get_backend(service)[ACCOUNT][region]
-
-
-def _holds_a_role(name):
-    profile = backend("iam", "aws").instance_profiles.get(name)
-    return bool(profile and profile.roles)
 
 
 def _scheduler_role(arn):
     """The role of this ARN, if it exists and trusts the scheduler."""
     roles = [each for each in backend("iam", "aws").roles.values() if each.arn == arn]
     return next((each for each in roles if "scheduler.amazonaws.com" in each.assume_role_policy_document), None)
-
-
-def _allows(roles, action, resource, tags=None):
-    """Whether the roles' policies allow an action on a resource with these tags."""
-    facts = {f"aws:ResourceTag/{key}": value for key, value in (tags or {}).items()}
-    for rule in [rule for role in roles for text in role.policies.values() for rule in json.loads(text)["Statement"]]:
-        conditions = rule.get("Condition", {}).get("StringEquals", {})
-        met = all(facts.get(key) == value for key, value in conditions.items())
-        patterns = [rule["Resource"]] if isinstance(rule["Resource"], str) else rule["Resource"]
-        if met and action in rule["Action"] and any(fnmatch.fnmatchcase(resource, each) for each in patterns):
-            return True
-    return False
 
 
 class S3Refusal(Refusal):
@@ -75,60 +43,9 @@ class S3Refusal(Refusal):
 def _denial(service):
     if service == "ec2":
         return Refusal("UnauthorizedOperation", "You are not authorized to perform this operation.", 403)
-    if service in ("scheduler", "ecr"):
+    if service in ("scheduler", "ecr", "secretsmanager"):
         return JsonRefusal("AccessDeniedException", "You are not authorized to perform this operation.", 403)
     return S3Refusal("AccessDenied", "Access Denied", 403)
-
-
-def _iam_arn(kind, name, path=None):
-    """IAM judges a request for something that does not exist by an ARN with no path."""
-    iam = backend("iam", "aws")
-    held = iam.roles if kind == "role" else iam.instance_profiles
-    path = path or next((each.path for each in held.values() if each.name == name), "/")
-    return f"arn:aws:iam::{ACCOUNT}:{kind}{path}{name}"
-
-
-def _repository_arn(region, name):
-    return f"arn:aws:ecr:{region}:{ACCOUNT}:repository/{name}"
-
-
-def _permissions(service, action, fields):
-    """What a request needs, as pairs of an action and a resource. None is a resource that is not checked."""
-    resource = None
-    if service == "iam" and "InstanceProfileName" in fields:
-        resource = _iam_arn("instance-profile", fields["InstanceProfileName"], fields.get("Path"))
-    elif service == "iam" and "RoleName" in fields:
-        resource = _iam_arn("role", fields["RoleName"], fields.get("Path"))
-    elif service == "scheduler" and "Name" in fields:
-        resource = schedule_arn("region", fields["Name"])
-    elif service == "ecr" and "repositoryName" in fields:
-        resource = _repository_arn("region", fields["repositoryName"])
-    yield f"{service}:{action}", resource
-    if service == "scheduler" and "Target" in fields:
-        yield "iam:PassRole", fields["Target"]["RoleArn"]
-    if action == "AddRoleToInstanceProfile":
-        yield "iam:PassRole", _iam_arn("role", fields["RoleName"])
-    if fields.get("InstanceMarketOptions.MarketType") == "spot":
-        # An account's first spot request makes this role, with the caller's rights.
-        role = _iam_arn("role", "AWSServiceRoleForEC2Spot", "/aws-service-role/spot.amazonaws.com/")
-        yield "iam:CreateServiceLinkedRole", role
-
-
-def _s3_permissions(verb, fields):
-    """What a request to S3 needs, as pairs of an action and a resource."""
-    bucket, _, key = fields["path"][1:].partition("/")
-    arn = f"arn:aws:s3:::{bucket}"
-    query = dict(parse_qsl(fields["query"].decode(), keep_blank_values=True))
-    if key and verb == "DELETE" and "uploadId" in query:
-        return [("s3:AbortMultipartUpload", f"{arn}/{key}")]
-    if key:
-        return [(f"s3:{S3_ACTIONS[verb]}{'Tagging' if 'tagging' in query else ''}", f"{arn}/{key}")]
-    if "delete" in query:
-        keys = ElementTree.fromstring(fields["body"]).iterfind(".//{*}Key")
-        return [("s3:DeleteObject", f"{arn}/{each.text}") for each in keys]
-    if verb == "HEAD" or (verb == "GET" and (not query or query.keys() & {"list-type", "prefix"})):
-        return [("s3:ListBucket", arn)]
-    return [("s3:*", arn)]  # the bucket's own settings
 
 
 class Aws(Emulator):
@@ -170,12 +87,12 @@ class Aws(Emulator):
         keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
         return {**plugin_environment(), **keys, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"}
 
-    def client(self, service, region="us-east-1"):
-        """For a test's own requests, which the manual's policy need not allow."""
+    def client(self, service, region="us-east-1", key="admin"):
+        """For a test's own requests, which the manual's policy need not allow. An instance's id is its role's key."""
         import boto3
         from botocore.config import Config
 
-        keys = {"aws_access_key_id": "admin", "aws_secret_access_key": "test"}
+        keys = {"aws_access_key_id": key, "aws_secret_access_key": "test"}
         url = f"http://127.0.0.1:{self.port}"
         return boto3.client(service, region, endpoint_url=url, config=Config(proxies={}), **keys)
 
@@ -233,18 +150,14 @@ class Aws(Emulator):
                 target = schedule["Target"]
                 assert target["Arn"] == "arn:aws:scheduler:::aws-sdk:ec2:terminateInstances"
                 role, names = _scheduler_role(target["RoleArn"]), json.loads(target["Input"])["InstanceIds"]
-                if role and all(self._may_touch([role], "ec2:TerminateInstances", key[0], name) for name in names):
-                    for name in names:
-                        self.terminate(name)
+                if role and all(
+                    allows([role], "ec2:TerminateInstances", *aws_iam.existing(key[0], it)) for it in names
+                ):
+                    for each, _ in self.ec2.live():
+                        if each.id in names:
+                            self.ec2.end(each)
                 if schedule["ActionAfterCompletion"] == "DELETE":
                     del self.scheduler.schedules[key]
-
-    def _may_touch(self, roles, action, region, instance_id):
-        for each, raw in self.ec2.live():
-            if each.id == instance_id and raw["Placement.AvailabilityZone"][:-1] == region:
-                tags = {tag["key"]: tag["value"] for tag in each.get_tags()}
-                return _allows(roles, action, f"arn:aws:ec2:{region}:{ACCOUNT}:instance/{instance_id}", tags)
-        return False
 
     def create_foreign_bucket(self, name, region, is_open):
         """A bucket of another account's."""
@@ -266,6 +179,8 @@ class Aws(Emulator):
             iam = backend("iam", "aws")
             named = [*(f"role/{role.name}" for role in iam.roles.values()), *iam.instance_profiles]
             named += [f"schedule/{name}" for _, name in self.scheduler.schedules]
+            regions = {each.region for each in self.requests if each.action == "secretsmanager:CreateSecret"}
+            named += [f"secret/{name}" for region in regions for name in backend("secretsmanager", region).secrets]
             return {*self.ec2.listing(), *named, *(f"buckets/{name}" for name in backend("s3", "aws").buckets)}
 
     def keep(self):
@@ -318,7 +233,7 @@ class Aws(Emulator):
                 if key not in ("test", "admin") and not self._node_may(key, service, action, region, fields):
                     raise _denial(service)
                 if key == "test":
-                    self.needed.update(_permissions(service, action, fields))
+                    self.needed.update(aws_iam.permissions(service, action, fields))
                 if service == "ecr":
                     response = self.containers.handle(action, region, fields, key)
                 else:
@@ -350,7 +265,7 @@ class Aws(Emulator):
             return self.scheduler.handle(action, region, fields)
         if service == "s3":
             return self._s3(action, fields, forward)
-        if action == "RemoveRoleFromInstanceProfile" and not _holds_a_role(fields["InstanceProfileName"]):
+        if action == "RemoveRoleFromInstanceProfile" and not aws_iam.roles_of_profile(fields["InstanceProfileName"]):
             # The provider repeats a request whose answer it lost, and moto would crash.
             error = xml({"Error": {"Code": "NoSuchEntity", "Message": "The profile holds no such role."}})
             return Response(f"<ErrorResponse>{error}</ErrorResponse>", 404, content_type="text/xml")
@@ -397,25 +312,25 @@ class Aws(Emulator):
             return False
         pushing = ["ecr:InitiateLayerUpload", "ecr:UploadLayerPart", "ecr:CompleteLayerUpload", "ecr:PutImage"]
         actions = pushing if writes else ["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
-        needed = [(action, _repository_arn(region, name)) for action in actions if name]
+        needed = [(action, aws_iam.repository_arn(region, name)) for action in actions if name]
         with self._lock:
             if key == "test":
                 self.needed.update(needed)
-            return key == "test" or all(_allows(self._roles_of(key), *each) for each in needed)
+            return key == "test" or all(allows(self._roles_of(key), *each) for each in needed)
 
     def _roles_of(self, key):
         raw = next((raw for each, raw in self.ec2.live() if each.id == key), {})
-        profile = backend("iam", "aws").instance_profiles.get(raw.get("IamInstanceProfile.Name"))
-        return profile.roles if profile else []
+        return aws_iam.roles_of_profile(raw.get("IamInstanceProfile.Name"))
 
     def _node_may(self, key, service, action, region, fields):
         """A node's key is its instance's id, and may do what its role's policy says."""
-        roles = self._roles_of(key)
         if service == "ecr":
-            return _allows(roles, f"ecr:{action}", "*")
-        if service == "s3":
-            return all(_allows(roles, *needed) for needed in _s3_permissions(action, fields))
-        if service == "scheduler":
-            return all(_allows(roles, *needed) for needed in _permissions(service, action, fields))
-        names = listed(fields, "(InstanceId|ResourceId)")
-        return bool(names) and all(self._may_touch(roles, f"{service}:{action}", region, name) for name in names)
+            needed = [(f"ecr:{action}", "*")]
+        elif service == "s3":
+            needed = aws_iam.s3_permissions(action, fields)
+        elif service == "ec2":
+            needed = aws_iam.ec2_permissions(action, region, fields)
+        else:
+            needed = [(name, resource or "*") for name, resource in aws_iam.permissions(service, action, fields)]
+        roles = self._roles_of(key)
+        return all(allows(roles, *each) for each in needed)

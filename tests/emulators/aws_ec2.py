@@ -52,8 +52,10 @@ def listed(fields, prefix):
     return [value for key, value in fields.items() if re.fullmatch(rf"{prefix}\.\d+", key)]
 
 
-def tag_set(fields):
+def tag_set(fields, kind=None):
+    """The tags that a request gives to what it makes, or to one kind of that."""
     keys = [key for key in fields if re.fullmatch(r"TagSpecifications?\.\d+\.Tag\.\d+\.Key", key)]
+    keys = [key for key in keys if kind in (None, fields.get(f"{key.partition('.Tag.')[0]}.ResourceType"))]
     return [{"key": fields[key], "value": fields[f"{key[:-3]}Value"]} for key in keys]
 
 
@@ -170,12 +172,12 @@ class Ec2:
             raise Refusal("DependencyViolation", f"{fields[used]} has a dependent object")
         return forward()
 
-    def _refuse_if_short(self, region, zone, capacity):
+    def _refuse_if_short(self, region, zone, capacity, count=1):
         names = [zone, self.backend(region).get_zone_by_name(zone).zone_id]
         if self.strikes("quota", region, names):
             raise Refusal("VcpuLimitExceeded", "You have requested more vCPU capacity than your limit of 0 allows.")
         taken = [key for _, raw in self.live() for key in (raw["Placement.AvailabilityZone"], self._capacity(raw))]
-        sold_out = any(taken.count(key) >= self.stock[key] for key in (zone, capacity) if key in self.stock)
+        sold_out = any(taken.count(key) + count > self.stock[key] for key in (zone, capacity) if key in self.stock)
         if sold_out or self.strikes("stock", region, names):
             raise Refusal("InsufficientInstanceCapacity", f"We do not have sufficient capacity in {zone}.", 500)
 
@@ -188,7 +190,7 @@ class Ec2:
         )
 
     def RunInstances(self, region, fields, forward):
-        raw, zone = dict(fields), fields["Placement.AvailabilityZone"]
+        raw, zone, count = dict(fields), fields["Placement.AvailabilityZone"], int(fields["MinCount"])
         self.images.check_launch(region, fields)
         if fields["ImageId"] in self.images.made:
             raw["image"] = self.images.made[fields["ImageId"]][1].name
@@ -214,21 +216,34 @@ class Ec2:
                 held.get("reservationType") == "capacity-block",
             ):
                 raise Refusal("InvalidParameterCombination", "The reservation does not match the instance.")
-            if self._room(name) < 1:
+            if self._room(name) < count:
                 raise Refusal("ReservationCapacityExceeded", "The reservation does not have sufficient capacity.")
         else:
-            self._refuse_if_short(region, zone, self._capacity(fields))
-        response = forward(urlencode({k: v for k, v in fields.items() if not k.startswith("InstanceMarket")}).encode())
+            self._refuse_if_short(region, zone, self._capacity(fields), count)
+        # moto would give them all the same network card.
+        single = {key: value for key, value in fields.items() if not key.startswith("InstanceMarket")}
+        single |= {"MinCount": 1, "MaxCount": 1}
+        responses = [self._run_one(region, raw, forward(urlencode(single).encode())) for _ in range(count)]
+        for other in responses[1:]:
+            item = re.search(rb"<instancesSet>(.*)</instancesSet>", other.data, re.DOTALL)[1]
+            responses[0].data = responses[0].data.replace(b"</instancesSet>", item + b"</instancesSet>")
+        return responses[0]
+
+    def _run_one(self, region, raw, response):
+        """Add to an instance that moto has made what moto leaves out."""
         if made := re.search(rb"<instanceId>(.*?)<", response.data):
-            instance = self.backend(region).get_instance(made[1].decode())
+            backend = self.backend(region)
+            instance = backend.get_instance(made[1].decode())
             self._launched.append((instance, raw))
             for device in instance.block_device_mapping.values():
-                volume = self.backend(region).get_volume(device.volume_id)
+                volume = backend.get_volume(device.volume_id)
                 if volume.volume_type == "gp3":
-                    volume.throughput = int(fields.get("BlockDeviceMapping.1.Ebs.Throughput", 125))
-            if template:
+                    volume.throughput = int(raw.get("BlockDeviceMapping.1.Ebs.Throughput", 125))
+            card_tags = {each["key"]: each["value"] for each in tag_set(raw, "network-interface")}
+            backend.create_tags([card.id for card in instance.nics.values()], card_tags)
+            if template := raw.get("LaunchTemplate.LaunchTemplateId"):
                 marks = {"aws:ec2launchtemplate:id": template, "aws:ec2launchtemplate:version": "1"}
-                self.backend(region).create_tags([instance.id], marks)
+                backend.create_tags([instance.id], marks)
         return response
 
     def DescribeInstances(self, region, fields, forward):

@@ -1,4 +1,4 @@
-"""Google Cloud on loopback: Compute Engine, IAM, Cloud Storage, Artifact Registry and Service Usage behind one port."""
+"""Google Cloud on loopback: all the services that gpupool uses, behind one port."""
 
 import copy
 import json
@@ -12,8 +12,9 @@ from tests.emulators import Emulator, Instance, Request, plugin_environment, req
 from tests.emulators.gcp_artifacts import Artifacts
 from tests.emulators.gcp_compute import Compute
 from tests.emulators.gcp_discovery import Refusal, Violation, api
-from tests.emulators.gcp_iam import Iam
+from tests.emulators.gcp_iam import Iam, launch_permissions
 from tests.emulators.gcp_rules import last, path_of
+from tests.emulators.gcp_secrets import Secrets
 from tests.emulators.gcp_storage import Storage
 from tests.emulators.gcp_xml import JSON_PATHS, XmlReply, XmlStorage, action_of, refusal_reply
 
@@ -31,6 +32,8 @@ class GoogleRequest(Request):
     values: dict = field(default_factory=dict, repr=False)
     query: dict = field(default_factory=dict, repr=False)
     content: bytes = field(default=b"", repr=False)
+    is_users: bool = True
+    """The user has sent it, and no node."""
 
 
 class AnswerLost(Exception):
@@ -46,13 +49,13 @@ class Gcp(Emulator):
         self.iam = Iam()
         self.compute = Compute(self.strikes, self.iam, lambda *captured: self.on_capture(*captured))
         self.containers = Artifacts(self.iam)
+        self.secrets = Secrets(self.iam)
         self.storage = Storage(self.iam)
         self.xml_storage = XmlStorage(self.storage)
         self.violations = []
         """Requests that do not fit the published API, and faults of the emulator itself."""
         self._lock = threading.RLock()
         self._given = set()
-        self._inserts = {}
 
     def __enter__(self):
         self._server = _Server((self.host, 0), _Handler)
@@ -77,6 +80,7 @@ class Gcp(Emulator):
             "GOOGLE_IAM_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_IAM_BETA_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT": f"{url}/v1/",
+            "GOOGLE_SECRET_MANAGER_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_SERVICE_USAGE_CUSTOM_ENDPOINT": f"{url}/v1/",
             "GOOGLE_STORAGE_CUSTOM_ENDPOINT": f"{url}/storage/v1/",
             "STORAGE_EMULATOR_HOST": url,
@@ -94,7 +98,7 @@ class Gcp(Emulator):
                     public_ip=(each["networkInterfaces"][0].get("accessConfigs") or [{}])[0].get("natIP"),
                     private_ip=each["networkInterfaces"][0]["networkIP"],
                     tags=each.get("labels", {}),
-                    raw=self._inserts.get(path_of(each["selfLink"])),
+                    raw=self.compute.inserts.get(path_of(each["selfLink"])),
                     image=self.compute.own_image_of(each),
                 )
                 for each in self.compute.listing("instances")
@@ -138,7 +142,8 @@ class Gcp(Emulator):
 
     def _listing(self):
         with self._lock:
-            return {*self.compute.resources, *self.iam.listing(), *(f"buckets/{b}" for b in self.storage.buckets)}
+            buckets = [f"buckets/{name}" for name in self.storage.buckets]
+            return {*self.compute.resources, *self.iam.listing(), *self.secrets.secrets, *buckets}
 
     def keep(self):
         """Count all that exists now as the user's own, which `leftovers` leaves out."""
@@ -158,7 +163,7 @@ class Gcp(Emulator):
         api(name).check(method, values, query, body)
         region = values.get("region") or values.get("zone", "")[:-2] or None
         action = "serviceusage.quotas.get" if name == "serviceusage" else method["id"]
-        request = GoogleRequest(action, region, body, url.path, values, query, content)
+        request = GoogleRequest(action, region, body, url.path, values, query, content, token == USER_TOKEN)
         self.record(request)
         with self._lock:
             self._authorize(token, request)
@@ -168,8 +173,6 @@ class Gcp(Emulator):
                 raise Refusal(503, "backendError", "The service is unavailable.")
             if service is self.compute and self.strikes("denied", region):
                 raise Refusal(403, "forbidden", f"Required '{action}' permission")
-            if request.action == "compute.instances.insert":
-                self._inserts[f"{path_of(url.path)}/{body['name']}"] = body
             reply = copy.deepcopy(service.handle(request))
         if self.loses_answer(action):
             raise AnswerLost
@@ -179,7 +182,8 @@ class Gcp(Emulator):
         bucket, _, key = map(unquote, url.path[1:].partition("/"))
         query = dict(parse_qsl(url.query, keep_blank_values=True))
         values = {"bucket": bucket, "object": key}
-        request = GoogleRequest(action_of(verb, key, query), None, None, url.path, values, query, content)
+        action = action_of(verb, key, query)
+        request = GoogleRequest(action, None, None, url.path, values, query, content, token == USER_TOKEN)
         try:
             self.record(request)
             with self._lock:
@@ -201,6 +205,8 @@ class Gcp(Emulator):
             return self.storage, "storage"
         if path.split("/")[4:5] == ["locations"]:
             return self.containers, "artifactregistry"
+        if path.split("/")[4:5] == ["secrets"]:
+            return self.secrets, "secretmanager"
         return self.iam, "iam" if path.count("/") > 3 else "cloudresourcemanager"
 
     def registry_lets_in(self, user, password, host, name, writes):
@@ -224,12 +230,32 @@ class Gcp(Emulator):
         email = token.removeprefix("account:")
         if email not in self.iam.accounts:
             raise Refusal(401, "authError", "Request had invalid authentication credentials.")
-        target = f"buckets/{request.values['bucket']}" if "bucket" in request.values else path_of(request.path)
-        target = target.removesuffix("/" + request.action.rpartition(".")[2])  # as in INSTANCE/setLabels
-        permission = request.action.replace("objects.insert", "objects.create").replace(".patch", ".update")
         key = request.values.get("object") or request.query.get("name")
-        if not self.iam.allows(email, permission, target, key):
-            raise Refusal(403, "forbidden", f"Required '{permission}' permission for '{target}'")
+        for permission, target in _permissions(request):
+            if not self.iam.allows(email, permission, target, key):
+                raise Refusal(403, "forbidden", f"Required '{permission}' permission for '{target}'")
+
+
+def _permissions(request):
+    """What a request needs, as pairs of a permission and a resource."""
+    action, target = request.action, path_of(request.path)
+    project = "/".join(target.split("/")[:2])
+    if action in ("compute.instances.insert", "compute.instances.bulkInsert"):
+        zone = f"{project}/zones/{request.values['zone']}"
+        names = request.body.get("perInstanceProperties") or [request.body["name"]]
+        properties = request.body.get("instanceProperties", request.body)
+        return [each for name in names for each in launch_permissions(zone, name, properties)]
+    if action == "compute.instances.aggregatedList":
+        return [("compute.instances.list", project)]
+    if action.startswith("secretmanager."):
+        verb = action.rpartition(".")[2].replace("addVersion", "add")
+        return [(f"secretmanager.versions.{verb}", "/".join(target.partition(":")[0].split("/")[:4]))]
+    if "bucket" in request.values:
+        target = f"buckets/{request.values['bucket']}"
+    target = target.removesuffix("/" + action.rpartition(".")[2])  # as in INSTANCE/setLabels
+    for method, permission in {"objects.insert": "objects.create", ".patch": ".update", ".wait": ".get"}.items():
+        action = action.replace(method, permission)
+    return [(action, target)]
 
 
 class _Server(ThreadingHTTPServer):

@@ -51,6 +51,9 @@ class Compute:
         """A zone, or a kind of capacity, to the most instances that it holds at once."""
         self.resources = {}
         self.operations = {}
+        self.inserts = {}
+        """The request for each instance, by its path."""
+        self._answered = {}
         self.meter = Quotas(self.listing)
         self.quotas, self.usage = self.meter.limits, self.meter.used_by_others
         self.mishaps = []
@@ -93,8 +96,15 @@ class Compute:
         if action.endswith("IamPolicy"):
             target = path_of(self.get(path.rpartition("/")[0])["selfLink"])
             return self.iam.policy(target, request.body["policy"] if action[0] == "s" else None)
+        # A request that is repeated with its id gets the first one's operation, and makes nothing.
+        token = request.query.get("requestId") or object()
+        if token not in self._answered:
+            self._answered[token] = self._operate(action, path, values, request.body)
+        return self._answered[token]
+
+    def _operate(self, action, path, values, body):
         try:
-            return self._operation(values, self._change(action, path, request.body))
+            return self._operation(values, self._change(action, path, body))
         except Failure as failure:
             error = {"errors": [{"code": failure.code, "message": str(failure)}]}
             return self._operation(values, path, error=error, httpErrorStatusCode=503)
@@ -120,7 +130,9 @@ class Compute:
     def _change(self, action, path, body):
         if action == "insert":
             return path_of(self.insert(path, body)["selfLink"])
-        if action == "delete":
+        if action == "bulkInsert":
+            self._bulk_insert(path.removesuffix("/instances/bulkInsert"), body)
+        elif action == "delete":
             zone = last(self.get(path).get("zone", ""))
             if "/instances/" in path and self.strikes("delete", zone[:-2], [zone]):
                 raise Failure("INTERNAL_ERROR", "Internal error. Please try again or contact Google Support.")
@@ -131,6 +143,28 @@ class Compute:
             path = path.rpartition("/")[0]
             self._set(self.get(path), action, body)
         return path
+
+    def _bulk_insert(self, zone, body):
+        """Make all the instances or none. Unlike one insert, this takes the names of types and policies."""
+        names, shared = list(body["perInstanceProperties"]), copy.deepcopy(body["instanceProperties"])
+        policies = shared.get("resourcePolicies", [])
+        types = [each["initializeParams"]["diskType"] for each in shared["disks"]]
+        types += [each["acceleratorType"] for each in shared.get("guestAccelerators", [])]
+        if any("/" in each for each in [shared["machineType"], *types, *policies]):
+            raise Violation("A bulk insert takes names, and no links")
+        if not len(names) == int(body["count"]) == int(body["minCount"]):
+            raise Violation("The emulator makes all of a bulk insert, or none")
+        region = zone.replace("/zones/", "/regions/")[:-2]
+        shared["machineType"] = f"{LINK}{zone}/machineTypes/{shared['machineType']}"
+        shared["resourcePolicies"] = [f"{region}/resourcePolicies/{name}" for name in policies]
+        made = []
+        try:
+            for name in names:
+                made.append(self.insert(f"{zone}/instances", {**shared, "name": name}))
+        except (Failure, Refusal):
+            for each in made:
+                self.delete(path_of(each["selfLink"]))
+            raise
 
     def _set(self, resource, action, body):
         if action == "setLabels":
@@ -232,6 +266,7 @@ class Compute:
             self._connect(resource)
             self._allot(resource, scope)
             self._boot(resource, scope)
+            self.inserts[path] = body
         if "sourceDisk" in body:
             self.on_capture(path_of(self.get(body["sourceDisk"])["users"][0]), body["name"])
         self.resources[path] = resource

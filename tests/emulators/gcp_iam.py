@@ -5,6 +5,7 @@ import itertools
 import re
 
 from tests.emulators.gcp_discovery import Refusal, Violation, exists, not_found
+from tests.emulators.gcp_rules import path_of
 
 OBJECTS = {f"storage.objects.{action}" for action in ("create", "delete", "get", "list", "update")}
 PREDEFINED = {
@@ -12,17 +13,59 @@ PREDEFINED = {
     "roles/storage.bucketViewer": {"storage.buckets.get", "storage.buckets.list"},
     "roles/artifactregistry.reader": {"artifactregistry.repositories.downloadArtifacts"},
     "roles/compute.instanceAdmin.v1": {f"compute.instances.{each}" for each in ("delete", "get", "setLabels", "stop")},
+    "roles/compute.networkUser": {"compute.subnetworks.use", "compute.subnetworks.useExternalIp"},
+    "roles/iam.serviceAccountUser": {"iam.serviceAccounts.actAs"},
+    "roles/secretmanager.secretAccessor": {"secretmanager.versions.access"},
+    "roles/secretmanager.secretVersionManager": {"secretmanager.versions.add", "secretmanager.versions.destroy"},
 }
-# The two forms of condition that are understood here.
-IN_FOLDER = re.compile(r'resource\.name == "([^"]+)" \|\| resource\.name\.startsWith\("([^"]+)"\)')
-OF_INSTANCES = re.compile(r'resource\.name\.extract\("/instances/\{name\}"\)\.startsWith\("([^"]+)"\)')
+TYPES = {"instances": "compute.googleapis.com/Instance", "disks": "compute.googleapis.com/Disk"}
+# The terms of a condition that are understood here, each with its test of a resource's name.
+TERMS = {
+    r'resource\.name == "(.+)"': lambda name, wanted: name == wanted,
+    r'resource\.name\.startsWith\("(.+)"\)': str.startswith,
+    r'resource\.name\.extract\("(.+)\{name\}"\)\.startsWith\("(.+)"\)': (
+        lambda name, before, start: name.partition(before)[2].startswith(start)
+    ),
+    r'resource\.type != "(.+)"': lambda name, other: TYPES.get(name.split("/")[-2]) != other,
+}
+
+
+def _is_true(term, name):
+    for pattern, test in TERMS.items():
+        if match := re.fullmatch(pattern, term):
+            return test(name, *match.groups())
+    raise Violation(f"The emulator cannot judge the condition {term}")
 
 
 def _holds(condition, target, key):
-    if folder := IN_FOLDER.fullmatch(condition["expression"]):
+    """Judge alternatives, of which each is one term, or in brackets several that must all hold."""
+    name = target
+    if target.startswith("buckets/"):
         name = f"projects/_/{target}/objects/{key}" if key else f"projects/_/{target}"
-        return name == folder[1] or name.startswith(folder[2])
-    return target.partition("/instances/")[2].startswith(OF_INSTANCES.fullmatch(condition["expression"])[1])
+    alternatives = [each[1:-1] if each[0] == "(" else each for each in condition["expression"].split(" || ")]
+    return any(all(_is_true(term, name) for term in each.split(" && ")) for each in alternatives)
+
+
+def launch_permissions(zone, name, properties):
+    """What making one instance takes, as pairs of a permission and a resource."""
+    project = zone.partition("/zones/")[0]
+    instance, disk = f"{zone}/instances/{name}", f"{zone}/disks/{name}"
+    yield from [("compute.instances.create", instance), ("compute.disks.create", disk)]
+    setters = {"labels": "Labels", "metadata": "Metadata", "tags": "Tags", "serviceAccounts": "ServiceAccount"}
+    yield from ((f"compute.instances.set{what}", instance) for key, what in setters.items() if properties.get(key))
+    boot = properties["disks"][0]["initializeParams"]
+    if boot.get("labels"):
+        yield "compute.disks.setLabels", disk
+    if path_of(boot["sourceImage"]).startswith(f"{project}/"):
+        yield "compute.images.useReadOnly", path_of(boot["sourceImage"])
+    for card in properties["networkInterfaces"]:
+        yield "compute.subnetworks.use", path_of(card["subnetwork"])
+        if card.get("accessConfigs"):
+            yield "compute.subnetworks.useExternalIp", path_of(card["subnetwork"])
+    if properties.get("resourcePolicies"):
+        yield "compute.resourcePolicies.use", project
+    for account in properties.get("serviceAccounts", []):
+        yield "iam.serviceAccounts.actAs", f"{project}/serviceAccounts/{account['email']}"
 
 
 class Iam:
@@ -50,6 +93,8 @@ class Iam:
         key = request.values.get("serviceAccountsId") or f"projects/{project}/roles/{request.values['rolesId']}"
         if key not in table:
             raise not_found(key)
+        if action.endswith("IamPolicy"):
+            return self.policy(table[key]["name"], request.body["policy"] if action == "setIamPolicy" else None)
         if action == "delete" and table is self.accounts:
             self._delete_account(key)
             return {}
@@ -88,6 +133,7 @@ class Iam:
 
     def _delete_account(self, email):
         """Its grants stay in the policies, marked as deleted."""
+        self.policies.pop(self.accounts[email]["name"], None)
         member, uid = f"serviceAccount:{email}", self.accounts.pop(email)["uniqueId"]
         for policy in self.policies.values():
             for binding in policy["bindings"]:
@@ -139,7 +185,8 @@ class Iam:
 
     def listing(self):
         yield from (account["name"] for account in self.accounts.values())
-        yield from (name for name, role in self.roles.items() if not role.get("deleted"))
+        # All stacks share the role of heads, which is free and is never deleted.
+        yield from (name for name, role in self.roles.items() if not role.get("deleted") and "gpupoolHead" not in name)
         for target, policy in self.policies.items():
             for binding in policy["bindings"]:
                 yield from (f"{target}: {binding['role']} for {member}" for member in binding["members"])

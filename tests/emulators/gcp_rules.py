@@ -20,7 +20,8 @@ def path_of(link):
 def capacity_of(instance):
     if instance.get("reservationAffinity", {}).get("consumeReservationType") == "SPECIFIC_RESERVATION":
         return "reserved"
-    return "spot" if instance.get("scheduling", {}).get("provisioningModel") == "SPOT" else "on-demand"
+    model = instance.get("scheduling", {}).get("provisioningModel")
+    return {"SPOT": "spot", "FLEX_START": "flex-start"}.get(model, "on-demand")
 
 
 def check_labels(labels):
@@ -36,7 +37,11 @@ def check_instance(instance):
     action = scheduling.get("instanceTerminationAction")
     spot, limit = capacity_of(instance) == "spot", scheduling.get("maxRunDuration")
     bound = scheduling.get("provisioningModel") == "RESERVATION_BOUND"
+    flex = capacity_of(instance) == "flex-start"
+    affinity = instance.get("reservationAffinity", {}).get("consumeReservationType")
     rules = {
+        "Flex-start needs a run limit of at most 7 days": flex and not (limit and int(limit["seconds"]) <= 7 * 86400),
+        "Flex-start uses no reservation": flex and affinity != "NO_RESERVATION",
         "Instances with guest accelerators do not support live migration": has_gpu
         and scheduling.get("onHostMaintenance") != "TERMINATE",
         f"{disk_type} disk type cannot be used by {machine} machine type": (

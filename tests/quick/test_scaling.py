@@ -1,7 +1,5 @@
 """The queue of a pool that sizes itself: single decisions, and seeded weeks of work."""
 
-import math
-
 import pytest
 
 from gpupool.node.head import fleet
@@ -20,7 +18,8 @@ def test_after_a_week_every_job_has_ended_and_the_pool_is_back_at_its_least(seed
     week = Week(seed).work(bursts=25).run(7 * 86400)
     assert not week.state.jobs and len(week.did(q.Finish)) == len(week.did(q.Enqueue)) > 0
     held = sum(len(each.nodes) for each in week.allocations.values())
-    assert held == week.scaling.least or week.now < week.state.fleet.backoff.until
+    backoff = week.state.fleet.backoff
+    assert held == week.scaling.least or week.now < backoff.until or backoff.has_given_up
 
 
 def test_the_weeks_reach_every_action_that_concerns_allocations():
@@ -183,7 +182,7 @@ def test_failed_requests_are_repeated_ever_later_and_the_third_fails_the_job():
 def test_a_refusal_of_a_large_allocation_leaves_the_small_jobs_waiting():
     pool = Pool(is_gang=True)
     large, small = pool.submit(3 * GPUS), pool.submit()
-    pool.post(fleet.AllocationEnded(0, "Too many nodes.", tries=1))
+    pool.post(fleet.RequestRefused(0, "Too many nodes.", is_final=True))
     assert [action.job for action in pool.did(q.Finish)] == [large] and list(pool.state.jobs) == [small]
 
 
@@ -191,7 +190,7 @@ def test_a_problem_that_will_pass_fails_no_job_however_long_it_lasts():
     pool = Pool()
     job = pool.submit()
     for number in range(30):
-        pool.post(fleet.AllocationEnded(number, "Its controller is down.", tries=math.inf))
+        pool.post(fleet.RequestRefused(number, "Its controller is down.", is_final=False))
         pool.wait(600)
     pool.grant(30)
     assert list(pool.state.running) == [job]
@@ -201,15 +200,15 @@ def test_a_refusal_fails_no_job_that_the_live_nodes_can_run():
     pool = Pool(is_gang=True)
     jobs = [pool.submit(GPUS), pool.submit(GPUS)]
     pool.grant(0)
-    pool.post(fleet.AllocationEnded(1, "One job at a time.", tries=1))
+    pool.post(fleet.RequestRefused(1, "One job at a time.", is_final=True))
     assert list(pool.state.jobs) == jobs
 
 
 def test_the_allocations_of_an_earlier_agent_are_used_and_not_asked_for_again():
     pool = Pool(is_gang=True)
-    pool.post(fleet.RangeChanged(pool.scaling, (fleet.Allocation(0, ("node-2", "node-3")),)))
+    pool.post(fleet.RangeChanged(pool.scaling, (fleet.Allocation(0, ("node-2", "node-3"), 0),)))
     pool.submit(2 * GPUS), pool.submit()
-    assert [action.allocation for action in pool.did(fleet.RequestNodes)] == [fleet.Allocation(1, ("node-0",))]
+    assert pool.did(fleet.RequestNodes) == [fleet.RequestNodes((fleet.Allocation(1, ("node-0",), 1),))]
 
 
 def test_after_up_has_shrunk_the_range_the_jobs_that_it_cannot_hold_fail():

@@ -15,7 +15,15 @@ from tests.provision import REPOSITORY
 
 CLOUDS = {"aws": Aws, "gcp": Gcp}
 RESULTS_BUCKET = re.compile("gpupool-[0-9a-f]{12}")
-ARTIFACT_PERMISSIONS = {
+# Parts of methods' names, and what their permissions have in those places.
+PERMISSION_NAMES = {
+    ".insert": ".create",
+    ".aggregatedList": ".list",
+    ".patch": ".update",
+    ".wait": ".get",
+    "iam.projects.": "iam.",
+    "secretmanager.projects.": "secretmanager.",
+    "cloudresourcemanager.": "resourcemanager.",
     "projects.locations.list": "locations.list",
     "projects.locations.repositories.dockerImages": "dockerimages",
     "projects.locations.repositories.packages.versions": "versions",
@@ -47,14 +55,11 @@ def undocumented(cloud):
     """The requests that the manual's permissions would not allow."""
     if cloud.name == "aws":
         return [needed for needed in cloud.needed if not policy_allows(*needed)]
-    page, actions = (REPOSITORY / "docs" / "gcp.md").read_text(), {each.action for each in cloud.requests}
+    page = (REPOSITORY / "docs" / "gcp.md").read_text()
+    actions = {each.action for each in cloud.requests if getattr(each, "is_users", True)}
     lines = page.split("```text")[1].split("```")[0].split()
     allowed = "|".join(line.translate(str.maketrans("{,}", "(|)")) for line in lines)
-    for method, permission in {"insert": "create", "aggregatedList": "list", "patch": "update", "wait": "get"}.items():
-        actions = {
-            action.replace(f".{method}", f".{permission}").replace("iam.projects.", "iam.") for action in actions
-        }
-    for method, permission in ARTIFACT_PERMISSIONS.items():
+    for method, permission in PERMISSION_NAMES.items():
         actions = {action.replace(method, permission) for action in actions}
     # Anyone may ask what they may do.
     actions.discard("artifactregistry.repositories.testIamPermissions")

@@ -186,6 +186,7 @@ class Fleet:
             **{"AWS_ENDPOINT_URL": cloud, "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{metadata}"},
             **{"STORAGE_EMULATOR_HOST": cloud, "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{cloud}/compute/v1/"},
             **{"GCE_METADATA_HOST": metadata, "GPUS": self.gpus, "PYTHON": sys.executable},
+            "GOOGLE_SECRET_MANAGER_CUSTOM_ENDPOINT": f"{cloud}/v1/",
             "PACKAGES": sysconfig.get_path("purelib"),
             "RETRY_PAUSES": 0,
             "REGISTRY": f"http://{GATEWAY}:{self.registry.front_port}" if self.registry else "",

@@ -7,7 +7,7 @@ import random
 
 from gpupool.node.head import fleet
 from gpupool.node.head import queue_state as q
-from gpupool.node.head.queue import next_tick, step
+from gpupool.node.head.queue import needs_tick, next_tick, step
 from gpupool.protocol.failures import NOTICE
 from gpupool.protocol.nodes import SlotCounts
 from gpupool.protocol.request import Shape, SlotKind
@@ -42,7 +42,9 @@ class Pool:
 
     def post(self, event):
         """Handle an event as the scheduler does. Returns all that came of it."""
-        actions = [action for each in (event, q.Tick()) for action in step(self.state, each, self.now)]
+        actions = step(self.state, event, self.now)
+        if needs_tick(self.state, event):
+            actions += step(self.state, q.Tick(), self.now)
         self.log += actions
         return actions
 
@@ -71,7 +73,7 @@ class Pool:
 
     def requested(self):
         """The size of each allocation that was asked for."""
-        return [len(action.allocation.nodes) for action in self.did(fleet.RequestNodes)]
+        return [len(each.nodes) for action in self.did(fleet.RequestNodes) for each in action.allocations]
 
 
 class Week(Pool):
@@ -85,7 +87,8 @@ class Week(Pool):
         self._last_used = {}
         self._lasts = self.random.choice([math.inf, 3600])
         most = self.random.randint(1, 6)
-        super().__init__(most, self.random.choice([0, 0, self.random.randint(0, most)]), is_gang=bool(seed % 2))
+        kind = [{}, {"is_gang": True}, {"has_zones": True}][seed % 3]
+        super().__init__(most, self.random.choice([0, 0, self.random.randint(0, most)]), **kind)
 
     def _later(self, mean_seconds, work, *arguments):
         heapq.heappush(
@@ -107,8 +110,11 @@ class Week(Pool):
 
     def _carry_out(self, action, held):
         match action:
-            case fleet.RequestNodes(allocation):
-                self._later(180, self._answer, allocation.number)
+            case fleet.RequestNodes(allocations) if self.scaling.has_zones:
+                self._later(10, self._place, allocations)
+            case fleet.RequestNodes(allocations):
+                for each in allocations:
+                    self._later(180, self._answer, each.number)
             case fleet.ReleaseNodes(number) if number in held:
                 reused = {node for each in self.allocations.values() for node in each.nodes}
                 assert not any(
@@ -120,9 +126,19 @@ class Week(Pool):
             case q.StartAttempt(job, slots):
                 hosts = [each for each in self.allocations.values() if slots.keys() & each.nodes]
                 assert {each.phase for each in hosts} == {Phase.LIVE} and (len(hosts) == 1 or not self.scaling.is_gang)
+                assert len({each.site for each in hosts}) == 1
                 assert all(self.now + self.state.jobs[job].demand.seconds <= each.ends_at for each in hosts)
                 self._attempts[job] = slots
                 self._later(400, self._end, job, slots, None)
+
+    def _place(self, allocations):
+        request = allocations[0].request
+        if self.random.random() < 0.2:
+            self.post(fleet.RequestRefused(request, "Out of stock.", is_final=False))
+            return
+        self.post(fleet.RequestPlaced(request, allocations[0].site or self.random.choice("abc")))
+        for each in allocations:
+            self._later(180, self._answer, each.number)
 
     def _answer(self, number):
         if number not in self.allocations:

@@ -4,7 +4,7 @@ from ruamel.yaml import YAML
 
 import gpupool as gp
 from gpupool.clouds.context import LocatedGroup
-from gpupool.images.user_data import Watch, render_cloud_init
+from gpupool.node.cloud_config import Watch, cloud_config
 from gpupool.placement import place
 from gpupool.util.keys import ssh_key
 
@@ -17,7 +17,7 @@ def setup_script(image=None, **pool):
 
 def user_data(image=None, **pool):
     watch = Watch(pool.get("cloud", "aws"))
-    return render_cloud_init(setup_script(image, **pool), watch, ssh_key("s", "client")[1], ssh_key("s", "host"))
+    return cloud_config(setup_script(image, **pool), watch.to_json(), [ssh_key("s", "client")[1]], ssh_key("s", "host"))
 
 
 def files_in(text):

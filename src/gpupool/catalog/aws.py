@@ -2,7 +2,7 @@
 
 `scripts/generate_aws_catalog.py` writes the machines' hardware and zones to aws.json.
 Prices are USD an hour for Linux on demand in us-east-1 on 2026-07-20, as listed by
-aws/karpenter-provider-aws at 1d927085. Those of p3 and m6i are AWS's long-standing list prices.
+aws/karpenter-provider-aws at 1d927085. Those of p3, m6i and t3 are AWS's long-standing list prices.
 p5e is sold through Capacity Blocks, so it has their rate of January 2026, which counts as an estimate everywhere.
 """
 
@@ -125,6 +125,11 @@ KIND = CloudKind(
     keys=(*CLOUD_KEYS, "instance_profile"),
     bucket_scheme="s3",
     machines=_machines,
+    head_machine=Machine(
+        "aws", "t3.small", cpus=2, memory_gb=2, usd_per_hour=0.0208, price_region="us-east-1", network_card="ENA"
+    ),
+    # $0.05 a vCPU-hour above its baseline of 20%.
+    head_burst_usd_per_hour=0.08,
     price_date="2026-07-20",
     machine_type_pattern=r".*\..*",
     network_card="ENA",

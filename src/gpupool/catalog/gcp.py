@@ -1,7 +1,7 @@
 """The facts about GCP: its machines, prices and regions.
 
 Regions, and USD an hour on demand in us-central1 (a3-megagpu: us-east4), are those of 2026-07-30 in
-Cyclenerd/google-cloud-pricing-cost-calculator. Those of N1, its GPUs and N2 are Google's long-standing
+Cyclenerd/google-cloud-pricing-cost-calculator. Those of N1, its GPUs, N2 and E2 are Google's long-standing
 list prices. Zones change too often to carry: the cloud is asked.
 """
 
@@ -90,6 +90,9 @@ _SHUT_DOWN = {"nvidia-tesla-p100": "2026-09-15"}
 # What Google suggests in place of those cards.
 _SUCCESSOR = "l4"
 SSD_GB = 375
+PROVISIONING_MODELS = {"spot": "SPOT", "flex-start": "FLEX_START"}
+"""GCP's names for the kinds of capacity that draw on its preemptible quotas."""
+LONGEST_FLEX_START_SECONDS = 7 * 86400
 
 
 def reserved_only_ahead(machine_type: str) -> bool:
@@ -109,8 +112,10 @@ def boot_disk_type(machine_type: str) -> str:
 
 def _capacities(name: str, gpus: float) -> tuple[str, ...]:
     if name.startswith("a3-highgpu") and gpus < 8:
-        return ("spot",)
-    return ("spot", "reserved") if reserved_only_ahead(name) else ("on-demand", "spot", "reserved")
+        return ("spot", "flex-start")
+    if reserved_only_ahead(name):
+        return ("spot", "flex-start", "reserved")
+    return KIND.capacities
 
 
 def _with_card(name: str, card: str, gpus: float, cpus: int, gb: float, ssds: int, usd: float | None) -> Machine:
@@ -189,8 +194,12 @@ KIND = CloudKind(
     bucket_scheme="gs",
     has_run_limit=True,
     machines=_machines,
+    head_machine=Machine(
+        "gcp", "e2-small", cpus=2, memory_gb=2, usd_per_hour=0.0168, price_region="us-central1", network_card="gVNIC"
+    ),
     price_date="2026-07-30",
     machine_type_pattern=r"[^.]*",
+    capacities=("on-demand", "spot", "flex-start", "reserved"),
     network_card="gVNIC",
     host_runs_nvswitch=True,
     attached_gpu_types=("n1-",),

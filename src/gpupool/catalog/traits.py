@@ -8,14 +8,14 @@ from typing import Literal
 
 from gpupool.catalog.machine import Machine
 
+RANGE_KEYS = ("max_nodes", "release_after")
+"""Those of a pool that sizes itself. A kind that takes them has an allocator."""
 CLOUD_KEYS = (
     *("jump", "machine_type", "fallback_machine_types", "machine_image", "memory", "cpus", "disk", "regions"),
     *("zones", "placement", "capacity", "reservation", "reserve_for", "subnet", "private", "ssh_from"),
-    *("buckets", "tags", "bake"),
+    *("buckets", "tags", "bake", *RANGE_KEYS),
 )
 """The keys of a pool's definition that every cloud takes."""
-RANGE_KEYS = ("max_nodes", "release_after")
-"""Those of a pool that sizes itself. A kind that takes them has an allocator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +51,15 @@ class CloudKind(PoolKind):
     """Its name in a sentence."""
     machines: Callable[[], list[Machine]]
     """Loads its machines, cheapest first."""
+    head_machine: Machine
+    """The head of a pool that sizes itself. It is among no pool's choices, since it is too small for a job."""
+    head_burst_usd_per_hour: float = 0
+    """What that costs beyond its list price while all its CPUs are busy."""
     price_date: str
     machine_type_pattern: str
     """Matches the names of its machine types, and those of no other cloud."""
+    capacities: tuple[str, ...] = ("on-demand", "spot", "reserved")
+    """All the kinds of capacity that it sells."""
     network_card: str
     host_runs_nvswitch: bool
     """The cloud runs the fabric manager, so a node must not."""
@@ -103,5 +109,6 @@ class CloudKind(PoolKind):
             gpus,
             network_card=self.network_card,
             host_runs_nvswitch=self.host_runs_nvswitch,
+            capacities=self.capacities,
             caveat="not in the catalog",
         )

@@ -67,7 +67,8 @@ def render(
 ) -> None:
     """Print the Dockerfile."""
     from gpupool.images.dockerfile import render_dockerfile
-    from gpupool.images.user_data import Watch, render_cloud_init, render_setup
+    from gpupool.images.user_data import render_setup
+    from gpupool.node.cloud_config import Watch, cloud_config
 
     if not cloud_init:
         print(render_dockerfile(_load(image), base), end="")
@@ -78,7 +79,7 @@ def render(
 
     pool = PoolSpec(cloud=choose_cloud(None, cloud_init), machine_type=cloud_init, image=_load(image))
     setup = render_setup(pool.image, place(ClusterSpec(pools={"main": pool})).pools[0].machines[0])
-    print(render_cloud_init(setup, Watch(pool.cloud), "CLIENT KEY", ("HOST KEY", "HOST KEY")), end="")
+    print(cloud_config(setup, Watch(pool.cloud).to_json(), ["CLIENT KEY"], ("HOST KEY", "HOST KEY")), end="")
 
 
 def _find_engine(engine: str | None) -> str:

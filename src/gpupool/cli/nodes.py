@@ -32,10 +32,17 @@ def ssh(
     Several words are a program and its arguments. One word alone is a line for the node's shell: "pwd; ls".
     """
     from gpupool.protocol.rpc import GetLimits
+    from gpupool.runner.nodes.tunnels import launched_node
     from gpupool.util.log import ignoring
 
-    agent = attach(stack, local).agent(node)
-    line = agent.shell(command or [])
+    runner = attach(stack, local)
+    head = runner.finder.head_of(node) if node else None
+    if node and head and head.pool.cloud_range:
+        agent = runner.agent(head.node.name)
+        line = agent.shell(command or [], launched_node(agent, node))
+    else:
+        agent = runner.agent(node)
+        line = agent.shell(command or [])
     try:
         shell = subprocess.Popen(line, cwd=None if agent.node.host else agent.node.root)
     except OSError as error:
@@ -62,7 +69,8 @@ def forward(
     from gpupool.util.log import ignoring
 
     runner = attach(stack, local)
-    agent = runner.agent(node and runner.finder.keeper_of(node))
+    head = runner.finder.head_of(node) if node else None
+    agent = runner.agent(head.node.name if head else node)
     name = node if node and not node.isdigit() else agent.node.name
     print(f"127.0.0.1:{runner.forward(port, local_port, name)} leads to port {port} on {name}.", flush=True)
     with ignoring("forwarding a port", KeyboardInterrupt):

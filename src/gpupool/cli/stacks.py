@@ -138,7 +138,9 @@ def _print_status(now: StackStatus) -> None:
     print_table(
         ["NODE", "STATE", "MACHINE", "ZONE", "HOST", "GPU", "GPU MEMORY", "CPU", "IDLE"], map(_node_row, now.nodes)
     )
-    if lines := list(filter(None, map(_allocation_line, now.allocations))):
+    lines = [line for line in map(_allocation_line, now.allocations) if line]
+    lines += [f"Pool {pool} got no nodes. {' '.join(why.splitlines())}" for pool, why in now.refusals.items()]
+    if lines:
         print("", *map(printable, lines), sep="\n")
     states = [job.state.value for job in now.jobs]
     of_those_seen = ", on the nodes that answered" if now.problems else ""

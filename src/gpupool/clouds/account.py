@@ -71,6 +71,9 @@ class CloudAccount(Protocol):
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's instances that run, or are starting."""
 
+    def launched_nodes(self, stack_id: str, region: str) -> list[CloudResource]:
+        """The running and stopped instances that a stack's heads have launched in a region, with their backstops."""
+
     def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
         """The running and stopped instances of all stacks, everywhere. `scan` is told where it could not look."""
 

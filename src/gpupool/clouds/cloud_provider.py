@@ -11,6 +11,7 @@ from gpupool.clouds.location import Location, Scope
 from gpupool.clouds.names import group_name
 from gpupool.clouds.provider import Provider, provider_for
 from gpupool.images.compatibility import boots_plain_ubuntu
+from gpupool.node.cloud_config import NODE_ROOT, NODE_USER
 from gpupool.placement.ceiling import ceiling_usd_per_hour
 from gpupool.spec import ImageSpec, PoolSpec
 
@@ -65,7 +66,7 @@ class CloudProvider(Provider):
         declared = self.declare_resources(context, groups)
         for pool in pools:
             own = [located for located in groups if located.pool is pool]
-            declared.pools[pool.name] = _pool_fields(pool, own, declared)
+            declared.pools.setdefault(pool.name, {}).update(_pool_fields(pool, own[0].launches or own, declared))
         for located in groups:
             for name in located.group.nodes:
                 declared.nodes[name] |= _node_fields(context, located, name)
@@ -92,10 +93,8 @@ def _pool_fields(pool: PoolPlacement, groups: list[LocatedGroup], declared: Decl
 
 
 def _node_fields(context: ClusterContext, located: LocatedGroup, name: str) -> Fields:
-    from gpupool.images.user_data import NODE_ROOT, NODE_USER
-
     location = located.location
-    return {
+    fields: Fields = {
         "name": name,
         "region": location.region,
         "zone": location.zone,
@@ -106,3 +105,8 @@ def _node_fields(context: ClusterContext, located: LocatedGroup, name: str) -> F
         "usd_per_hour": located.machine.usd_per_hour,
         "ceiling_usd_per_hour": ceiling_usd_per_hour(located.machine, location.region, located.spec.disk),
     }
+    if located.is_head:
+        fields["machine_type"] = located.machine.name
+        fields["ceiling_usd_per_hour"] = located.pool.head_usd_per_hour(location.region)
+        fields["budget_usd"] = context.placement.share_of([located.pool])
+    return fields

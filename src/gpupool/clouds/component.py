@@ -85,8 +85,8 @@ class GpuCluster(pulumi.ComponentResource):
             "keys": pulumi.Output.secret({"client": client_key, "link": link_key}),
             "storage": storage,
             "volumes": {name: volume.model_dump() for name, volume in context.volumes.items()},
-            "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": spec.budget},
-            "images": _images_of(self.groups),
+            "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": placement.fixed_budget},
+            "images": _images_of(_working(self.groups)),
         }
         on_clouds = [each for kind, each in declared.items() if KINDS[kind].on_cloud]
         limits = declare_limits(context, self.inventory, on_clouds)
@@ -101,9 +101,11 @@ class GpuCluster(pulumi.ComponentResource):
             plain.wait_for_nodes(self.inventory, limits)
 
     def _choose_disks(self, images: Mapping[str, BootImage], builder_setup: str | None) -> None:
-        for located in self.groups:
+        for located in _working(self.groups):
             located.builder_setup = builder_setup
-            located.baked = images.get(boot_image_key(located.pool.name, located.location))
+            located.baked = images.get(
+                boot_image_key(located.pool.name, located.location.machine_type, located.location.region)
+            )
             if located.spec.bake and not (located.baked or pulumi.runtime.is_dry_run()):
                 raise ProvisionError(
                     f"Pool {located.pool.name} now goes to {located.location}, which was not planned. Run `up` again."
@@ -127,6 +129,11 @@ class GpuCluster(pulumi.ComponentResource):
 def locations_of(groups: list[LocatedGroup]) -> dict[str, Location]:
     """Where each group of cloud nodes is, by the group's name."""
     return {group_name(each.pool.name, each.group.region): each.location for each in groups}
+
+
+def _working(groups: list[LocatedGroup]) -> list[LocatedGroup]:
+    """The groups that run jobs: in place of a head, those that it launches."""
+    return [each for located in groups for each in located.launches or [located]]
 
 
 def _providers_of(placement: Placement) -> dict[str, Provider]:

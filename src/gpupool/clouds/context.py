@@ -21,7 +21,8 @@ from gpupool.clouds.sticky import StickyValue
 from gpupool.clouds.tags import ID_TAG, OWNER_TAG, POOL_TAG, STACK_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
 from gpupool.images.compatibility import boots_plain_ubuntu
-from gpupool.images.user_data import Stage, Watch, render_cloud_init, render_setup
+from gpupool.images.user_data import Stage, render_setup
+from gpupool.node.cloud_config import Watch, cloud_config
 from gpupool.placement import FailoverGroup, Placement, PoolPlacement
 from gpupool.protocol.inventory import Volume
 from gpupool.protocol.repositories import Repository, repository_of
@@ -58,11 +59,23 @@ class LocatedGroup:
     """What its new nodes boot from, if its pool bakes. A preview goes without."""
     builder_setup: str | None = None
     """The script that a builder runs in place of its own set-up."""
+    launches: list[LocatedGroup] = field(default_factory=list)
+    """If it is a pool's head: that pool's nodes at each place where it may launch them, in order."""
+
+    @functools.cached_property
+    def spec(self) -> PoolSpec:
+        """The definition of its machines."""
+        return self.pool.spec_of(self.group)
 
     @property
-    def spec(self) -> PoolSpec:
-        """Its pool's definition."""
-        return self.pool.spec
+    def is_head(self) -> bool:
+        """Whether it is the head of a pool that sizes itself."""
+        return self.pool.is_head(self.group)
+
+    @property
+    def is_launched(self) -> bool:
+        """Whether it stands for nodes that such a head launches."""
+        return self.group is self.pool.launched
 
     @property
     def label(self) -> str:
@@ -168,6 +181,11 @@ class ClusterContext:
         own = [each for each in found if each.kind == "reservation" and each.tags.get(POOL_TAG) == located.label]
         return min((each.started for each in own if each.started), default=time.time())
 
+    @property
+    def client_key(self) -> str:
+        """The public SSH key that all nodes let in."""
+        return ssh_key(self.seed, "client")[1]
+
     def host_key(self, node: str) -> tuple[str, str]:
         """A node's private and public SSH host key."""
         return ssh_key(self.seed, f"host {node}")
@@ -180,20 +198,25 @@ class ClusterContext:
         schedule_prefix: str | None = None,
     ) -> Watch:
         """The settings of the watchdog on a group's nodes."""
+        lifetime = self.placement.lifetime_of(located.pool)
+        idle_seconds = self.placement.spec.idle_seconds(located.spec)
         return Watch(
             located.spec.cloud,
             spot=located.location.capacity == "spot",
-            lifetime=finite(self.placement.lifetime),
-            idle_seconds=finite(self.placement.spec.idle_seconds(located.spec)),
+            # A launched node lasts as long as its head wants it.
+            lifetime=None if located.is_launched else finite(lifetime),
+            idle_seconds=None if located.is_launched else finite(idle_seconds),
             backstop_seconds=backstop_seconds,
             capacity_ends=capacity_ends,
             schedule_prefix=schedule_prefix,
             is_builder=bool(located.builder_setup),
+            is_head=located.is_head,
+            is_launched=located.is_launched,
         )
 
     def user_data(self, located: LocatedGroup, node: str, watch: Watch) -> str:
         """A node's cloud-init. It holds the host key: pass it on as a secret."""
-        return render_cloud_init(located.setup, watch, ssh_key(self.seed, "client")[1], self.host_key(node))
+        return cloud_config(located.setup, watch.to_json(), [self.client_key], self.host_key(node))
 
 
 def refuse_to_replace(node: str, start: str, delete: str) -> None:

@@ -25,9 +25,9 @@ class BootImage:
     """The least size of a disk that boots from it."""
 
 
-def boot_image_key(pool: str, location: Location) -> str:
+def boot_image_key(pool: str, machine_type: str, region: str) -> str:
     """What decides which image a group boots from."""
-    return f"{pool} {location.machine_type} {location.region}"
+    return f"{pool} {machine_type} {region}"
 
 
 @dataclass(frozen=True)

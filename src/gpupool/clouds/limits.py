@@ -82,7 +82,7 @@ def declare_limits(context: ClusterContext, stored: dict[str, Any], clouds: list
         running = context.sticky(context.name_of("limits.running"), before, [limits, digest])
     wanted = {
         "limits": stored["limits"],
-        "pools": [{**pool, "image": None} for pool in stored["pools"]],
+        "pools": [{**pool, "image": None, "scaling": None} for pool in stored["pools"]],
         "watchdog_digest": digest,
         "watch_additions": {key: value for cloud in clouds for key, value in cloud.watch_additions.items()},
     }

@@ -53,7 +53,7 @@ class DesiredLimits(StoredModel):
 
     @property
     def _affordable(self) -> float | None:
-        rate = sum(node.ceiling_usd_per_hour or 0 for node in self.nodes)
+        rate = sum(node.ceiling_usd_per_hour or 0 for node in self.nodes if not node.budget_usd)
         return self.limits.budget_usd / rate if self.limits.budget_usd and rate else None
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from gpupool.catalog.kinds import cloud_of
 from gpupool.clouds.errors import CloudError
+from gpupool.clouds.tags import LAUNCH_TAG
 from gpupool.errors import CouldNotLook
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,11 @@ class CloudResource:
     zone: str | None = None
     image: str | None = None
     """In `every_instance`: the last part of the id of the machine image that it booted from."""
+
+    @property
+    def is_launched(self) -> bool:
+        """Whether a pool's head has made it, so that Pulumi's state rightly lacks it."""
+        return LAUNCH_TAG in self.tags
 
     def __str__(self) -> str:
         return f"{self.cloud} {self.kind} {self.id}" + (f" in {self.region}" if self.region else "")
@@ -83,6 +89,6 @@ def list_price(
     cloud: str, machine_type: str, accelerator: str | None = None, gpus: float | None = None
 ) -> float | None:
     """The hourly list price of a machine type, with these GPUs if they are attached. None is unknown."""
-    named = [each for each in cloud_of(cloud).machines() if each.name == machine_type]
+    named = [each for each in [*cloud_of(cloud).machines(), cloud_of(cloud).head_machine] if each.name == machine_type]
     attached = [each for each in named if (each.accelerator, each.gpus) == (accelerator, gpus or 0)]
     return next((each.usd_per_hour for each in attached or named), None)

@@ -38,7 +38,8 @@ def check_quotas(stack: Stack) -> list[CheckResult]:
             account = account_for(pool.spec.cloud, pool.spec.project)
             # Two pools may mean one project, though only one of them names it.
             identity = account.check()
-            needs = [need for group in pool.groups for need in _needs_of(account, pool, group, stack_id)]
+            groups = [*pool.groups, *filter(None, [pool.launched])]
+            needs = [need for group in groups for need in _needs_of(account, pool, group, stack_id)]
         except GpuPoolError as error:
             unread.append(CheckResult(f"pool {pool.name}", "FAILED", str(error)))
             continue
@@ -55,7 +56,7 @@ def _needs_of(
     offers = {(offer.machine.name, offer.region, offer.capacity): offer for offer in group.offers}
     largest: dict[tuple[str, str], QuotaNeed] = {}
     for offer in offers.values():
-        for quota in account.quotas(pool.spec, offer, len(group.nodes), stack_id):
+        for quota in account.quotas(pool.spec_of(group), offer, len(group.nodes), stack_id):
             key = quota.name, quota.region
             if key not in largest or quota.needed > largest[key].quota.needed:
                 largest[key] = QuotaNeed(pool, offer.region, quota)

@@ -93,3 +93,12 @@ def _notes_on_versions(image: ImageSpec, driver: int | None) -> list[str]:
         elif driver and driver < paired:
             notes.append(f"Driver {driver} runs CUDA {version} without its newest features. {paired} has them.")
     return notes
+
+
+def expected_driver(pool: PoolSpec, machine: Machine) -> int | None:
+    """The driver's version on a pool's nodes, known before any has booted. None if only the node can tell."""
+    if not machine.gpus:
+        return None
+    if installed := driver_to_install(pool.image, machine.gpu, bool(pool.machine_image)):
+        return int(installed[:3])
+    return None if pool.machine_image else cuda.VENDOR_DRIVER

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import shlex
 from pathlib import Path
 
@@ -27,7 +26,6 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     templates.filters |= {"sh": shlex.quote, "words": shlex.join, "printf": _printf}
-    templates.filters["json"] = functools.partial(json.dumps, ensure_ascii=False)
     return templates
 
 

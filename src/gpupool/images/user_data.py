@@ -1,22 +1,18 @@
-"""Renders an image as the user-data that boots a cloud node."""
+"""Renders an image as the scripts that set a cloud node up. `node/cloud_config.py` makes user-data of them."""
 
 from __future__ import annotations
 
 import enum
-import json
-from dataclasses import asdict, dataclass
 
 from gpupool.catalog.machine import Machine
 from gpupool.images import packages
 from gpupool.images.compatibility import driver_to_install
-from gpupool.images.templating import NODE_SOURCES, render
+from gpupool.images.templating import render
+from gpupool.node.cloud_config import NODE_ROOT, NODE_USER
 from gpupool.node.host.environments.baked import BAKED_LINK
 from gpupool.node.host.environments.efa import INSTALLER as EFA_INSTALLER
 from gpupool.spec import ImageSpec
 from gpupool.util.files import digest_of
-
-NODE_USER = "ubuntu"
-NODE_ROOT = "/var/lib/gpupool/node"
 
 
 class Stage(enum.Flag):
@@ -27,24 +23,6 @@ class Stage(enum.Flag):
     START = enum.auto()
     """Brings that hardware into use."""
     BOTH = INSTALL | START
-
-
-@dataclass(frozen=True)
-class Watch:
-    """The watchdog's settings."""
-
-    cloud: str
-    spot: bool = False
-    lifetime: float | None = None
-    idle_seconds: float | None = None
-    backstop_seconds: float | None = None
-    """How long after its launch the cloud itself ends the node. On AWS the watchdog moves that on."""
-    capacity_ends: float | None = None
-    """When the cloud starts to take back the reserved capacity that the node stands in."""
-    schedule_prefix: str | None = None
-    """On AWS, what comes before the instance's id in the name of its backstop's schedule."""
-    is_builder: bool = False
-    root: str = NODE_ROOT
 
 
 def setup_digest(image: ImageSpec | None) -> str:
@@ -85,17 +63,3 @@ def render_setup(
 def render_seal() -> str:
     """Render the script that takes all that is a builder's own off its disk, so that the disk can become an image."""
     return render("seal.sh", user=NODE_USER, root=NODE_ROOT, baked=BAKED_LINK)
-
-
-def render_cloud_init(setup: str, watch: Watch, client_key: str, host_key: tuple[str, str]) -> str:
-    """Render the cloud-config that gives a node its keys, its watchdog and its set-up script."""
-    return render(
-        "cloud-init.yaml",
-        user=NODE_USER,
-        root=NODE_ROOT,
-        client_key=client_key,
-        host_key=host_key,
-        setup=setup,
-        watchdog=(NODE_SOURCES / "watchdog.py").read_text(),
-        watch=json.dumps(asdict(watch)),
-    )

@@ -54,9 +54,7 @@ class Agent:
         self.worker = Worker(root, lambda place: self._connect(place.node, place.host, place.port))
         self.jobs = JobStore(root)
         self.events = EventLog(root)
-        self.head = Head(
-            self.worker, self.jobs, self.events, lambda member: self._connect(member.name, member.host, member.port)
-        )
+        self.head = Head(self.worker, self.jobs, self.events, self._connect)
         self.archive = Archive(self.head)
         self.replicator = RecordReplicator(self.head.members)
         self.jobs.watchers += [self.archive.on_saved, self._copy_record, self.head.dependencies.on_saved]
@@ -143,6 +141,11 @@ class Agent:
         self.head.withdraw_all(replace(why, node=worker.name))
         if worker.parts or self.head.under_way or not self._handlers.save_everything():
             return
+        if self.head.allowance:
+            self.head.allowance.step()
+            # A node that it left behind would bill for minutes before it noticed.
+            if self.head.scaler and not self.head.scaler.is_empty:
+                return
         self.archive.leave_receipt()
         worker.lifetime.mark_saved()
         if not worker.settings.is_cloud_node and self.server.quiet_for > LINGER_SECONDS:

@@ -26,6 +26,13 @@ START_SECONDS = 50
 LIBRARY_SECONDS = 600
 # The program's folder of links to its libraries. `gpupool.node.libraries` has this name too.
 LINKS = "agent-libraries"
+# Python's arguments, for a program that comes as the first line of the input, so that no login shell has to read it.
+# Some programs that a login runs leave the streams non-blocking.
+RUN_FROM_INPUT = [
+    *("-I", "-S", "-c"),
+    "import json, os, sys; os.set_blocking(0, True); os.set_blocking(1, True); "
+    "exec(json.loads(sys.stdin.buffer.readline()))",
+]
 
 
 class NotInService(OSError):
@@ -205,6 +212,13 @@ def ensure_agent(root: str, program: str, pins: "dict[str, str]", adds_libraries
     return path
 
 
+def store_settings(root: str, settings: object) -> None:
+    """Write a node's settings, whole or not at all. They hold the stack's link key."""
+    with open(os.open(root + "/settings.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as draft:
+        json.dump(settings, draft)
+    os.rename(root + "/settings.draft", root + "/settings.json")
+
+
 def close_to_others(root: str) -> None:
     """Make the `.gpupool` above a node's folder private. Whoever could change or replace it could run code as us."""
     import grp
@@ -277,6 +291,9 @@ def main() -> None:
     with open(root + "/start.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         refuse_if_retired(root, order["tombstone"])
+        # A head sends a node that it has launched its settings, since no client will.
+        if order.get("settings") and not os.path.exists(root + "/settings.json"):
+            store_settings(root, order["settings"])
         path = ensure_agent(root, root + "/programs/" + order["program"], order["pins"], order["adds_libraries"])
     signal.alarm(0)
     # Any are missing only under an agent of another release, which the client must not stop unless it has them.

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from gpupool.node.head import readers
 from gpupool.node.head.archive import Archive
+from gpupool.node.head.data_check import room_of
 from gpupool.node.head.head import Head
 from gpupool.node.host.worker import FRESH_SECONDS
 from gpupool.node.job.plan import PROGRAM
@@ -68,10 +69,8 @@ class Handlers:
                 serve_tunnel(link, request, head.members.get(node) if node != worker.name else None, worker.name)
             case rpc.SetClosed(closed):
                 self._set_closed(closed)
-            case rpc.SaveNow():
-                if not self._archive.is_enabled and self._holds_results():
-                    self._keep_disk.touch()
-                return rpc.YesOrNo(self.save_everything())
+            case rpc.SaveNow(is_last):
+                return rpc.YesOrNo(not (is_last and worker.parts) and self._save_now())
             case rpc.EndNode():
                 worker.lifetime.end("its stack was being removed")
                 threading.Timer(0.05, self._quit.set).start()
@@ -84,7 +83,7 @@ class Handlers:
                     head.members.update(worker.name, keep_only, add)
                 return self._member_list()
             case rpc.GetAllocations() if head.scaler:
-                return rpc.AllocationList(head.scaler.statuses(), head.scaler.problem)
+                return rpc.AllocationList(head.scaler.statuses(), head.scaler.problem, head.refusal)
             case rpc.SurveyPool():
                 return rpc.OccupiedSlots(head.members.survey())
             case rpc.ListActive():
@@ -116,7 +115,7 @@ class Handlers:
             case parts.OrderPart(token, order):
                 worker.order_part(token, order)
             case rpc.GetRoom(folders):
-                return worker.room(folders)
+                return room_of(worker, folders)
             case sharing.ShareRequest():
                 return worker.sharing.answer(link, request)
             case stored.ListStored() | stored.GetStored() | stored.PutStored() | stored.DeleteStored():
@@ -125,7 +124,7 @@ class Handlers:
                 jobs.keep_copies(records)
             case rpc.ListKeptParts(job):
                 # In this order, since a launched node's part moves from there to here.
-                is_coming = bool(head.scaler and head.scaler.folders.has_part_of(job))
+                is_coming = bool(head.scaler and head.scaler.allocator.has_part_of(job))
                 kept = worker.kept.describe(job)
                 return replace(kept, running=kept.running or is_coming)
             case rpc.GetKeptFiles(job, part):
@@ -139,6 +138,12 @@ class Handlers:
     def save_everything(self) -> bool:
         """Save all that is due. Returns whether nothing would be lost with this node's disk."""
         return self._archive.sync() and not (self._keep_disk.exists() and self._holds_results())
+
+    def _save_now(self) -> bool:
+        if not self._archive.is_enabled and self._holds_results():
+            self._keep_disk.touch()
+        scaler = self._head.scaler
+        return self.save_everything() and (not scaler or scaler.allocator.save_nodes())
 
     def _holds_results(self) -> bool:
         known = self._jobs.known()
@@ -182,6 +187,8 @@ class Handlers:
         if worker.is_stopping:
             raise Refused("its agent is stopping")
         worker.lifetime.renew(ping.idle_for)
+        if worker.settings.launched_by:
+            worker.lifetime.note_ping()
         return rpc.Pong(
             idle_for=worker.lifetime.idle_for,
             leaving=worker.leaving if ping.sender else _TOO_NEW,

@@ -86,18 +86,21 @@ class Server:
 
     def listen_to_peers(self, settings: NodeSettings) -> None:
         """Start to accept other nodes, on the same port as before a restart, where the head expects it."""
+        if settings.has_peers or settings.scaling:
+            _write_once(self._key, settings.link_key)
         if self.port or not settings.has_peers:
             return
-        _write_once(self._key, settings.link_key)
         if settings.is_on_cluster:
             _write_once(self._machine_file, socket.gethostname())
         is_alone = hardware.is_loopback(settings.host) and not settings.is_on_cluster
         host = hardware.addresses_of(settings.host)[0] if is_alone else ""
         last_port = read_cache(self._port_file, 0)
         try:
-            listener = hardware.listen(host, last_port)
+            listener = hardware.listen(host, settings.port or last_port)
         except OSError as error:
-            log.warning("Port %d cannot be used again, so the agent takes another: %s", last_port, error)
+            log.warning(
+                "Port %d cannot be used again, so the agent takes another: %s", settings.port or last_port, error
+            )
             listener = hardware.listen(host)
         self.port = listener.getsockname()[1]
         if self.port != last_port:

@@ -7,6 +7,7 @@ It shares these files with the agent, in the node's folder:
     setup        written when set-up is over            notice         why the cloud is about to stop the node
     ending       why the node is about to end           saved          the agent has put its results away
     clock.json   what the node's time is anchored to    backstop.json  when AWS itself terminates the node
+    heard        touched by each ping of the head that has launched the node
     keep         this disk has the only copy of results, and was stopped for their sake
 """
 
@@ -40,6 +41,8 @@ SAVE_SECONDS = 600
 ENDING_SECONDS = SAVE_SECONDS + 120  # to save, and then to stop or delete the node
 LEASE_SECONDS = 3600
 RENEW_SECONDS = 300
+HEADLESS_SECONDS = 300  # how long a launched node waits for its head, which may be rebooting
+RESTART_SECONDS = 6  # a client that replaces an agent starts the next one sooner
 UNSAVED_TAG = "gpupool-unsaved"
 # An update of a schedule resets each of these that it leaves out.
 SCHEDULE_FIELDS = (
@@ -57,7 +60,7 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Settings(TypedDict):
-    """What user-data tells the watchdog. `images.user_data.Watch` describes each."""
+    """What user-data tells the watchdog. `cloud_config.Watch` describes each."""
 
     cloud: str
     root: str
@@ -68,6 +71,8 @@ class Settings(TypedDict):
     capacity_ends: float | None
     schedule_prefix: str | None
     is_builder: bool
+    is_head: bool
+    is_launched: bool
 
 
 class NodeLimits(TypedDict):
@@ -420,7 +425,8 @@ def watch(root: Path, settings: Settings, backstop: BackstopSchedule | None = No
         write_for_owner(stored.path, json.dumps(stored.read()))
     use = LastUse(clock)
     terminals = LastUse(clock)
-    use.at = clock.now()  # someone who starts a stopped node needs time to reach it
+    head = LastUse(clock)
+    use.at = head.at = agent_seen = clock.now()  # someone who starts a stopped node needs time to reach it
     while True:
         limits = stored.read()
         pass_on_notice(root, cloud, settings["spot"])
@@ -437,6 +443,14 @@ def watch(root: Path, settings: Settings, backstop: BackstopSchedule | None = No
             return reason
         if unusable and clock.now() >= unusable + UNUSABLE_SECONDS:
             return "its set-up failed or hung"
+        heard = unusable or head.look_at(root / "heard", root / "setup")
+        if settings.get("is_launched") and clock.now() >= heard + HEADLESS_SECONDS:
+            return "its head was gone"
+        if not (settings.get("is_head") and (root / "agent.command").exists()) or agent_runs(root):
+            agent_seen = clock.now()
+        elif clock.now() >= agent_seen + RESTART_SECONDS:
+            start_agent(root)
+            agent_seen = clock.now()
         if backstop:
             backstop.renew(end_of(limits))
             if backstop.is_lapsing:

@@ -10,9 +10,10 @@ from gpupool.catalog.gpus import known_gpu
 from gpupool.catalog.kinds import CLOUDS, cloud_of, kind_of
 from gpupool.catalog.machine import Machine
 from gpupool.images.compatibility import check_image
-from gpupool.placement.ceiling import OVERHEAD_SECONDS, ceiling_usd_per_hour
+from gpupool.placement.ceiling import HEAD_DISK_GB, ceiling_usd_per_hour, head_ceiling_usd_per_hour
 from gpupool.placement.machines import wanted_gpus
-from gpupool.placement.offers import Offer, machine_choices, offers_in, regions_of
+from gpupool.placement.offers import Offer, head_offers, machine_choices, offers_in, regions_of
+from gpupool.protocol.ledger import OVERHEAD_SECONDS
 from gpupool.protocol.scaling import Scaling
 from gpupool.spec import ClusterSpec, ImageSpec, PoolSpec
 from gpupool.spec.model import BadField
@@ -27,6 +28,10 @@ LONGEST_BACKSTOP = min(cloud.longest_run_seconds or NEVER for cloud in CLOUDS.va
 """A stack has one backstop, so it is one that every cloud takes."""
 BACKSTOP_WITH_NO_LIMIT = 7 * 86400
 SHORTEST_LIFETIME = 60
+_SHARED_WITH_HEAD = {
+    *("cloud", "project", "regions", "zones", "subnet", "private", "jump", "ssh_from"),
+    *("machine_image", "buckets", "tags"),
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,27 @@ class PoolPlacement:
     name: str
     spec: PoolSpec
     groups: list[FailoverGroup]
+    """The nodes that Pulumi makes. Of a pool that sizes itself, that is the head."""
     notes: list[str] = field(default_factory=list)
+    launched: FailoverGroup | None = None
+    """The nodes that the head of a cloud pool launches, when it is full."""
+
+    @property
+    def working_groups(self) -> list[FailoverGroup]:
+        """The groups with the offers for the machines that run its jobs."""
+        return [self.launched] if self.launched else self.groups
+
+    def is_head(self, group: FailoverGroup) -> bool:
+        """Whether one of its groups is the head of a cloud pool."""
+        return self.launched is not None and group is not self.launched
+
+    def spec_of(self, group: FailoverGroup) -> PoolSpec:
+        """The definition of a group's machines. A head has its nodes' system, so that it can hand them its agent."""
+        if not self.is_head(group):
+            return self.spec
+        image = ImageSpec(ubuntu=(self.spec.image or ImageSpec()).release)
+        shared = self.spec.model_dump(include=_SHARED_WITH_HEAD)
+        return self.spec.model_construct(**shared, image=image, disk=HEAD_DISK_GB, capacity=["on-demand"])
 
     def label_of(self, group: FailoverGroup) -> str:
         """What stands for a group in tags and physical names."""
@@ -55,7 +80,7 @@ class PoolPlacement:
 
     @property
     def node_names(self) -> list[str]:
-        """The names of the nodes that Pulumi makes, group by group. Of a pool that sizes itself, that is the head."""
+        """The names of the nodes that Pulumi makes, group by group."""
         return [name for group in self.groups for name in group.nodes]
 
     @property
@@ -74,8 +99,9 @@ class PoolPlacement:
             names=[node_name(self.name, index) for index in range(spec.max_nodes)],
             least=spec.nodes,
             release_after=finite(spec.release_after),
-            gpus=wanted_gpus(spec),
-            cpus=spec.cpus or 1,
+            gpus=int(min((machine.gpus for machine in self.machines), default=wanted_gpus(spec))),
+            cpus=min((machine.cpus or 1 for machine in self.machines), default=spec.cpus or 1),
+            has_zones=bool(self.launched),
             is_gang=kind_of(spec.cloud).is_cluster,
             time_limit=spec.time_limit and finite(spec.time_limit),
         )
@@ -89,17 +115,32 @@ class PoolPlacement:
 
     @property
     def machines(self) -> list[Machine]:
-        """The machine types that failover may try, in order. There are none unless it is on a cloud."""
-        by_name = {offer.machine.name: offer.machine for group in self.groups for offer in group.offers}
+        """The machine types that may run its jobs, in order. There are none unless it is on a cloud."""
+        by_name = {offer.machine.name: offer.machine for group in self.working_groups for offer in group.offers}
         return list(by_name.values())
+
+    @property
+    def waiting_addresses(self) -> int:
+        """How many public addresses are kept for launched nodes. One with several network cards gets none by itself."""
+        has_several_cards = any(machine.efa_interfaces > 1 for machine in self.machines)
+        return (
+            self.spec.size
+            if self.launched and self.spec.size > 1 and has_several_cards and not self.spec.private
+            else 0
+        )
+
+    def head_usd_per_hour(self, region: str) -> float:
+        """The ceiling price of a cloud pool that sizes itself, while it has no node."""
+        return head_ceiling_usd_per_hour(cloud_of(self.spec.cloud), region, self.waiting_addresses)
 
     @property
     def most_usd_per_hour(self) -> float | None:
         """The most that it costs an hour, at ceiling prices, wherever failover takes it. None is unknown."""
         if not all(machine.usd_per_hour for machine in self.machines):
             return None
-        total = 0.0
-        for group in self.groups:
+        heads = [self.head_usd_per_hour(offer.region) for offer in self.groups[0].offers] if self.launched else []
+        total = max(heads, default=0.0)
+        for group in self.working_groups:
             prices = [ceiling_usd_per_hour(offer.machine, offer.region, self.spec.disk) or 0 for offer in group.offers]
             total += max(prices, default=0) * len(group.nodes)
         return total
@@ -132,21 +173,46 @@ class Placement:
         """How long the reservation that the stack creates for a pool lasts."""
         return min(pool.reserve_for or self.spec.ttl, self.affordable) if pool.reservation == "create" else 0
 
+    def share_of(self, pools: list[PoolPlacement]) -> float | None:
+        """What these pools may spend of the budget. It is shared out by what each costs when it is full."""
+        rate = sum(pool.most_usd_per_hour or 0 for pool in pools)
+        return self.spec.budget * rate / self.most_usd_per_hour if self.spec.budget and rate else None
+
+    @property
+    def fixed_budget(self) -> float | None:
+        """What is left of the budget, after the share of each cloud pool that sizes itself."""
+        if not any(pool.launched for pool in self.pools):
+            return self.spec.budget
+        return self.share_of([pool for pool in self.pools if not pool.launched])
+
+    def lifetime_of(self, pool: PoolPlacement) -> float:
+        """The most seconds that a pool lasts. One that sizes itself may spend its budget on nothing but its head."""
+        if not (pool.launched and (share := self.share_of([pool]))):
+            return self.lifetime
+        head = max(pool.head_usd_per_hour(offer.region) for offer in pool.groups[0].offers)
+        return min(self.spec.ttl, share / head * 3600 - OVERHEAD_SECONDS)
+
     @property
     def backstop(self) -> float:
         """Seconds until the cloud ends a node that cannot renew its backstop, with room to extend."""
-        if self.lifetime == NEVER:
-            return BACKSTOP_WITH_NO_LIMIT
-        return min(max(2 * self.lifetime, self.lifetime + 86400), LONGEST_BACKSTOP)
+        # A budget says little about how long a pool lasts that sizes itself.
+        if any(pool.launched for pool in self.pools):
+            return max(_backstop_after(self.lifetime), _backstop_after(self.spec.ttl))
+        return _backstop_after(self.lifetime)
+
+
+def _backstop_after(lifetime: float) -> float:
+    if lifetime == NEVER:
+        return BACKSTOP_WITH_NO_LIMIT
+    return min(max(2 * lifetime, lifetime + 86400), LONGEST_BACKSTOP)
 
 
 def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
-    nodes = [node_name(name, which) for which in pool.hosts or range(pool.nodes)]
-    if pool.max_nodes:
-        nodes = [node_name(name, "head")]
+    nodes = [node_name(name, which) for which in pool.hosts or range(pool.size)]
+    head = [node_name(name, "head")]
     if not kind_of(pool.cloud).on_cloud:
         notes = check_image(pool.image, known_gpu(pool.gpu), None)
-        return PoolPlacement(name, pool, [FailoverGroup(None, nodes, [])], notes)
+        return PoolPlacement(name, pool, [FailoverGroup(None, head if pool.max_nodes else nodes, [])], notes)
     choices = machine_choices(pool)
     regions = regions_of(pool, choices)
     if pool.placement == "spread":
@@ -156,7 +222,11 @@ def _place_pool(name: str, pool: PoolSpec) -> PoolPlacement:
         ]
     else:
         groups = [FailoverGroup(None, nodes, offers_in(pool, choices, regions))]
-    placed = PoolPlacement(name, pool, [group for group in groups if group.nodes])
+    if pool.max_nodes:
+        heads = [FailoverGroup(None, head, head_offers(pool, groups[0].offers))]
+        placed = PoolPlacement(name, pool, heads, launched=groups[0])
+    else:
+        placed = PoolPlacement(name, pool, [group for group in groups if group.nodes])
     for machine in placed.machines:
         placed.notes.extend(check_image(pool.image, machine.gpu, pool))
         if machine.caveat:

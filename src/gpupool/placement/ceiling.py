@@ -5,11 +5,11 @@ from __future__ import annotations
 from gpupool.catalog.kinds import CloudKind, cloud_of
 from gpupool.catalog.machine import Machine
 
-OVERHEAD_SECONDS = 1200
-"""How long a node may bill outside its lifetime: while it boots, while it saves, and until its backstop acts."""
 DISK_USD_PER_GB_MONTH = 0.17
 ADDRESS_AND_THROUGHPUT_USD_PER_HOUR = 0.03
+ADDRESS_USD_PER_HOUR = 0.005
 HOURS_A_MONTH = 730
+HEAD_DISK_GB = 30
 
 
 def _regional_factor(cloud: CloudKind, region: str) -> float:
@@ -26,3 +26,9 @@ def ceiling_usd_per_hour(machine: Machine, region: str, disk_gb: float) -> float
     disk = disk_gb * DISK_USD_PER_GB_MONTH / HOURS_A_MONTH
     factor = _regional_factor(cloud_of(machine.cloud), region)
     return (machine.usd_per_hour + disk) * factor + ADDRESS_AND_THROUGHPUT_USD_PER_HOUR
+
+
+def head_ceiling_usd_per_hour(cloud: CloudKind, region: str, addresses: int) -> float:
+    """The ceiling price of a pool's head, with so many addresses that wait for its nodes."""
+    machine = ceiling_usd_per_hour(cloud.head_machine, region, HEAD_DISK_GB) or 0
+    return machine + cloud.head_burst_usd_per_hour + addresses * ADDRESS_USD_PER_HOUR

@@ -113,3 +113,10 @@ def offers_in(pool: PoolSpec, choices: list[list[Machine]], regions: list[str]) 
         if not any(offer.region == region for offer in offers):
             raise _not_sold_in(region, pool, choices)
     return offers
+
+
+def head_offers(pool: PoolSpec, offers: list[Offer]) -> list[Offer]:
+    """Where the head of a pool with these offers may go: to their regions, in their order."""
+    machine = cloud_of(pool.cloud).head_machine
+    places = dict.fromkeys((offer.region, offer.zone if pool.zones else None) for offer in offers)
+    return [Offer(machine, "on-demand", region, zone) for region, zone in places]

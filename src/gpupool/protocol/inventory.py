@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpupool.catalog.kinds import KindName, PoolKind, kind_of
 from gpupool.errors import GpuPoolError
-from gpupool.protocol.scaling import Scaling
+from gpupool.protocol.scaling import CloudRange, Scaling
 
 FORMAT = 1
 OUTPUT = "inventory"
@@ -40,6 +40,10 @@ class Node(StoredModel):
     usd_per_hour: float | None = None
     ceiling_usd_per_hour: float | None = None
     """What a budget counts for it: no less than it costs in its region, with its disk and address."""
+    budget_usd: float | None = None
+    """On the head of a cloud pool: that pool's share of the budget, which the head keeps."""
+    machine_type: str | None = None
+    """None is that of its pool."""
     capacity: str | None = None
     launch_id: str | None = None
     """Tells a cloud node from one that replaced it. The two may have the same `instance_id`."""
@@ -108,6 +112,11 @@ class Pool(StoredModel):
         return self.is_local or (self.kind.is_cluster and not self.nodes[0].host)
 
     @property
+    def cloud_range(self) -> CloudRange | None:
+        """What its head launches, if it is on a cloud and sizes itself."""
+        return self.scaling.cloud if self.scaling else None
+
+    @property
     def size(self) -> int:
         """How many nodes run its jobs, at most."""
         return self.scaling.most if self.scaling else len(self.nodes)
@@ -146,6 +155,7 @@ class Limits(StoredModel):
 
     ttl_seconds: float | None = None
     budget_usd: float | None = None
+    """What is left of the budget for the fixed pools, after the share of each that sizes itself."""
     backstop_seconds: float | None = None
     """Where release 0.1.0 kept `Node.backstop_seconds`, for all the nodes that have one."""
 

@@ -74,7 +74,11 @@ class NodeSettings:
     scaling: Scaling | None = None
     """Set for the head of a pool that sizes itself."""
     head: HeadFolder | None = None
-    """Set for a node that such a head has launched."""
+    """Set for a node that such a head has launched on its own disk."""
+    launched_by: str | None = None
+    """The name of the head that has launched it on a cloud."""
+    port: int | None = None
+    """Where it is to listen to other nodes. None is any port."""
     setup: list[str] = field(default_factory=list)
     """Lines of shell that run before its agent starts."""
     rank_variables: dict[str, str] = field(default_factory=dict)
@@ -189,9 +193,11 @@ class LimitsStatus(Message):
     ledger: dict[str, LedgerEntry] = field(default_factory=dict)
     idle_for: float = 0
     backstop: BackstopStatus | None = None
+    pool_ends: float | None = None
+    """On the head of a cloud pool: when its ttl runs out, or its budget does with the nodes that it has now."""
 
     @property
     def end(self) -> float | None:
         """When the node ends, whatever runs."""
-        ends = [self.deadline and self.deadline + self.extension, self.latest]
+        ends = [self.deadline and self.deadline + self.extension, self.latest, self.pool_ends]
         return min(filter(None, ends), default=None)

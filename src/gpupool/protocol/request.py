@@ -177,6 +177,8 @@ class JobRequest(JobPolicy):
     has_secrets: bool = False
     has_build_secrets: bool = True
     """A stored request that does not say may have had some."""
+    secrets_key: str | None = None
+    """Where its head has put both kinds in a cloud's secret store."""
     masked: list[str] = field(default_factory=list)
     """The names of the secrets to take out of its log and errors."""
 
@@ -202,7 +204,7 @@ class JobRequest(JobPolicy):
 
 @dataclass(frozen=True)
 class JobSecrets:
-    """A job's variables that are held only in memory."""
+    """A job's variables that are written to no disk and no bucket."""
 
     job: dict[str, str] = field(repr=False)
     """For its ranks."""

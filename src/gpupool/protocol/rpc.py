@@ -120,6 +120,8 @@ class SaveNow(Rpc[YesOrNo]):
     """Save all that is due, since the node is about to go. Yes means that nothing would be lost with its disk."""
 
     op = "save"
+    is_last: bool | None = None
+    """The answer is no for as long as a part of a job runs there."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,8 @@ class AllocationList(Message):
     allocations: list[AllocationStatus]
     problem: str | None = None
     """Why the head could not ask about them, the last time."""
+    refusal: str | None = None
+    """Why it waits before it asks for more, or has given up."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,57 @@ DEFAULT_RETRIES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
+class LaunchTemplate:
+    """One way to launch a cloud pool's nodes: a type of machine, as one kind of capacity, in one zone. No secret."""
+
+    machine_type: str
+    capacity: str
+    zone: str
+    usd_per_hour: float | None
+    ceiling_usd_per_hour: float | None
+    request: str
+    """What the cloud is sent, as JSON, without the count, the user-data and the token."""
+    placement: str | None
+    """The cloud's name for what puts the nodes of one request close together."""
+    watch: str
+    """The settings of its nodes' watchdog, as JSON."""
+
+    def __str__(self) -> str:
+        return f"{self.machine_type} {self.capacity} in {self.zone}"
+
+    @property
+    def site(self) -> str:
+        """What all the nodes of a job have in common."""
+        return f"{self.machine_type} in {self.zone}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CloudRange:
+    """What the head of a cloud pool needs to launch its nodes."""
+
+    stack_id: str
+    label: str
+    """What stands for the pool in tags and names."""
+    templates: list[LaunchTemplate]
+    """In the order in which they are tried."""
+    setups: dict[str, str]
+    """The script of a node's first boot, by its type of machine."""
+    client_key: str
+    """The public key of the stack's clients, which its nodes let in."""
+    driver: int | None
+    """The driver that its nodes will have, if the definition tells."""
+    disk_bytes: int
+    """The size of a node's largest disk."""
+    budget_usd: float | None
+    """The pool's share of the stack's budget."""
+    head_ceiling_usd_per_hour: float
+    secret: str
+    """The pool's entry in the cloud's secret store."""
+    details: dict[str, str] = field(default_factory=dict)
+    """What only its own cloud needs."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scaling:
     """A pool's range, and what its head asks for. The inventory stores it, so a new field needs a default."""
 
@@ -33,6 +84,10 @@ class Scaling:
     """How long an allocation lasts, if the definition says."""
     arguments: list[str] = field(default_factory=list)
     """For the allocator, in its own words."""
+    has_zones: bool = False
+    """A job's nodes come in one request, or beside others of its own. So they are of one type, in one zone."""
+    cloud: CloudRange | None = None
+    """Set if its nodes are rented machines. Otherwise they share the head's disk."""
 
     @property
     def most(self) -> int:
@@ -66,6 +121,19 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RentedMachine:
+    """The machine of a node that a head has launched on a cloud."""
+
+    machine_type: str
+    capacity: str
+    zone: str
+    usd_per_hour: float | None
+    host: str | None
+    """Where a client's SSH reaches it."""
+    host_key: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class AllocationStatus:
     """One allocation, as `gpupool status` shows it."""
 
@@ -80,3 +148,4 @@ class AllocationStatus:
     starts_at: float | None = None
     """Its allocator's estimate, in seconds since the epoch."""
     seconds_left: float | None = None
+    machine: RentedMachine | None = None

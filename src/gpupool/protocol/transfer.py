@@ -88,7 +88,8 @@ def send_files(link: Link, folder: Path, names: Iterable[str]) -> None:
     """Send those of these files that exist. Nothing may be writing to them."""
     for name in names:
         try:
-            file = io.FileIO(folder / name)
+            # The other end may have chosen the name.
+            file = io.FileIO(inside(folder, name))
         except FileNotFoundError:
             continue
         with file:

@@ -92,8 +92,8 @@ class Runner:
         if node is None:
             return self.groups[0].head()
         name = self.nodes[int(node)].name if str(node).isdigit() and int(node) < len(agents) else str(node)
-        if (head := self.finder.keeper_of(name)) != name:
-            raise SpecError(f"Only its head reaches the node {name}. Name {head}, or run a job.")
+        if head := self.finder.head_of(name):
+            raise SpecError(f"Only its head reaches the node {name}. Name {head.node.name}, or run a job.")
         if not (group := self.finder.group_of(name)):
             raise SpecError(f"This stack has no node {node!r}. {suggest(name, agents)}")
         return group.reach(agents[name])
@@ -186,10 +186,10 @@ class Runner:
 
     def forward(self, port: int, local_port: int | None = None, node: str | int | None = None) -> int:
         """Open a tunnel to a port on a node's loopback, by default the head's. Returns the port on this machine."""
-        if isinstance(node, str) and (head := self.finder.keeper_of(node)) != node:
+        if isinstance(node, str) and (head := self.finder.head_of(node)):
             from gpupool.runner.nodes.tunnels import forward_through
 
-            return forward_through(self.agent(head), node, port, local_port)
+            return forward_through(self.agent(head.node.name), node, port, local_port)
         return self.agent(node).forward(port, local_port)
 
     def submit_command(self, command: list[str], ray: bool, options: Options, detached: bool) -> Job[None]:

@@ -90,7 +90,7 @@ class PoolArguments(TypedDict, total=False):
     regions: Names | None
     zones: Names | None
     placement: Literal["pack", "spread"] | str | None
-    capacity: Literal["on-demand", "spot", "reserved"] | Names | None
+    capacity: Literal["on-demand", "spot", "flex-start", "reserved"] | Names | None
     reservation: str | None
     reserve_for: DurationLike | None
     project: str | None

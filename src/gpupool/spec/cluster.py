@@ -72,6 +72,9 @@ class ClusterSpec(Model):
             if pool.reservation == "create" and (pool.reserve_for or self.ttl) == NEVER and not self.budget:
                 problem = "bills until it ends, used or not. Set `reserve_for`, `ttl` or `budget`"
                 raise BadField(problem, "pools", name, "reservation")
+            if pool.max_nodes and KINDS[pool.cloud].on_cloud and self.storage == "none":
+                problem = f"is none, so results would end with the nodes of pool {name}, which come and go. Use auto"
+                raise BadField(problem, "storage")
         return self
 
     @model_validator(mode="after")

@@ -80,7 +80,7 @@ def check_node_count(nodes: int, key: str) -> None:
 def _capacity(value: object) -> object:
     if not isinstance(value, str):
         return value
-    return re.sub(r"^on[ _]?demand$", "on-demand", value.strip().lower())
+    return re.sub(r"^(on|flex)[ _]?(demand|start)$", r"\1-\2", value.strip().lower())
 
 
 def _devices(value: object) -> object:
@@ -108,7 +108,7 @@ _COUNT_OR_RANGE = WithJsonSchema(
         "pattern": f"^{_RANGE}$",
     }
 )
-Capacity = Annotated[Literal["on-demand", "spot", "reserved"], BeforeValidator(_capacity)]
+Capacity = Annotated[Literal["on-demand", "spot", "flex-start", "reserved"], BeforeValidator(_capacity)]
 Tags = dict[Annotated[str, matching(r"(?!gpupool-|aws:)[\w .:/=+@-]{1,63}", "a tag's name")], Text]
 
 
@@ -325,6 +325,13 @@ class PoolSpec(Model):
             raise BadField("goes only with `reservation: create`", "reserve_for")
         if self.placement == "spread" and (self.subnet or self.reservation not in (None, "create")):
             raise BadField("cannot be spread: a subnet or reservation lies in one region. Use pack", "placement")
+        if self.max_nodes and self.placement == "spread":
+            raise BadField("cannot be spread: a pool that sizes itself lies in one region. Use pack", "placement")
+        if self.max_nodes and self.reservation == "create":
+            problem = (
+                "would bill for every node of the range, used or not. Give `nodes` one number, or name an existing one"
+            )
+            raise BadField(problem, "reservation")
         if self.fallback_machine_types and not self.machine_type:
             raise BadField("needs a machine_type to fall back from", "fallback_machine_types")
         if self.disk < 75:

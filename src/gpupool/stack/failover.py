@@ -20,7 +20,7 @@ from gpupool.stack.engine.outcome import Outcome
 from gpupool.stack.engine.reruns import Reruns
 from gpupool.stack.engine.state import State
 from gpupool.stack.journal import UpdateJournal
-from gpupool.stack.rescue import remove_strays
+from gpupool.stack.rescue import remove_strays, strays_among
 from gpupool.stack.search import OfferSearch
 from gpupool.util.terminal import say
 from gpupool.util.units import show_duration
@@ -123,8 +123,7 @@ class Failover:
         # Read after the cloud, so that what a colleague's update has just made is in it, or is pending.
         self.state = self.journal.engine.state() or self.state
         if not self.state.interrupted:
-            known = {resource.get("id") for resource in self.state.resources}
-            remove_strays(self._accounts.id, [each for each in found if each.id not in known])
+            remove_strays(self._accounts.id, strays_among(found, self.state))
 
     def _needing(self, resource: str, settled: set[str | None]) -> list[tuple[OfferSearch, Location]]:
         """The groups that cannot start without a resource, which is a group's own or a part of a cloud's network."""

@@ -66,9 +66,8 @@ def _go_on_only_if_forced(cause: str) -> None:
 
 def _remove_unrecorded(state: State, cluster: ClusterName) -> None:
     """Remove what the cloud made for a killed update. This one would make it a second time."""
-    known = {resource.get("id") for resource in state.resources}
     found = Accounts(cluster.id, scopes_in(state)).find_what_can_be_seen()
-    if strays := [each for each in found if each.id not in known]:
+    if strays := rescue.strays_among(found, state):
         say(f"Removing what an interrupted update left: {', '.join(map(str, strays))}")
         rescue.remove_strays(cluster.id, strays)
 

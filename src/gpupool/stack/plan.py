@@ -11,11 +11,12 @@ from gpupool.catalog.prices import current_price
 from gpupool.clouds.location import Location, offer_key
 from gpupool.clouds.names import group_name
 from gpupool.placement import FailoverGroup, Offer, Placement, PoolPlacement
-from gpupool.placement.ceiling import OVERHEAD_SECONDS
+from gpupool.placement.ceiling import ADDRESS_USD_PER_HOUR
 from gpupool.placement.machines import named_machine
+from gpupool.protocol.ledger import OVERHEAD_SECONDS
 from gpupool.spec import PoolSpec
 from gpupool.stack import plan_text
-from gpupool.stack.plan_data import BakedImageData, ChangeData, GroupData, PlanData, PoolData
+from gpupool.stack.plan_data import BakedImageData, ChangeData, GroupData, HeadData, PlanData, PoolData
 from gpupool.stack.plan_volumes import PlannedVolumes
 from gpupool.util.units import finite
 
@@ -84,6 +85,9 @@ class Plan:
         location = self.locations.get(group_name(pool.name, group.region))
         if not location:
             return group.offers[0]
+        if group is pool.launched:
+            # The location is its head's.
+            return next(offer for offer in group.offers if offer.region == location.region)
         keyed = [offer.machine for offer in group.offers if offer_key(pool.spec, offer) == location.key]
         machine = keyed[0] if keyed else named_machine(pool.spec, location.machine_type)
         return Offer(machine, location.capacity, location.region, location.zone)
@@ -91,14 +95,17 @@ class Plan:
     def _is_clustered(self, pool: PoolPlacement, group: FailoverGroup) -> bool:
         """Whether a group gets EFA where its machines have it. That is settled by its size when it is first made."""
         location = self.locations.get(group_name(pool.name, group.region))
-        return len(group.nodes) > 1 if location is None or location.clustered is None else location.clustered
+        if location is None or location.clustered is None or pool.launched:
+            return len(group.nodes) > 1
+        return location.clustered
 
     def _group(self, pool: PoolPlacement, group: FailoverGroup) -> GroupData:
         offer = self.offer_of(pool, group)
         clustered = self._is_clustered(pool, group)
         spot = current_price(offer.machine, offer.region, spot=True)
         price = spot if offer.capacity == "spot" and spot.usd else current_price(offer.machine, offer.region)
-        fallbacks = [f"{each.machine.name} {each.capacity} in {each.region}" for each in group.offers]
+        offers = [each for each in group.offers if not pool.launched or each.region == offer.region]
+        fallbacks = [f"{each.machine.name} {each.capacity} in {each.region}" for each in offers]
         zones = [each.zone for each in group.offers if each.zone and each.region == offer.region]
         return {
             "nodes": len(group.nodes),
@@ -127,9 +134,27 @@ class Plan:
         seconds = max(self.placement.lifetime + OVERHEAD_SECONDS, self.placement.reserved_seconds(pool.spec))
         return finite(dearest * (seconds / 3600))
 
+    def _head(self, pool: PoolPlacement) -> HeadData:
+        offer = self.offer_of(pool, pool.groups[0])
+        price = current_price(offer.machine, offer.region).usd or 0
+        return {
+            "machine_type": offer.machine.name,
+            "region": offer.region,
+            "other_regions": list(
+                dict.fromkeys(each.region for each in pool.groups[0].offers if each.region != offer.region)
+            ),
+            "addresses": pool.waiting_addresses,
+            "usd_per_hour": price + pool.waiting_addresses * ADDRESS_USD_PER_HOUR,
+        }
+
     def _pool(self, pool: PoolPlacement) -> PoolData:
-        groups = [self._group(pool, group) for group in pool.groups if group.offers]
-        hourly = _total([group["usd_per_hour"] for group in groups])
+        groups = [self._group(pool, group) for group in pool.working_groups if group.offers]
+        hourly = idle = _total([group["usd_per_hour"] for group in groups])
+        head = self._head(pool) if pool.launched else None
+        if head:
+            node = None if hourly is None else hourly / pool.spec.size
+            idle = _total([head["usd_per_hour"], node and node * pool.spec.nodes if pool.spec.nodes else 0])
+            hourly = _total([head["usd_per_hour"], hourly])
         return {
             "name": pool.name,
             "cloud": pool.spec.cloud,
@@ -137,6 +162,8 @@ class Plan:
             "max_nodes": pool.spec.max_nodes,
             "gpus_per_node": pool.gpus_per_node,
             "groups": groups,
+            "head": head,
+            "idle_usd_per_hour": idle,
             "usd_per_hour": hourly,
             "most_usd": self._most_usd(pool, hourly),
             "reserved_seconds": self.placement.reserved_seconds(pool.spec) or None,
@@ -151,6 +178,7 @@ class Plan:
             "stack": self.name,
             "pools": pools,
             "volumes": self.volumes.to_data(self.placement, pools),
+            "idle_usd_per_hour": _total([pool["idle_usd_per_hour"] for pool in pools]),
             "usd_per_hour": _total([pool["usd_per_hour"] for pool in pools]),
             "most_usd": _total([pool["most_usd"] for pool in pools]),
             "lifetime_seconds": finite(self.placement.lifetime),
@@ -159,7 +187,7 @@ class Plan:
 
     @property
     def usd_per_hour(self) -> float | None:
-        """What the whole stack costs an hour. None is unknown."""
+        """What the whole stack costs an hour, with every pool full. None is unknown."""
         return self.to_data()["usd_per_hour"]
 
     def __str__(self) -> str:

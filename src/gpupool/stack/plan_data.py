@@ -47,6 +47,18 @@ class GroupData(Hardware):
     baked_image: BakedImageData | None
 
 
+class HeadData(TypedDict):
+    """The head of a cloud pool that sizes itself."""
+
+    machine_type: str
+    region: str
+    other_regions: list[str]
+    """Where `up` takes the pool if it cannot be there."""
+    addresses: int
+    """How many public addresses are kept for its nodes. They are in its price."""
+    usd_per_hour: float
+
+
 class PoolData(TypedDict):
     """One pool, with what it costs an hour and at most."""
 
@@ -57,6 +69,10 @@ class PoolData(TypedDict):
     """Set if it sizes itself, from `nodes` up."""
     gpus_per_node: int | None
     groups: list[GroupData]
+    """When it is full."""
+    head: HeadData | None
+    idle_usd_per_hour: float | None
+    """With the fewest nodes that it has."""
     usd_per_hour: float | None
     most_usd: float | None
     reserved_seconds: float | None
@@ -95,8 +111,10 @@ class PlanData(TypedDict):
     stack: str
     pools: list[PoolData]
     volumes: list[VolumeData]
+    idle_usd_per_hour: float | None
     usd_per_hour: float | None
     most_usd: float | None
     lifetime_seconds: float | None
+    """With every pool full."""
     changes: list[ChangeData] | None
     """None in an offline plan."""

@@ -6,10 +6,12 @@ import html
 import textwrap
 from typing import TYPE_CHECKING
 
+from gpupool.catalog.gcp import LONGEST_FLEX_START_SECONDS
 from gpupool.catalog.kinds import CLOUDS, CloudKind, cloud_of, kind_of
-from gpupool.placement import Placement, PoolPlacement
-from gpupool.placement.ceiling import OVERHEAD_SECONDS
-from gpupool.stack.plan_data import BakedImageData, GroupData, PlanData, PoolData, VolumeData
+from gpupool.placement import BACKSTOP_WITH_NO_LIMIT, Placement, PoolPlacement
+from gpupool.protocol.ledger import OVERHEAD_SECONDS
+from gpupool.spec import PoolSpec
+from gpupool.stack.plan_data import BakedImageData, GroupData, HeadData, PlanData, PoolData, VolumeData
 from gpupool.util.units import NEVER, count, show_bytes, show_duration, show_usd
 
 if TYPE_CHECKING:
@@ -64,14 +66,16 @@ def _image_lines(image: BakedImageData) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _group_lines(group: GroupData, offline: bool) -> list[str]:
+def _group_lines(group: GroupData, offline: bool, least: int | None) -> list[str]:
+    """`least` is where the range starts, if the group is a pool that sizes itself."""
+    size = f"{group['nodes']}" if least in (None, group["nodes"]) else f"{least} to {group['nodes']}"
     # The catalog has zones by id and a location has one by name, so only an offline plan can list the others.
     others = " ".join(zone for zone in group["zones"] if offline and zone != group["zone"])
     zone = f" ({', then '.join(filter(None, [group['zone'], others]))})" if group["zone"] else ""
     here = f"{group['machine_type']} {group['capacity']} in {group['region']}"
     network = [f"  {group['network_note']}"] if group["network_note"] else []
     return [
-        f"{group['nodes']} x {group['machine_type']}: {_hardware(group)}",
+        f"{size} x {group['machine_type']}: {_hardware(group)}",
         *network,
         f"  {group['capacity']} in {group['region']}{zone}, {_price(group)}",
         *(f"  else {each}" for each in group["fallbacks"] if each != here),
@@ -87,21 +91,42 @@ def _unpriced_lines(pool: PoolPlacement) -> list[str]:
         where = f"{'the partition ' + spec.partition if spec.partition else 'the cluster'} of {where}"
     size = count(spec.size, "node") if spec.nodes == spec.size else f"{spec.nodes} to {count(spec.size, 'node')}"
     lines = [f"{size} on {where}, with {slots}"]
-    if spec.nodes < spec.size:
-        idle = "stays" if spec.release_after == NEVER else f"goes after {show_duration(spec.release_after)}"
-        lines.append(f"nodes come as jobs need them, and an idle one {idle}")
-    return lines
+    return [*lines, *_range_lines(spec)]
+
+
+def _range_lines(spec: PoolSpec) -> list[str]:
+    idle = "stays" if spec.release_after == NEVER else f"goes after {show_duration(spec.release_after)}"
+    return [f"nodes come as jobs need them, and an idle one {idle}"] if spec.nodes < spec.size else []
+
+
+def _hourly(usd: float | None) -> str:
+    return "unknown" if usd is None else f"{show_usd(usd)}/h"
+
+
+def _idle_and_full(priced: PoolData | PlanData) -> str:
+    return f"{_hourly(priced['idle_usd_per_hour'])} when idle, {_hourly(priced['usd_per_hour'])} when full"
+
+
+def _head_lines(spec: PoolSpec, priced: PoolData, head: HeadData) -> list[str]:
+    addresses = f", with {count(head['addresses'], 'Elastic IP')} for its nodes" if head["addresses"] else ""
+    machine = f"{head['machine_type']} in {head['region']}{addresses}"
+    lines = [f"a head, which runs no job: {machine}, {_hourly(head['usd_per_hour'])}"]
+    if head["other_regions"]:
+        lines.append(f"  else {', '.join(head['other_regions'])}. The nodes stay in their head's region")
+    return [*lines, *_range_lines(spec), _idle_and_full(priced)]
 
 
 def _pool_lines(placement: Placement, pool: PoolPlacement, priced: PoolData, offline: bool) -> list[str]:
     spec = pool.spec
     if not priced["groups"]:
         return _unpriced_lines(pool)
+    head = priced["head"]
     cities = cloud_of(spec.cloud).cities
     idle = placement.spec.idle_seconds(spec)
     ends = "never ends when idle" if idle == NEVER else f"ends after {show_duration(idle)} idle"
     lines = [
-        *(line for group in priced["groups"] for line in _group_lines(group, offline)),
+        *(line for group in priced["groups"] for line in _group_lines(group, offline, spec.nodes if head else None)),
+        *(_head_lines(spec, priced, head) if head else []),
         *(f"{city} is {cities[city]}" for city in spec.regions if city in cities),
         f"{ends}; {_cap(placement, priced)}",
     ]
@@ -143,9 +168,12 @@ def _backstop_lines(placement: Placement) -> list[str]:
     lines = []
     for cloud in _clouds_with_fixed_backstop(placement):
         line = cloud.fixed_backstop_note.format(backstop=show_duration(placement.backstop))
-        if cloud.has_run_limit and placement.lifetime == NEVER:
+        if cloud.has_run_limit and placement.backstop == BACKSTOP_WITH_NO_LIMIT and placement.spec.ttl == NEVER:
             line += " For longer, set a ttl."
         lines.append(line)
+    is_flex = any("flex-start" in pool.spec.capacity for pool in placement.pools)
+    if is_flex and placement.backstop > LONGEST_FLEX_START_SECONDS:
+        lines.append(f"A flex-start node lasts {show_duration(LONGEST_FLEX_START_SECONDS)} at most.")
     return lines
 
 
@@ -163,14 +191,25 @@ def _ceiling_lines(placement: Placement) -> list[str]:
 
 def _total_lines(placement: Placement, priced: PlanData) -> list[str]:
     lines = []
+    has_range = any(pool["head"] for pool in priced["pools"])
     if priced["usd_per_hour"] != 0:
-        hourly = "unknown" if priced["usd_per_hour"] is None else f"{show_usd(priced['usd_per_hour'])}/h"
+        hourly = _idle_and_full(priced) if has_range else _hourly(priced["usd_per_hour"])
         lines.append(f"Total {hourly}, {_cap(placement, priced)}.")
         if priced["most_usd"]:
             lines += _ceiling_lines(placement)
         else:
             lines.append("Disks and traffic are extra.")
-    if priced["lifetime_seconds"]:
+    if has_range and placement.lifetime < placement.spec.ttl:
+        ttl = placement.spec.ttl
+        cap = "" if ttl == NEVER else f", up to the ttl of {show_duration(ttl)}"
+        lines.append(
+            f"The budget lasts {show_duration(placement.lifetime)} when full, and longer with fewer nodes{cap}."
+        )
+    elif has_range and priced["lifetime_seconds"]:
+        lines.append(
+            f"The stack ends {show_duration(priced['lifetime_seconds'])} after it starts, whichever nodes it has."
+        )
+    elif priced["lifetime_seconds"]:
         lines.append(f"The nodes end {show_duration(priced['lifetime_seconds'])} after they start.")
     return [*lines, *_backstop_lines(placement)]
 

@@ -20,7 +20,7 @@ from gpupool.stack.engine.driver import Engine
 from gpupool.stack.engine.outcome import Outcome
 from gpupool.stack.engine.state import State
 from gpupool.stack.journal import UpdateJournal
-from gpupool.stack.rescue import remove_strays
+from gpupool.stack.rescue import remove_strays, strays_among
 from gpupool.util.home import home
 from gpupool.util.log import ignoring
 from gpupool.util.terminal import say
@@ -101,10 +101,9 @@ def tidy(journal: UpdateJournal) -> None:
     if not outcome.ok:
         raise CannotRefresh(f"The stack {engine.stack} could not be refreshed:\n{outcome.text}")
     state = engine.state() or State({})
-    known = {resource.get("id") for resource in state.resources}
     # A destroy drops the bucket and the nodes' backstops from the state on purpose.
     spared = ["bucket", "schedule"] if journal.entry.destroying or not state.id else []
-    strays = [each for each in found if each.id not in known and each.kind not in spared]
+    strays = [each for each in strays_among(found, state) if each.kind not in spared]
     if accounts and strays:
         say(f"Removing what an interrupted update left: {', '.join(map(str, strays))}")
         remove_strays(accounts.id, strays)

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, field
 
 from gpupool.clouds.scan import BILLING, CloudResource
-from gpupool.clouds.tags import UNSAVED_TAG
+from gpupool.clouds.tags import POOL_TAG, UNSAVED_TAG
 from gpupool.errors import CouldNotLook, GpuPoolError, NodeError, ProvisionError
 from gpupool.protocol.inventory import Inventory
 from gpupool.protocol.records import JobState
@@ -22,6 +22,7 @@ from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.group import on_each
 from gpupool.runner.runner import Runner
 from gpupool.stack.accounts import Accounts, remove, stop
+from gpupool.stack.engine.state import State
 from gpupool.stack.tagged import TaggedStack
 from gpupool.util.terminal import say
 
@@ -137,13 +138,19 @@ class Rescue:
         except ProvisionError as error:
             return [str(error)]
         # `up` shows in its plan that it replaces a stopped node, unless that is known to hold unsaved results.
-        holding = [each for each in stopped if self._only is None or UNSAVED_TAG in each.tags]
+        # A launched node that is not known to is only on its way out.
+        holding = [each for each in stopped if UNSAVED_TAG in each.tags or not (self._only or each.is_launched)]
         remedy = "Start it: it saves them to the bucket. With no bucket, run `gpupool up` and fetch them."
         unseen = [
             f"The {each} is stopped, and its disk may have the only copy of results. {remedy}" for each in holding
         ]
         if not self._inventory.pools:
             unseen += [f"The {each} is running, and its key went with the stack's state." for each in running]
+        elif self._only is None:
+            heads = {each.tags.get(POOL_TAG) for each in running if not each.is_launched}
+            remedy = "It ends itself in some minutes, and `gpupool up` has it saved and ended at once."
+            orphans = [each for each in running if each.tags.get(POOL_TAG) not in heads]
+            unseen += [f"The {each} has lost its head, and may still be saving results. {remedy}" for each in orphans]
         return unseen
 
     def _is_affected(self, job: Job[object]) -> bool:
@@ -180,6 +187,9 @@ class Rescue:
         answers = on_each(agents, lambda agent: agent.ask(SaveNow()))
         saved = {agent.node.instance_id for agent, said in answers.items() if said == YesOrNo(True)}
         billing = [each for each in self._accounts.find_what_can_be_seen() if each.kind in BILLING]
+        # A head answers for the nodes that it has launched.
+        saved_pools = {each.tags.get(POOL_TAG) for each in billing if each.id in saved}
+        saved |= {each.id for each in billing if each.is_launched and each.tags.get(POOL_TAG) in saved_pools}
         kept = [each for each in billing if keep_disks and each.kind == "instance" and each.id not in saved]
         remove([each for each in billing if each not in kept])
         try:
@@ -252,6 +262,12 @@ def has_been_reopened(inventory: Inventory) -> bool:
     with contextlib.closing(Runner(inventory, Accounts.of(inventory), wait_for_boot=False)) as runner:
         answers = on_each(runner.finder.agents.values(), lambda agent: runner.agent(agent.node.name).facts.closed)
     return any(closed is False for closed in answers.values())
+
+
+def strays_among(found: list[CloudResource], state: State) -> list[CloudResource]:
+    """What a cloud has made for an update, and the state never heard of."""
+    known = {resource.get("id") for resource in state.resources}
+    return [each for each in found if each.id not in known and not each.is_launched]
 
 
 def remove_strays(stack_id: str, strays: list[CloudResource]) -> None:

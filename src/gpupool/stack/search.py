@@ -68,7 +68,7 @@ class OfferSearch:
             if self._over_quota(offer):
                 continue
             try:
-                found = self.account.locate(self.pool.spec, offer, len(self.group.nodes))
+                found = self.account.locate(self.pool.spec_of(self.group), offer, len(self.group.nodes))
             except UnusableOffer as problem:
                 self.attempts = list(dict.fromkeys([*self.attempts, f"{offer}: {problem}"]))
                 continue

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gpupool.clouds.registry import Receipt, registered, remember
 from gpupool.clouds.scan import CloudResource
 from gpupool.protocol.inventory import Inventory
+from gpupool.protocol.ledger import LEDGERS, load_ledger
 from gpupool.runner.jobs.sources import bucket_errors
 
 if TYPE_CHECKING:
@@ -38,12 +39,21 @@ def _is_reservation(found: CloudResource, name: str | None) -> bool:
 
 
 def stored_receipts(buckets: Iterable[Bucket]) -> Receipts:
-    """The receipts that the nodes leave in the bucket, every minute and as they end."""
+    """The receipts that the nodes leave in the bucket every minute and as they end, and those in the heads' ledgers."""
+    buckets = list(buckets)
     with bucket_errors():
+        ledgers = {name: bucket.read_json(LEDGERS + name) for bucket in buckets for name in bucket.names(LEDGERS)}
         stored = {
             name: bucket.read_json(f"receipts/{name}") for bucket in buckets for name in bucket.names("receipts/")
         }
-    return {name: Receipt.model_validate(fields) for name, fields in stored.items() if fields}
+    receipts = {name: Receipt.model_validate(fields) for name, fields in stored.items() if fields}
+    for ledger in [load_ledger(fields, name) for name, fields in ledgers.items() if fields]:
+        for each in ledger.rentals.values():
+            seconds = (each.end or ledger.saved) - each.start
+            receipts.setdefault(
+                f"{each.node}.{each.start:.0f}", Receipt(seconds=seconds, usd_per_hour=each.usd_per_hour)
+            )
+    return receipts
 
 
 def spent_by_node(*sources: Receipts) -> dict[str, float | None]:

@@ -69,6 +69,8 @@ class StackStatus:
     nodes: list[NodeStatus]
     allocations: list[AllocationStatus]
     """Of the pools that size themselves. Their nodes are among `nodes`."""
+    refusals: dict[str, str]
+    """By the name of such a pool: why it is not asking for the nodes that it lacks."""
     jobs: list[JobRecord]
     """Those that are queued or running."""
     unfetched: list[str]
@@ -90,12 +92,14 @@ def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
     nodes = [_silent(agent, answer) if isinstance(answer, NodeError) else answer for agent, answer in answers.items()]
     problems = [node.problem for node in nodes if node.problem and node.state is NodeState.UNREACHABLE]
     problems += search.problems
-    allocations = []
+    allocations, refusals = [], {}
     for agent, answer in on_each(_scaling_heads(answers), lambda head: head.ask(GetAllocations())).items():
         if problem := str(answer) if isinstance(answer, NodeError) else answer.problem:
             problems.append(problem)
         if not isinstance(answer, NodeError):
             allocations += answer.allocations
+            if answer.refusal:
+                refusals[agent.pool.name] = answer.refusal
             nodes += [node for each in answer.allocations for node in _launched(agent, each)]
 
     found: list[CloudResource] = []
@@ -112,13 +116,16 @@ def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
     spent = spent_by_node(seen_receipts(runner.inventory, found), stored)
     for node in nodes:
         _add_usage(node, jobs)
-        node.spent_usd = spent.setdefault(node.name, 0 if node.usd_per_hour == 0 else None)
+        # A launched node that its head's ledger lacks has cost nothing yet.
+        is_free = node.usd_per_hour == 0 or runner.finder.head_of(node.name)
+        node.spent_usd = spent.setdefault(node.name, 0 if is_free else None)
 
     times_left = [node.seconds_left for node in nodes if node.state is NodeState.UP and node.seconds_left is not None]
     return StackStatus(
         stack=runner.inventory.name,
         nodes=nodes,
         allocations=allocations,
+        refusals=refusals,
         jobs=jobs,
         unfetched=sorted(record.id for record in records if record.unfetched and not record.state.is_active),
         usd_per_hour=_total([each.usd_per_hour for each in found]) if saw_all_costs else None,
@@ -134,7 +141,7 @@ def _described(agent: AgentClient, state: NodeState) -> NodeStatus:
     return NodeStatus(
         name=node.name,
         pool=agent.pool.name,
-        machine_type=agent.pool.machine_type,
+        machine_type=node.machine_type or agent.pool.machine_type,
         host=node.host,
         zone=node.zone,
         capacity=node.capacity,
@@ -154,6 +161,11 @@ def _scaling_heads(answers: dict[AgentClient, NodeStatus | NodeError]) -> list[A
 
 def _launched(head: AgentClient, allocation: AllocationStatus) -> list[NodeStatus]:
     like = _described(head, NodeState(allocation.phase.value))
+    if machine := allocation.machine:
+        rented = {name: getattr(machine, name) for name in ("machine_type", "zone", "capacity", "usd_per_hour", "host")}
+        return [replace(like, name=name, **rented) for name in allocation.hosts]
+    if head.pool.cloud_range:
+        like = replace(like, machine_type=None, zone=None, capacity=None, usd_per_hour=None)
     return [replace(like, name=name, host=host) for name, host in allocation.hosts.items()]
 
 

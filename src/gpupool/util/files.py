@@ -177,3 +177,14 @@ def inside(folder: Path, name: str) -> Path:
     if name.startswith("/") or ".." in name.split("/"):
         raise GpuPoolError(f"The name {name!r} points outside its folder.")
     return folder / name
+
+
+def zip_files(files: dict[str, bytes]) -> bytes:
+    """A zip file of these contents, by name."""
+    import zipfile
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, content in files.items():
+            zipped.writestr(name, content)
+    return buffer.getvalue()

@@ -12,6 +12,7 @@ import pulumi_aws as aws
 from gpupool.clouds.aws.account import AwsAccount
 from gpupool.clouds.aws.backstop import BackstopSchedules
 from gpupool.clouds.aws.network import AwsRegion
+from gpupool.clouds.aws.schedules import HEAD_SUFFIX
 from gpupool.clouds.context import ClusterContext, LocatedGroup
 from gpupool.protocol.repositories import Repository
 from gpupool.spec.volumes import split_bucket_url
@@ -101,6 +102,9 @@ class NodeProfile:
 
     name: pulumi.Input[str]
     policies: list[pulumi.Resource]
+    role: aws.iam.Role | None = None
+    profile: aws.iam.InstanceProfile | None = None
+    """These two are None if the profile is the user's own."""
 
 
 def instance_profile(
@@ -117,12 +121,16 @@ def instance_profile(
     if storage:
         on_buckets = [*_statements(storage["url"]), *_marker_statements(storage["url"]), *on_buckets]
     on_volumes = _volume_statements([volume.url for volume in context.volumes_on(located).values()])
-    name = f"gpupool-{context.id}-{located.label}"
+    name = f"gpupool-{context.id}-{located.label}{HEAD_SUFFIX if located.is_head else ''}"
+
+    def name_of(part: str) -> str:
+        return context.name_of(f"head-{part}" if located.is_head else part, located)
+
     tags = context.tags(located)
     trust = {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}
     options = region.options()
     role = aws.iam.Role(
-        context.name_of("role", located),
+        name_of("role"),
         name=name,
         path="/gpupool/",
         assume_role_policy=json.dumps({"Version": "2012-10-17", "Statement": [trust]}),
@@ -131,11 +139,7 @@ def instance_profile(
         opts=options,
     )
     lease = backstop.node_policy()
-    policies = [
-        aws.iam.RolePolicy(
-            context.name_of("lease-policy", located), name="lease", role=role.name, policy=lease, opts=options
-        )
-    ]
+    policies = [aws.iam.RolePolicy(name_of("lease-policy"), name="lease", role=role.name, policy=lease, opts=options)]
     for logical, physical, statements in [
         ("policy", "buckets", on_buckets),
         ("volume-policy", "volumes", on_volumes),
@@ -144,17 +148,15 @@ def instance_profile(
         if statements:
             document = json.dumps({"Version": "2012-10-17", "Statement": statements})
             policies.append(
-                aws.iam.RolePolicy(
-                    context.name_of(logical, located), name=physical, role=role.name, policy=document, opts=options
-                )
+                aws.iam.RolePolicy(name_of(logical), name=physical, role=role.name, policy=document, opts=options)
             )
     # Recovery tells things apart by id, and these two have their names as ids.
     profile = aws.iam.InstanceProfile(
-        context.name_of("profile", located),
+        name_of("profile"),
         name=f"{name}.profile",
         path="/gpupool/",
         role=role.name,
         tags=tags,
         opts=options,
     )
-    return NodeProfile(profile.name, policies)
+    return NodeProfile(profile.name, policies, role, profile)

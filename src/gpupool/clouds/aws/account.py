@@ -10,12 +10,13 @@ from gpupool.clouds.account import MachineImage, Quota
 from gpupool.clouds.aws import failures, quotas, sweeping
 from gpupool.clouds.aws.buckets import S3Buckets
 from gpupool.clouds.aws.images import Amis, EcrContainers, in_regions
-from gpupool.clouds.aws.instances import InstanceState, instances_of
+from gpupool.clouds.aws.instances import instances_of
 from gpupool.clouds.aws.session import AwsError, AwsSession, Described
 from gpupool.clouds.errors import LaunchFailure, UnusableOffer
 from gpupool.clouds.location import Location
 from gpupool.clouds.scan import CloudResource, ResourceScan
 from gpupool.errors import ProvisionError
+from gpupool.node.head.cloud.api import InstanceState
 from gpupool.placement import Offer
 from gpupool.spec import PoolSpec
 
@@ -122,6 +123,10 @@ class AwsAccount:
         sizes = [each["Ebs"].get("VolumeSize", 0) for each in image.get("BlockDeviceMappings", []) if "Ebs" in each]
         return {"id": image["ImageId"], "gb": max(sizes, default=0)}
 
+    def root_device(self, region: str, image: str) -> str:
+        """The name of the device that an AMI boots from."""
+        return self._describe(region, "images", f"image {image}", ImageIds=[image])["RootDeviceName"]
+
     def check_instance_profile(self, name: str) -> None:
         """Raise if there is no such profile. A launch would take it for one not visible yet, and keep trying."""
         try:
@@ -131,6 +136,11 @@ class AwsAccount:
             if error.is_absence:
                 raise ProvisionError(f"There is no instance profile {name}. Check `instance_profile`.") from None
             log.info("Could not check the instance profile %s: %s", name, error)
+
+    def roles_of_profile(self, name: str) -> list[str]:
+        """The ARN of an instance profile's role, which a head must be allowed to pass on."""
+        profile = self.session.call("iam", None, "get_instance_profile", InstanceProfileName=name)["InstanceProfile"]
+        return [role["Arn"] for role in profile["Roles"]]
 
     def bucket_region(self, name: str) -> str:
         """The region that a bucket is in."""
@@ -147,6 +157,10 @@ class AwsAccount:
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's pending and running instances."""
         return self._in_state("running", stack_id, regions)
+
+    def launched_nodes(self, stack_id: str, region: str) -> list[CloudResource]:
+        """The instances that a stack's heads have launched in a region, and their schedules."""
+        return [each for each in sweeping.instances_and_schedules(self.session, region, stack_id) if each.is_launched]
 
     def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
         """The running and stopped instances of all stacks, in every region."""

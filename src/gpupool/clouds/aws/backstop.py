@@ -14,15 +14,16 @@ from gpupool.clouds.aws.schedules import backstop_role_name, schedule_name, sche
 from gpupool.clouds.context import ClusterContext, LocatedGroup
 from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.node.watchdog import LEASE_SECONDS, SCHEDULE_TIME
-from gpupool.placement.ceiling import OVERHEAD_SECONDS
+from gpupool.protocol.ledger import OVERHEAD_SECONDS
 
-_TERMINATE = "arn:aws:scheduler:::aws-sdk:ec2:terminateInstances"
-_INSTANCES = "arn:aws:ec2:*:*:instance/*"
+TERMINATE = "arn:aws:scheduler:::aws-sdk:ec2:terminateInstances"
+INSTANCES = "arn:aws:ec2:*:*:instance/*"
 LEASE_TAG = "gpupool-lease"
 """On an instance that was launched with a watchdog that renews its lease."""
 
 
-def _allow(*statements: dict[str, object]) -> str:
+def allow(*statements: dict[str, object]) -> str:
+    """A policy that allows these."""
     return json.dumps({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in statements]})
 
 
@@ -37,9 +38,7 @@ class BackstopSchedules:
             context.name_of("aws.backstop-role"),
             name=backstop_role_name(context.id),
             path="/gpupool/",
-            assume_role_policy=_allow(
-                {"Principal": {"Service": "scheduler.amazonaws.com"}, "Action": "sts:AssumeRole"}
-            ),
+            assume_role_policy=allow({"Principal": {"Service": "scheduler.amazonaws.com"}, "Action": "sts:AssumeRole"}),
             force_detach_policies=True,
             tags=context.tags(),
             opts=home.options(),
@@ -48,8 +47,8 @@ class BackstopSchedules:
             context.name_of("aws.backstop-policy"),
             name="terminate",
             role=self.role.name,
-            policy=_allow(
-                {"Action": ["ec2:TerminateInstances"], "Resource": _INSTANCES, "Condition": self._of_this_stack}
+            policy=allow(
+                {"Action": ["ec2:TerminateInstances"], "Resource": INSTANCES, "Condition": self._of_this_stack}
             ),
             opts=home.options(),
         )
@@ -59,11 +58,11 @@ class BackstopSchedules:
         schedules = f"arn:aws:scheduler:*:*:schedule/default/{schedule_prefix(self.context.id)}*"
         one_tag = {**self._of_this_stack, "ForAllValues:StringEquals": {"aws:TagKeys": [UNSAVED_TAG]}}
         return self.role.arn.apply(
-            lambda role: _allow(
+            lambda role: allow(
                 {"Action": ["scheduler:GetSchedule", "scheduler:UpdateSchedule"], "Resource": schedules},
                 {"Action": ["iam:PassRole"], "Resource": role},
-                {"Action": ["ec2:StopInstances"], "Resource": _INSTANCES, "Condition": self._of_this_stack},
-                {"Action": ["ec2:CreateTags"], "Resource": _INSTANCES, "Condition": one_tag},
+                {"Action": ["ec2:StopInstances"], "Resource": INSTANCES, "Condition": self._of_this_stack},
+                {"Action": ["ec2:CreateTags"], "Resource": INSTANCES, "Condition": one_tag},
             )
         )
 
@@ -72,7 +71,7 @@ class BackstopSchedules:
         placement = self.context.placement
         if located.spec.instance_profile:
             return placement.backstop
-        return min(LEASE_SECONDS, placement.lifetime + OVERHEAD_SECONDS)
+        return min(LEASE_SECONDS, placement.lifetime_of(located.pool) + OVERHEAD_SECONDS)
 
     def schedule(
         self, name: str, located: LocatedGroup, region: AwsRegion, instance_id: pulumi.Output[str]
@@ -93,7 +92,7 @@ class BackstopSchedules:
             flexible_time_window={"mode": "OFF"},
             action_after_completion="DELETE",
             target={
-                "arn": _TERMINATE,
+                "arn": TERMINATE,
                 "role_arn": self.role.arn,
                 "input": instance_id.apply(lambda instance: json.dumps({"InstanceIds": [instance]})),
             },

@@ -5,36 +5,11 @@ from __future__ import annotations
 import re
 
 from gpupool.clouds.account import Quota
+from gpupool.clouds.aws.error_patterns import DENIED, OUT_OF_STOCK, OVER_ANY_QUOTA, OVER_CPU_QUOTA, TRANSIENT
 from gpupool.clouds.aws.quotas import ADDRESSES, DISKS, NETWORKS, cpu_quota
 from gpupool.clouds.errors import LaunchFailure
 from gpupool.placement import Offer
 
-_OVER_CPU_QUOTA = r"VcpuLimitExceeded|InstanceLimitExceeded|MaxSpotInstanceCountExceeded"
-_OUT_OF_STOCK = (
-    r"Insufficient\w*Capacity|UnfulfillableCapacity|ReservationCapacityExceeded|\bUnsupported(?=:)"
-    r"|SpotMaxPriceTooLow|Server\.SpotInstance(Termination|Shutdown)"
-)
-_TRANSIENT = {
-    "AWS is throttling requests": (
-        r"RequestLimitExceeded|RequestResourceCountExceeded|Throttl\w+|TooManyRequests\w*|SlowDown|retry quota exceeded"
-    ),
-    "AWS had a fault": (
-        r"(?<!Client\.)\bInternal(Error|Failure)|ServerInternal|Service(Unavailable|Failure)|RequestTimeout"
-        r"|StatusCode: 5\d\d|\bUnavailable(?=:)"
-    ),
-    "the connection to AWS broke": r"connection reset|i/o timeout|closed network connection|(:|unexpected) EOF\b",
-    # The provider repeats a request that got no answer, and the repeat clashes with what the first one made.
-    "a request's answer was lost": (
-        r"\w*AlreadyExists|BucketAlreadyOwnedByYou|Invalid\w+\.Duplicate|InvalidSubnet\.Conflict"
-        r"|Resource\.AlreadyAssociated|InstanceSessionsPerInstanceProfile"
-    ),
-    "AWS has not caught up with a change": (
-        r"Invalid(?!AMI|CapacityReservation)[\w.]+\.NotFound|InvalidPlacementGroup\.(Unknown|InUse)"
-        r"|Invalid IAM Instance Profile|has no associated IAM Roles|NoSuchEntity|NoSuchBucket\b|couldn't find resource"
-        r"|ConflictException|ConcurrentModification|OperationAborted|IncorrectInstanceState"
-        r"|Scheduler to assume the role"
-    ),
-}
 # What closes a whole region to the stack, whichever machine it asks for.
 _REGION_CLOSED = {
     "VpcLimitExceeded": f"quota {NETWORKS} is used up. Delete a VPC, ask for more, or give the pool a `subnet`",
@@ -43,7 +18,7 @@ _REGION_CLOSED = {
     "OptInRequired": "the account has not opted in to this region, or subscribed to the machine image",
 }
 _REMEDIES = {
-    r"UnauthorizedOperation|AccessDenied": "Grant the permissions that the manual's page on AWS lists.",
+    DENIED: "Grant the permissions that the manual's page on AWS lists.",
     r"Scheduler.*ConflictException": "A `pulumi destroy` that failed left this backstop. Delete the schedule.",
     r"not eligible for Free Tier": "Move the account from AWS's free plan to the paid one.",
     r"\bBlocked:": "AWS has blocked the account: open a case with its support.",
@@ -55,7 +30,7 @@ _REMEDIES = {
 def classify(error: str, offer: Offer, nodes: int) -> LaunchFailure:
     """Say what kind of failure an error is."""
     # The order matters: AWS sends a lack of stock as a 5xx, and throttling as a `LimitExceeded`.
-    if re.search(_OVER_CPU_QUOTA, error):
+    if re.search(OVER_CPU_QUOTA, error):
         return LaunchFailure("quota", str(cpu_quota(offer, nodes)))
     if "AddressLimitExceeded" in error:
         return LaunchFailure("quota", str(Quota(ADDRESSES, offer.region, nodes)))
@@ -64,16 +39,16 @@ def classify(error: str, offer: Offer, nodes: int) -> LaunchFailure:
         return LaunchFailure("quota", f"the account has no role for spot. Have an administrator run `{command}`")
     if "InsufficientFreeAddressesInSubnet" in error:
         return LaunchFailure("stock", "the subnet has no free addresses. Give the pool a larger `subnet`")
-    if code := re.search(_OUT_OF_STOCK, error):
+    if code := re.search(OUT_OF_STOCK, error):
         return LaunchFailure("stock", f"out of stock ({code[0]})")
     for name, reason in _REGION_CLOSED.items():
         if name in error:
             return LaunchFailure("quota", f"{reason} ({name})", whole_region=True)
-    if code := re.search(r"\b(?!Request)\w+LimitExceeded", error):
+    if code := re.search(OVER_ANY_QUOTA, error):
         return LaunchFailure(
             "quota", f"a quota is used up. Ask for more in Service Quotas ({code[0]})", whole_region=True
         )
-    for reason, pattern in _TRANSIENT.items():
+    for reason, pattern in TRANSIENT.items():
         if code := re.search(pattern, error):
             return LaunchFailure("transient", f"{reason} ({code[0]})")
     for pattern, remedy in _REMEDIES.items():

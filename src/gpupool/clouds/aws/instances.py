@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
+from gpupool.clouds.aws.head_api import STATES
 from gpupool.clouds.aws.session import AwsSession, Described, tags_of
 from gpupool.clouds.scan import CloudResource, list_price
 from gpupool.clouds.tags import ID_TAG
-
-InstanceState = Literal["running", "stopped", "ending"]
-_STATES: dict[str, InstanceState] = {
-    "pending": "running",
-    "running": "running",
-    "stopping": "stopped",
-    "stopped": "stopped",
-    "shutting-down": "ending",
-}
+from gpupool.node.head.cloud.api import InstanceState
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ def instances_of(session: AwsSession, region: str, stack_id: str | None) -> list
     return [
         Ec2Instance(
             id=each["InstanceId"],
-            state=_STATES[each["State"]["Name"]],
+            state=STATES[each["State"]["Name"]],
             machine_type=each["InstanceType"],
             region=region,
             zone=each["Placement"]["AvailabilityZone"],
@@ -65,5 +57,5 @@ def instances_of(session: AwsSession, region: str, stack_id: str | None) -> list
             image=each["ImageId"],
         )
         for each in session.instances(region, Filters=tagged(stack_id))
-        if each["State"]["Name"] in _STATES
+        if each["State"]["Name"] in STATES
     ]

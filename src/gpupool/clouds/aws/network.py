@@ -68,8 +68,8 @@ class AwsRegion:
         )
         return vpc, routes
 
-    def subnet(self, zone: str) -> pulumi.Output[str]:
-        """The id of the stack's subnet in a zone. The first call declares it."""
+    def subnet(self, zone: str) -> aws.ec2.Subnet:
+        """The stack's subnet in a zone. The first call declares it."""
         if zone not in self._subnets:
             vpc, routes = self._network
             self._subnets[zone] = aws.ec2.Subnet(
@@ -80,12 +80,12 @@ class AwsRegion:
                 tags=self.context.tags(),
                 opts=self.options(depends_on=[routes]),
             )
-        return self._subnets[zone].id
+        return self._subnets[zone]
 
-    def firewall(self, name: str, located: LocatedGroup) -> pulumi.Output[str]:
+    def firewall(self, name: str, located: LocatedGroup) -> aws.ec2.SecurityGroup:
         """A pool's security group. EFA needs the rules that name the group itself, both ways."""
         anything = {"protocol": "-1", "from_port": 0, "to_port": 0}
-        group = aws.ec2.SecurityGroup(
+        return aws.ec2.SecurityGroup(
             name,
             name=f"gpupool-{self.context.id}-{located.label}",
             description="SSH from outside, and everything inside the pool",
@@ -98,7 +98,29 @@ class AwsRegion:
             tags=self.context.tags(located),
             opts=self.options(),
         )
-        return group.id
+
+
+def declare_interfaces(
+    region: AwsRegion,
+    name: str,
+    physical_name: str,
+    located: LocatedGroup,
+    subnet: pulumi.Input[str],
+    firewall: pulumi.Input[str],
+) -> aws.ec2.LaunchTemplate:
+    """The launch template that gives a group's nodes EFA. With several cards, AWS gives no public address by itself."""
+    cards = efa_interfaces(located.machine.name, located.machine.efa_interfaces)
+    each = {"subnet_id": subnet, "security_groups": [firewall], "delete_on_termination": "true"}
+    if not located.spec.private and len(cards) == 1:
+        each["associate_public_ip_address"] = "true"
+    return aws.ec2.LaunchTemplate(
+        name,
+        name=physical_name,
+        network_interfaces=[{**card, **each} for card in cards],
+        tags=region.context.tags(located),
+        # Never a second version: that would replace the nodes at any change, even of a tag.
+        opts=region.options(replace_on_changes=["networkInterfaces"], delete_before_replace=True),
+    )
 
 
 def efa_interfaces(machine_type: str, count: int) -> list[dict[str, object]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import functools
-import gzip
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -16,21 +15,18 @@ from gpupool.clouds.aws import access
 from gpupool.clouds.aws.account import AwsAccount
 from gpupool.clouds.aws.backstop import LEASE_TAG, BackstopSchedules
 from gpupool.clouds.aws.instances import Ec2Instance, instances_of
-from gpupool.clouds.aws.network import AwsRegion, efa_interfaces
+from gpupool.clouds.aws.machines import DISK_MIB_PER_SECOND, image_of, packed_user_data
+from gpupool.clouds.aws.network import AwsRegion, declare_interfaces, efa_interfaces
+from gpupool.clouds.aws.range import AwsRange
 from gpupool.clouds.aws.schedules import schedule_prefix
 from gpupool.clouds.aws.session import AwsError
 from gpupool.clouds.boot_disk import boot_disk_of
-from gpupool.clouds.cloud_provider import cloud_provider_for
 from gpupool.clouds.context import ClusterContext, Declaration, LocatedGroup, refuse_to_replace
 from gpupool.clouds.provider import shared_account
-from gpupool.clouds.tags import POOL_TAG, REPLACES_TAG, UNSAVED_TAG
-from gpupool.errors import SpecError
-from gpupool.images.user_data import Watch
+from gpupool.clouds.tags import LAUNCH_TAG, POOL_TAG, REPLACES_TAG, UNSAVED_TAG
+from gpupool.node.cloud_config import Watch
 from gpupool.util.log import ignoring
 
-USER_DATA_BYTES = 16384
-# gp3 gives 125 unless asked. This much needs no extra IOPS, and is about what the smallest GPU machines can take.
-DISK_MIB_PER_SECOND = 500
 # Only new nodes take these. For most of them, the provider would stop or replace a running one.
 _FIXED_AT_LAUNCH = [
     "userDataBase64",
@@ -54,7 +50,7 @@ def declare(context: ClusterContext, groups: list[LocatedGroup]) -> Declaration:
     elif storage != "none":
         declared.storage = access.named_bucket(context, account)
     instances = _instances(account, context, groups)
-    declared.running = [each.id for each in instances if each.state == "running"]
+    declared.running = [each.id for each in instances if each.state == "running" and LAUNCH_TAG not in each.tags]
     backstop = BackstopSchedules(context, home, instances)
     declared.watch_additions = {
         "schedule_prefix": schedule_prefix(context.id),
@@ -65,7 +61,13 @@ def declare(context: ClusterContext, groups: list[LocatedGroup]) -> Declaration:
             account.check_instance_profile(located.spec.instance_profile)
         profile = access.instance_profile(context, located, home, declared.storage, backstop)
         own = [each for each in instances if each.tags.get(POOL_TAG) == located.label]
-        AwsNodes(context, located, region, own, backstop, declared).declare(account, profile)
+        nodes = AwsNodes(context, located, region, own, backstop, declared)
+        if located.is_head:
+            launched = AwsRange(context, located, nodes.region, nodes.firewall(nodes.region.name), backstop, account)
+            for_nodes = access.instance_profile(context, located.launches[0], home, declared.storage, backstop)
+            declared.pools[located.pool.name] = {"scaling": launched.declare(own, for_nodes, profile, home)}
+            profile.policies += launched.for_head
+        nodes.declare(account, profile)
     return declared
 
 
@@ -94,7 +96,7 @@ class AwsNodes:
     ) -> None:
         self.context = context
         self.located = located
-        self.instances = instances
+        self.instances = [each for each in instances if LAUNCH_TAG not in each.tags]
         self.declared = declared
         self.regions = regions
         self.region = regions(located.location.region)
@@ -110,11 +112,7 @@ class AwsNodes:
         """Declare each of the group's instances, with its backstop."""
         located = self.located
         spec = located.spec
-        wanted = cloud_provider_for(spec.cloud).base_image(spec, located.machine)
-        base = self.context.sticky(
-            self.name("image"), account.image(self.region.name, wanted), [wanted, self.region.name]
-        )
-        image = located.disk_image(base)
+        image = image_of(self.context, account, located, "head-image" if located.is_head else "image")
         shared = {
             "ami": image["id"],
             "instance_type": located.machine.name,
@@ -129,7 +127,7 @@ class AwsNodes:
             "root_block_device": {
                 "volume_size": max(math.ceil(spec.disk), image["gb"]),
                 "volume_type": "gp3",
-                "throughput": DISK_MIB_PER_SECOND,
+                "throughput": None if located.is_head else DISK_MIB_PER_SECOND,
                 "encrypted": True,
                 "delete_on_termination": True,
             },
@@ -152,7 +150,7 @@ class AwsNodes:
         """A logical name for one region or zone. What a group leaves behind there can so outlast its move."""
         return self.name(role if place in self.first_location else f"{role}.{place}")
 
-    def _declare_firewall(self, region: str) -> pulumi.Output[str]:
+    def _declare_firewall(self, region: str) -> aws.ec2.SecurityGroup:
         return self.regions(region).firewall(self._name_in(region, "firewall"), self.located)
 
     def _placement_group_name(self, zone: str) -> str:
@@ -178,23 +176,14 @@ class AwsNodes:
                 self.placement_group(each.region, each.zone)
 
     def _network(self) -> dict[str, Any]:
-        subnet = self.located.spec.subnet or self.region.subnet(self.located.location.zone)
-        firewall = self.firewall(self.region.name)
+        subnet = self.located.spec.subnet or self.region.subnet(self.located.location.zone).id
+        firewall = self.firewall(self.region.name).id
         public = not self.located.spec.private
         if not self.located.uses_efa:
             return {"subnet_id": subnet, "vpc_security_group_ids": [firewall], "associate_public_ip_address": public}
-        # Only a launch template can ask for EFA. With several cards, AWS gives no public address by itself.
-        each = {"subnet_id": subnet, "security_groups": [firewall], "delete_on_termination": "true"}
-        if public and len(self.cards) == 1:
-            each["associate_public_ip_address"] = "true"
-        template = aws.ec2.LaunchTemplate(
-            self.name("interfaces"),
-            name=f"gpupool-{self.context.id}-{self.located.label}",
-            network_interfaces=[{**card, **each} for card in self.cards],
-            tags=self.tags,
-            # Never a second version: that would replace the nodes at any change, even of a tag.
-            opts=self.region.options(replace_on_changes=["networkInterfaces"], delete_before_replace=True),
-        )
+        # Only a launch template can ask for EFA.
+        name = f"gpupool-{self.context.id}-{self.located.label}"
+        template = declare_interfaces(self.region, self.name("interfaces"), name, self.located, subnet, firewall)
         return {"launch_template": {"id": template.id, "version": "1"}}
 
     def _capacity(self) -> dict[str, Any]:
@@ -257,11 +246,7 @@ class AwsNodes:
 
     def _node(self, name: str, shared: dict[str, Any], watch: Watch, needs: list[pulumi.Resource]) -> None:
         located = self.located
-        packed = gzip.compress(self.context.user_data(located, name, watch).encode(), mtime=0)
-        if len(packed) > USER_DATA_BYTES:
-            raise SpecError(
-                f"Pool {located.pool.name}'s set-up is over AWS's 16 KB of user-data. List fewer apt packages."
-            )
+        packed = packed_user_data(located, self.context.user_data(located, name, watch))
         tags = {**self.tags, "Name": f"{pulumi.get_stack()}-{name}"}
         named = [each for each in self.instances if each.tags.get("Name") == tags["Name"]]
         current = max(named, key=lambda each: (each.state == "running", each.launched), default=None)

@@ -12,6 +12,9 @@ from gpupool.clouds.scan import CloudResource
 from gpupool.clouds.tags import ID_TAG
 from gpupool.node.watchdog import SCHEDULE_FIELDS
 
+HEAD_SUFFIX = ".head"
+"""Ends the name of the role of a pool's head."""
+
 
 def schedule_prefix(stack_id: str) -> str:
     """What the names of a stack's schedules start with."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -10,8 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import boto3
+import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.model import ServiceModel
+from botocore.serialize import create_serializer
 
 from gpupool.clouds.errors import CloudError
 
@@ -115,3 +119,14 @@ class AwsSession:
                 raise NoCredentialsError
             keys = found.get_frozen_credentials()
         return {"AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key, "Token": keys.token}
+
+
+@functools.cache
+def _ec2_model() -> ServiceModel:
+    return botocore.session.get_session().get_service_model("ec2")
+
+
+def query_fields(action: str, arguments: Described) -> dict[str, object]:
+    """A request to EC2 as it is sent, checked against botocore's model. A pool's head has no botocore."""
+    model = _ec2_model().operation_model(action)
+    return create_serializer("ec2").serialize_to_request(arguments, model)["body"]

@@ -6,18 +6,19 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from gpupool.clouds.aws.instances import instances_of, tagged
-from gpupool.clouds.aws.schedules import backstop_role_name, disable_schedule, schedule_name, schedules_of
+from gpupool.clouds.aws.schedules import HEAD_SUFFIX, backstop_role_name, disable_schedule, schedule_name, schedules_of
 from gpupool.clouds.aws.session import AwsError, AwsSession, tags_of
 from gpupool.clouds.errors import unless_absent
 from gpupool.clouds.scan import CloudResource, ResourceScan, list_price
 from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
+from gpupool.placement.ceiling import ADDRESS_USD_PER_HOUR
 from gpupool.util.log import ignoring
 
-ADDRESS_USD_PER_HOUR = 0.005
 REMOVAL_SECONDS = 1200
 # In the order of removal. For each kind: the listing, the key of its id, and the call that deletes one.
 _NETWORK = {
@@ -30,7 +31,7 @@ _NETWORK = {
     "network": ("vpcs", "VpcId", "delete_vpc"),
 }
 _HELD_BY_INSTANCES = ("placement group", "security group", "subnet", "gateway", "network")
-_ORDER = ["instance", "schedule", "reservation", *_NETWORK, "instance profile", "role", "bucket"]
+_ORDER = ["instance", "schedule", "reservation", *_NETWORK, "secret", "instance profile", "role", "bucket"]
 
 
 def _ours(found: list[CloudResource], stack_id: str | None) -> list[CloudResource]:
@@ -39,6 +40,25 @@ def _ours(found: list[CloudResource], stack_id: str | None) -> list[CloudResourc
 
 def _instances(session: AwsSession, region: str, stack_id: str | None) -> list[CloudResource]:
     return [each.found() for each in instances_of(session, region, stack_id) if each.state != "ending"]
+
+
+def _with_their_tags(found: list[CloudResource]) -> list[CloudResource]:
+    """The same resources, with each schedule tagged as its instance is. That tells whose it is."""
+    tags = {
+        f"default/{schedule_name(each.tags[ID_TAG], each.id)}": each.tags for each in found if each.kind == "instance"
+    }
+    return [replace(each, tags=tags[each.id]) if each.id in tags else each for each in found]
+
+
+def instances_and_schedules(session: AwsSession, region: str, stack_id: str) -> list[CloudResource]:
+    """A stack's running and stopped instances in a region, and its schedules."""
+    return _with_their_tags([*_instances(session, region, stack_id), *schedules_of(session, region, stack_id)])
+
+
+def _secrets(session: AwsSession, region: str, stack_id: str | None) -> list[CloudResource]:
+    named = [{"Key": "name", "Values": [f"gpupool-{stack_id or ''}"]}]
+    listed = session.call("secretsmanager", region, "list_secrets", Filters=named).get("SecretList", [])
+    return [CloudResource("aws", "secret", each["ARN"], region, tags_of(each)) for each in listed]
 
 
 def _reservations(session: AwsSession, region: str, stack_id: str | None) -> list[CloudResource]:
@@ -65,12 +85,16 @@ def _networks(session: AwsSession, region: str, stack_id: str | None) -> list[Cl
     return found
 
 
-def _regional(session: AwsSession, region: str, stack_id: str | None) -> ResourceScan:
+def _regional(session: AwsSession, region: str, stack_id: str | None, with_secrets: bool) -> ResourceScan:
     scan = ResourceScan()
     listings = {"instances": _instances, "reservations": _reservations, "networks": _networks}
-    for what, listing in {**listings, "schedules": schedules_of}.items():
+    listings["schedules"] = schedules_of
+    if with_secrets:
+        listings["secrets"] = _secrets
+    for what, listing in listings.items():
         with scan.looking_at(f"{what} in {region}"):
             scan.found += _ours(listing(session, region, stack_id), stack_id)
+    scan.found = _with_their_tags(scan.found)
     return scan
 
 
@@ -117,9 +141,12 @@ def find(session: AwsSession, stack_id: str | None, regions: Sequence[str] | Non
     scan = ResourceScan()
     if regions is None:
         regions = all_regions(session, scan)
+    everywhere = _global(session, stack_id)
+    # A secret comes after its head's role and goes before it. So fixed pools need no right to list secrets.
+    has_head = any(each.kind == "role" and each.id.endswith(HEAD_SUFFIX) for each in everywhere.found)
     with ThreadPoolExecutor(8) as threads:
-        parts = [*threads.map(lambda region: _regional(session, region, stack_id), regions)]
-    for part in [*parts, _global(session, stack_id)]:
+        parts = [*threads.map(lambda region: _regional(session, region, stack_id, has_head), regions)]
+    for part in [*parts, everywhere]:
         scan.found += part.found
         scan.causes |= part.causes
     return scan.result()
@@ -143,6 +170,8 @@ def _delete(session: AwsSession, each: CloudResource) -> None:
     elif each.kind == "schedule":
         group, _, name = each.id.partition("/")
         call("scheduler", "delete_schedule", GroupName=group, Name=name)
+    elif each.kind == "secret":
+        call("secretsmanager", "delete_secret", SecretId=each.id, ForceDeleteWithoutRecovery=True)
     elif each.kind == "reservation":
         call("ec2", "cancel_capacity_reservation", CapacityReservationId=each.id)
     elif each.kind == "instance profile":

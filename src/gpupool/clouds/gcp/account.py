@@ -31,10 +31,12 @@ class GceInstance:
     """GCP's number for it, which no other instance of the same name has."""
     stopped: bool
     zone: str
-    spot: bool
+    provisioning_model: str
     reservation: str | None
     labels: dict[str, str]
     disk_gb: int
+    policies: list[str]
+    """The names of its placement policies."""
 
     @property
     def unsaved(self) -> bool:
@@ -147,12 +149,32 @@ class GcpAccount:
                     id=each["id"],
                     stopped=each["status"] in sweeping.STOPPED,
                     zone=last(each["zone"]),
-                    spot=each["scheduling"].get("provisioningModel") == "SPOT",
+                    provisioning_model=each["scheduling"].get("provisioningModel", "STANDARD"),
                     reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
                     labels=each["labels"],
                     disk_gb=int(each["disks"][0]["diskSizeGb"]),
+                    policies=[last(policy) for policy in each.get("resourcePolicies", [])],
                 )
         return found
+
+    def ensure_role(self, name: str, title: str, permissions: list[str]) -> None:
+        """Make a custom role in the project, unless it is there. One that was deleted is brought back."""
+        project = f"projects/{self.session.project}"
+        path = f"{project}/roles/{name}"
+        try:
+            if self.session.call("iam.projects.roles.get", name=path).get("deleted"):
+                self.session.call("iam.projects.roles.undelete", name=path, body={})
+            return
+        except GcpError as error:
+            if not error.is_absence:
+                raise
+        body = {"roleId": name, "role": {"title": title, "stage": "GA", "includedPermissions": permissions}}
+        try:
+            self.session.call("iam.projects.roles.create", parent=project, body=body)
+        except GcpError as error:
+            # A colleague may have just made it.
+            if error.status != 409:
+                raise
 
     def image(self, name: str) -> MachineImage:
         """An image, or the latest of a family, with the least size of its disk."""
@@ -175,6 +197,11 @@ class GcpAccount:
     def instances(self, stack_id: str, regions: Sequence[str]) -> list[CloudResource]:
         """A stack's instances that are not stopped. One listing covers all regions."""
         return [each for each in sweeping.listed(self.session, "instance", stack_id) if each.started]
+
+    def launched_nodes(self, stack_id: str, region: str) -> list[CloudResource]:
+        """The instances that a stack's heads have launched in a region."""
+        listed = sweeping.listed(self.session, "instance", stack_id)
+        return [each for each in listed if each.is_launched and each.region == region]
 
     def every_instance(self, scan: ResourceScan) -> list[CloudResource]:
         """The running and stopped instances of all stacks in the project."""

@@ -14,10 +14,16 @@ from gpupool.clouds.context import ClusterContext, LocatedGroup
 from gpupool.clouds.gcp.buckets import as_labels
 from gpupool.clouds.gcp.grants import Grant
 from gpupool.clouds.names import name_part
+from gpupool.clouds.tags import HEAD_TAG
 from gpupool.util.units import NEVER
 
 # The largest that GCP allows. At its default of 1460, TCP between nodes falls well short of the card's speed.
 MTU = 8896
+
+
+def short_digest(text: str) -> str:
+    """What stands for a text in a name that has no room for it."""
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 class GcpProject:
@@ -27,7 +33,7 @@ class GcpProject:
         self.context = context
         self.name = name
         self.prefix = f"gp-{context.id}"
-        self._networks: dict[str, tuple[pulumi.Output[str], pulumi.Output[str]]] = {}
+        self._networks: dict[str, tuple[gcp.compute.Network, gcp.compute.Subnetwork]] = {}
         self.provider = gcp.Provider(
             self._name("provider"),
             project=name,
@@ -47,12 +53,13 @@ class GcpProject:
         """The tags, in the form that GCP allows for labels."""
         return as_labels(self.context.tags(located))
 
-    def description(self, located: LocatedGroup | None = None) -> str:
+    def description(self, located: LocatedGroup | None = None, more: dict[str, str] | None = None) -> str:
         """The tags as JSON, for what takes no labels. Only gpupool's own: a new description would replace a network."""
-        return json.dumps({key: text for key, text in self.context.tags(located).items() if key.startswith("gpupool-")})
+        own = {key: text for key, text in self.context.tags(located).items() if key.startswith("gpupool-")}
+        return json.dumps(own | (more or {}))
 
-    def network(self, region: str) -> tuple[pulumi.Output[str], pulumi.Output[str]]:
-        """The links of a region's network and subnet. Each region has its own, so no address range is shared out."""
+    def network(self, region: str) -> tuple[gcp.compute.Network, gcp.compute.Subnetwork]:
+        """A region's network and subnet. Each region has its own, so no address range is shared out."""
         if region not in self._networks:
             name = f"{self.prefix}-{region}"
             network = gcp.compute.Network(
@@ -73,7 +80,7 @@ class GcpProject:
                 description=self.description(),
                 opts=self.options(),
             )
-            self._networks[region] = network.self_link, subnet.self_link
+            self._networks[region] = network, subnet
         return self._networks[region]
 
     def firewalls(self, located: LocatedGroup, network: pulumi.Input[str], tag: str) -> list[pulumi.Resource]:
@@ -119,12 +126,13 @@ class GcpProject:
         self, located: LocatedGroup, grants: dict[str, Grant]
     ) -> tuple[pulumi.Input[str], list[pulumi.Resource]]:
         """Declare a group's service account, unless it names one. Returns its email, and its grants."""
+        part = "head-" if located.is_head else ""
         email: pulumi.Input[str] = (
             located.spec.service_account
             or gcp.serviceaccount.Account(
-                self.context.name_of("account", located),
-                account_id=f"{self.prefix}-{hashlib.sha256(located.label.encode()).hexdigest()[:8]}",
-                description=self.description(located),
+                self.context.name_of(f"{part}account", located),
+                account_id=f"{self.prefix}-{short_digest(located.label + ('.head' if located.is_head else ''))}",
+                description=self.description(located, {HEAD_TAG: "true"} if located.is_head else {}),
                 # A refresh drops an account that IAM does not show yet, and the next update then meets it again.
                 create_ignore_already_exists=True,
                 opts=self.options(ignore_changes=["createIgnoreAlreadyExists"]),
@@ -132,7 +140,7 @@ class GcpProject:
         )
         return email, [
             gcp.storage.BucketIAMMember(
-                self.context.name_of(f"grant.{name_part(key)}", located),
+                self.context.name_of(f"{part}grant.{name_part(key)}", located),
                 bucket=grant.bucket,
                 role=grant.role,
                 condition={"title": "gpupool volume", "expression": grant.condition} if grant.condition else None,

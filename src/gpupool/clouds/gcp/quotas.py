@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpupool.catalog.gcp import KIND, boot_disk_type, has_attached_gpus
+from gpupool.catalog.gcp import KIND, PROVISIONING_MODELS, boot_disk_type, has_attached_gpus
 from gpupool.clouds.account import Quota
 from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
 from gpupool.clouds.gcp.sweeping import STOPPED, belongs_to, last
@@ -74,7 +74,9 @@ def _wanted(pool: PoolSpec, offer: Offer, nodes: int) -> Iterator[QuotaDraw]:
     if offer.capacity != "reserved" or pool.reservation == "create":
         gpus = machine.gpus * nodes
         cpus = (machine.cpus or 0) * nodes
-        yield from _machine_draws(machine.name, machine.accelerator, gpus, cpus, offer.capacity == "spot", region)
+        yield from _machine_draws(
+            machine.name, machine.accelerator, gpus, cpus, offer.capacity in PROVISIONING_MODELS, region
+        )
     yield QuotaDraw((_DISK_QUOTAS[boot_disk_type(machine.name)],), region, math.ceil(pool.disk) * nodes)
     yield QuotaDraw(("INSTANCES",), region, nodes)
     if not pool.private:
@@ -82,7 +84,9 @@ def _wanted(pool: PoolSpec, offer: Offer, nodes: int) -> Iterator[QuotaDraw]:
     if not pool.subnet:
         yield QuotaDraw(("NETWORKS",), ALL_REGIONS, 1, shared=True)
         yield QuotaDraw(("SUBNETWORKS",), ALL_REGIONS, 1, shared=True)
-    yield QuotaDraw(("FIREWALLS",), ALL_REGIONS, _FIREWALL_RULES)
+    # The nodes that a head launches stand behind its rules.
+    if not pool.max_nodes:
+        yield QuotaDraw(("FIREWALLS",), ALL_REGIONS, _FIREWALL_RULES)
 
 
 def _shape_draws(shape: Described, count: int, spot: bool, region: str) -> Iterator[QuotaDraw]:
@@ -108,7 +112,8 @@ def _instance_draws(instance: Described) -> Iterator[QuotaDraw]:
     if instance["networkInterfaces"][0].get("accessConfigs"):
         yield QuotaDraw(("IN_USE_ADDRESSES",), region, 1)
     if instance.get("reservationAffinity", {}).get("consumeReservationType") != "SPECIFIC_RESERVATION":
-        yield from _shape_draws(instance, 1, instance["scheduling"].get("provisioningModel") == "SPOT", region)
+        model = instance["scheduling"].get("provisioningModel")
+        yield from _shape_draws(instance, 1, model in PROVISIONING_MODELS.values(), region)
 
 
 class QuotaReader:

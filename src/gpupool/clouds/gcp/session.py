@@ -31,8 +31,10 @@ _PROJECT_SETTINGS = ("GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT",
 # Each API's version, and the provider's setting for its endpoint.
 _APIS = {
     "artifactregistry": ("v1", "GOOGLE_ARTIFACT_REGISTRY_CUSTOM_ENDPOINT"),
+    "cloudresourcemanager": ("v1", "GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT"),
     "compute": ("v1", "GOOGLE_COMPUTE_CUSTOM_ENDPOINT"),
     "iam": ("v1", "GOOGLE_IAM_CUSTOM_ENDPOINT"),
+    "secretmanager": ("v1", "GOOGLE_SECRET_MANAGER_CUSTOM_ENDPOINT"),
     "serviceusage": ("v1beta1", "GOOGLE_SERVICE_USAGE_CUSTOM_ENDPOINT"),
     "storage": ("v1", "GOOGLE_STORAGE_CUSTOM_ENDPOINT"),
 }
@@ -109,7 +111,7 @@ class GcpSession:
         if name not in self._apis:
             version, setting = _APIS[name]
             endpoint = os.environ.get(setting)
-            if endpoint and name in ("artifactregistry", "iam", "serviceusage"):
+            if endpoint and name not in ("compute", "storage"):
                 endpoint = endpoint.removesuffix("v1/")  # their methods have the version in their own paths
             options = {"api_endpoint": endpoint} if endpoint else None
             self._apis[name] = discovery.build(name, version, credentials=self._login[0], client_options=options)

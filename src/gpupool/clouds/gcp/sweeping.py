@@ -8,12 +8,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from gpupool.clouds.errors import unless_absent
 from gpupool.clouds.gcp.session import Described, GcpError, GcpSession
 from gpupool.clouds.scan import CloudResource, ResourceScan, list_price
-from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
+from gpupool.clouds.tags import HEAD_TAG, ID_TAG, UNSAVED_TAG
 from gpupool.errors import ProvisionError
 from gpupool.util.log import ignoring
 
@@ -101,21 +101,49 @@ def find(session: GcpSession, stack_id: str | None) -> list[CloudResource]:
             for each in items:
                 if tags := _tags(each, stack_id):
                     scan.found.append(CloudResource("gcp", kind, each["name"], None, tags, project=project))
+    # A secret comes after its head's account and goes before it. So fixed pools need no Secret Manager.
+    if any(map(_is_heads_account, scan.found)):
+        with scan.looking_at(f"each secret of {project}"):
+            for each in session.items("secretmanager.projects.secrets.list", "secrets", parent=f"projects/{project}"):
+                if tags := _tags(each, stack_id):
+                    path = f"projects/{project}/secrets/{last(each['name'])}"
+                    scan.found.append(CloudResource("gcp", "secret", path, None, tags, project=project))
     return scan.result()
+
+
+def _is_heads_account(found: CloudResource) -> bool:
+    return found.kind == "service account" and HEAD_TAG in found.tags
+
+
+def _without(policy: Described, emails: Collection[str]) -> Described | None:
+    """A policy with these accounts taken out. None if it has none of them."""
+    members = {f"serviceAccount:{email}" for email in emails}
+    bindings = policy.get("bindings", [])
+    if not any(members.intersection(binding["members"]) for binding in bindings):
+        return None
+    rest = [
+        {**binding, "members": [each for each in binding["members"] if each not in members]} for binding in bindings
+    ]
+    return {**policy, "bindings": [binding for binding in rest if binding["members"]]}
 
 
 def _revoke_grants(session: GcpSession, email: str) -> None:
     """Take an account out of the buckets' policies, which would keep its name after it is deleted."""
-    member = f"serviceAccount:{email}"
     for bucket in [each["name"] for each in session.items("storage.buckets.list", project=session.project)]:
         # What is left by a failure here grants nothing, and must not keep the account alive.
         with ignoring(f"revoking a grant on the bucket {bucket}", GcpError):
             policy = session.call("storage.buckets.getIamPolicy", bucket=bucket, optionsRequestedPolicyVersion=3)
-            if holding := [binding for binding in policy.get("bindings", []) if member in binding["members"]]:
-                for binding in holding:
-                    binding["members"].remove(member)
-                policy["bindings"] = [binding for binding in policy["bindings"] if binding["members"]]
-                session.call("storage.buckets.setIamPolicy", bucket=bucket, body=policy)
+            if rest := _without(policy, [email]):
+                session.call("storage.buckets.setIamPolicy", bucket=bucket, body=rest)
+
+
+def _revoke_project_grants(session: GcpSession, emails: Collection[str]) -> None:
+    """The same for the project's own policy, which only a pool that sizes itself has grants in."""
+    with ignoring("revoking grants on the project", GcpError):
+        asked = {"options": {"requestedPolicyVersion": 3}}
+        policy = session.call("cloudresourcemanager.projects.getIamPolicy", resource=session.project, body=asked)
+        if rest := _without(policy, emails):
+            session.call("cloudresourcemanager.projects.setIamPolicy", resource=session.project, body={"policy": rest})
 
 
 def _delete(session: GcpSession, each: CloudResource) -> Described | None:
@@ -123,6 +151,8 @@ def _delete(session: GcpSession, each: CloudResource) -> Described | None:
     if each.kind == "service account":
         _revoke_grants(session, last(each.id))
         session.call("iam.projects.serviceAccounts.delete", name=each.id)
+    elif each.kind == "secret":
+        session.call("secretmanager.projects.secrets.delete", name=each.id)
     elif each.kind == "bucket":
         for item in [*session.items("storage.objects.list", bucket=each.id)]:
             # A request that got no answer is repeated, and then finds nothing. The bucket must still go.
@@ -149,7 +179,9 @@ def remove(session: GcpSession, found: Sequence[CloudResource]) -> None:
         except GcpError as error:
             failures.append(f"{each}: {error}")
 
-    for kind in [*_COMPUTE, "service account", "bucket"]:
+    if any(map(_is_heads_account, found)):
+        _revoke_project_grants(session, [last(each.id) for each in found if each.kind == "service account"])
+    for kind in [*_COMPUTE, "secret", "service account", "bucket"]:
         started = []
         for each in [each for each in found if each.kind == kind]:
             with noting(each):

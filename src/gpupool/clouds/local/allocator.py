@@ -8,7 +8,9 @@ from pathlib import Path
 
 from gpupool.node import launched
 from gpupool.node.bootstrap import agent_command
-from gpupool.node.head.scaling.allocator import Allocator, Order, Report
+from gpupool.node.head.scaling.allocator import Report
+from gpupool.node.head.scaling.folders import FolderAllocator, Order
+from gpupool.node.host.host import Host
 from gpupool.node.job.plan import PROGRAM
 from gpupool.node.retire import end_agent, is_locked
 from gpupool.protocol.nodes import NodeSettings
@@ -16,17 +18,18 @@ from gpupool.protocol.scaling import Phase, Scaling
 from gpupool.util.threads import in_background
 
 
-class KindAllocator(Allocator):
+class KindAllocator(FolderAllocator):
     """An allocation is one node, which is there for as long as its agent runs."""
 
     shortest_pause = 0.1
     longest_pause = 2
 
-    def __init__(self) -> None:
+    def __init__(self, head: Host) -> None:
+        super().__init__(head)
         self._started: dict[str, subprocess.Popen[bytes]] = {}
         self._ending: set[str] = set()
 
-    def request(self, order: Order, scaling: Scaling, head: NodeSettings) -> None:
+    def submit(self, order: Order, scaling: Scaling, head: NodeSettings) -> None:
         """Start the agent. It outlives this one, whose successor takes it up."""
         command = agent_command(PROGRAM, __name__, *map(str, order.folders))
         with order.log.open("ab") as log:
@@ -34,7 +37,7 @@ class KindAllocator(Allocator):
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
 
-    def look(self, orders: Collection[Order], scaling: Scaling) -> dict[str, Report]:
+    def reports(self, orders: Collection[Order], scaling: Scaling) -> dict[str, Report]:
         """Those whose agent runs."""
         self._started = {token: agent for token, agent in self._started.items() if agent.poll() is None}
         running = [each.token for each in orders if each.token in self._started or is_locked(str(each.folders[0]))]
@@ -42,7 +45,7 @@ class KindAllocator(Allocator):
         phases = {token: Phase.LEAVING if token in self._ending else Phase.LIVE for token in running}
         return {token: Report(title=f"Allocation {token}", phase=phase) for token, phase in phases.items()}
 
-    def release(self, order: Order, scaling: Scaling) -> None:
+    def cancel(self, order: Order, scaling: Scaling) -> None:
         """End the agent."""
         folder = str(order.folders[0])
         if is_locked(folder):

@@ -10,7 +10,9 @@ from collections.abc import Collection
 from gpupool.clouds.slurm.commands import COMMAND_SECONDS, Slurm, SlurmJob
 from gpupool.clouds.slurm.wording import plain_reason
 from gpupool.node.bootstrap import agent_command
-from gpupool.node.head.scaling.allocator import Allocator, Order, Report
+from gpupool.node.head.scaling.allocator import Report
+from gpupool.node.head.scaling.folders import FolderAllocator, Order
+from gpupool.node.host.host import Host
 from gpupool.node.job.plan import PROGRAM
 from gpupool.protocol.nodes import NodeSettings
 from gpupool.protocol.scaling import Phase, Scaling
@@ -66,26 +68,27 @@ def _report_of(job: SlurmJob) -> Report:
     )
 
 
-class KindAllocator(Allocator):
+class KindAllocator(FolderAllocator):
     """One `squeue` lists them all. The agents say through the shared disk when they start and end."""
 
     shortest_pause = 3
     longest_pause = 60
 
-    def __init__(self) -> None:
+    def __init__(self, head: Host) -> None:
+        super().__init__(head)
         self._slurm = Slurm(_run_here)
 
-    def request(self, order: Order, scaling: Scaling, head: NodeSettings) -> None:
+    def submit(self, order: Order, scaling: Scaling, head: NodeSettings) -> None:
         """Submit its batch job. Slurm is not to run that again, since the head asks for what is needed then."""
         log = str(order.log).replace("%", "%%")
         own = [f"--job-name={scaling.tag}-{order.token}", f"--output={log}", f"--error={log}"]
         own += [f"--chdir={order.log.parent}", "--export=ALL", "--no-requeue", *size_arguments(len(order.folders))]
         self._slurm.submit([*scaling.arguments, *own], batch_script(order, head.setup))
 
-    def look(self, orders: Collection[Order], scaling: Scaling) -> dict[str, Report]:
+    def reports(self, orders: Collection[Order], scaling: Scaling) -> dict[str, Report]:
         """List the user's jobs that bear the pool's tag."""
         return {job.name.rpartition("-")[2]: _report_of(job) for job in self._slurm.jobs(f"{scaling.tag}-")}
 
-    def release(self, order: Order, scaling: Scaling) -> None:
+    def cancel(self, order: Order, scaling: Scaling) -> None:
         """Cancel its batch job."""
         self._slurm.cancel(f"{scaling.tag}-{order.token}")

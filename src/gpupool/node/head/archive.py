@@ -2,7 +2,8 @@
 
 The bucket holds `jobs/ID/...` and `records/ID`; for a job that may be retried `active/ID` and `blobs/...`;
 `parts/ID/NODE.PART/...` for what a node could not save; and `receipts/NODE.START` and `events/NODE.START` for each
-node. What a job writes is not saved here: each of its nodes does that, as `node/storage/manifests.py` describes.
+node that Pulumi made. What a job writes is not saved here: each of its nodes does that, as
+`node/storage/manifests.py` describes.
 """
 
 from __future__ import annotations
@@ -110,6 +111,10 @@ class Archive:
             self._copies[job] = stored, GrowingLogs(stored.store)
         return self._copies[job]
 
+    def _may_be_adopted(self, record: JobRecord) -> bool:
+        """Whether another head could go on with a job. Where the pool sizes itself, its whole queue outlives a head."""
+        return bool(record.retries or (self.head.scaler and not record.service))
+
     def _upload(self, record: JobRecord, folder: JobFolder) -> None:
         stored, logs = self._copy_of(record.id)
         is_over = not record.state.is_active
@@ -119,7 +124,7 @@ class Archive:
         tree.add_files(folder.request, folder.exception)
         if is_over:
             tree.add_files(folder.log, folder.usage)
-        elif record.retries:
+        elif self._may_be_adopted(record):
             tree.add_files(folder.call)
         stored.upload(folder.path, tree)
         if not is_over:
@@ -127,7 +132,7 @@ class Archive:
             return
         # A user's own bucket may forbid it, and the job is saved all the same.
         with ignoring("deleting what only a running job needs", StoreError):
-            if record.retries:
+            if self._may_be_adopted(record):
                 stored.store.delete([folder.call.name])
             if logs.has_saved or record.resumed:
                 logs.delete()
@@ -139,7 +144,7 @@ class Archive:
             return
         folder = self.jobs.folder_of(job)
         is_over = not record.state.is_active
-        is_retryable = bool(record.retries) and not is_over
+        is_retryable = self._may_be_adopted(record) and not is_over
         if is_retryable and record.snapshot and not self._copy_of(job)[0].uploaded:
             self._save_snapshot(record.snapshot)
         began = time.time()
@@ -148,7 +153,7 @@ class Archive:
         self.bucket.put_bytes(f"records/{job}", to_json(dataclasses.replace(record, saved=began)))
         if is_retryable:
             self.bucket.put_bytes(f"active/{job}", b"{}")
-        elif record.retries:
+        elif self._may_be_adopted(record):
             self.bucket.delete(f"active/{job}")
         if not is_over:
             return
@@ -182,7 +187,8 @@ class Archive:
     def leave_receipt(self) -> None:
         """Save what this node has cost so far and its latest events, for `status` and `events` once it is gone."""
         self._receipt_at = time.monotonic()
-        if not self.is_enabled:
+        # The head of a launched node has it in its own ledger and events.
+        if not self.is_enabled or self.head.worker.settings.launched_by:
             return
         settings, events = self.head.worker.settings, self.head.events
         started = self.head.worker.lifetime.status().started
@@ -212,7 +218,7 @@ class Archive:
             return False
         # A member of its head's name is that head still, or has replaced it and holds no such job.
         member = self.head.members.get(record.head)
-        may_be_gone = member.is_reachable if member else record.head in absent
+        may_be_gone = member.is_reachable if member else record.head in (*absent, self.head.worker.name)
         return may_be_gone and not gather_records(self.head, record.id).own
 
     def _download(self, record: JobRecord) -> None:

@@ -23,6 +23,15 @@ MOST_LISTED = 100_000
 FRESH_SECONDS = 5
 
 
+def room_of(worker: Worker, folders: list[str]) -> NodeRoom:
+    """A node's room. The head of a pool that sizes itself answers for its nodes, which may be still to come."""
+    scaling = worker.settings.scaling
+    if scaling and scaling.cloud:
+        # Each node finds out for itself whether it has the folders.
+        return NodeRoom(scaling.cloud.disk_bytes, lacks=[], sharing_obstacle=None)
+    return worker.room(folders)
+
+
 def _lack(room: NodeRoom, sizes: dict[DataSource, int], paths: list[DataSource]) -> str | None:
     """What keeps a node from having a job's data."""
     if lacking := [source for source in paths if source.place.url in room.lacks]:
@@ -59,8 +68,7 @@ class DataCheck:
     def _check_nodes(self, request: JobRequest, sizes: dict[DataSource, int], paths: list[DataSource]) -> None:
         folders = [source.place.url for source in paths]
         if self._worker.settings.scaling:
-            # Its nodes may be still to come, and will have its disk.
-            if problem := _lack(self._worker.room(folders), sizes, paths):
+            if problem := _lack(room_of(self._worker, folders), sizes, paths):
                 raise Refused(problem, FailureKind.DATA)
             return
         # A node that sees this has the head's own disk.

@@ -14,10 +14,14 @@ START_TRIES = 3
 
 @dataclass(frozen=True)
 class Allocation:
-    """Nodes that were asked for together."""
+    """Nodes that come and go together."""
 
     number: int
     nodes: tuple[str, ...]
+    request: int
+    """The number of the first of the allocations that were asked for with it. They all come, or none does."""
+    site: str | None = None
+    """On a cloud: its type of machine and its zone, once those are known."""
     phase: Phase = Phase.PENDING
     reason: str = "Waiting for new nodes."
     """What the jobs that wait for it are told."""
@@ -25,6 +29,13 @@ class Allocation:
     """When its jobs must stop, to have saved by its time limit."""
     idle_since: float | None = None
     """Since when no job has run on it or waited for it."""
+
+
+def site_of(allocation: Allocation, scaling: Scaling) -> str:
+    """What an allocation has in common with all the others that a job on it can also have."""
+    if scaling.is_gang or scaling.has_zones:
+        return allocation.site or f"request {allocation.request}"
+    return "anywhere"
 
 
 # Events.
@@ -56,21 +67,37 @@ class AllocationEnded:
 
     number: int
     problem: str | None = None
-    """Why it never took work."""
-    tries: float = START_TRIES
-    """After so many requests in a row have failed, a problem like this one fails the jobs that they were for."""
+    """Why it never took work, though it got its machines."""
 
 
-ScalingEvent = RangeChanged | AllocationChanged | AllocationEnded
+@dataclass(frozen=True)
+class RequestPlaced:
+    """A request's machines are of this site."""
+
+    request: int
+    site: str
+
+
+@dataclass(frozen=True)
+class RequestRefused:
+    """A request got no machines, so its allocations are gone."""
+
+    request: int
+    problem: str
+    is_final: bool
+    """Asking again would not help."""
+
+
+ScalingEvent = RangeChanged | AllocationChanged | AllocationEnded | RequestPlaced | RequestRefused
 
 # Actions.
 
 
 @dataclass(frozen=True)
 class RequestNodes:
-    """Ask for an allocation."""
+    """Ask for all of these allocations at once. If they have a site, no other will do."""
 
-    allocation: Allocation
+    allocations: tuple[Allocation, ...]
 
 
 @dataclass(frozen=True)
@@ -105,9 +132,20 @@ class BackOff:
     until: float = 0
     failures: int = 0
     problem: str = ""
+    failed_starts: int = 0
+    """How many of those requests got machines that took no work."""
+    has_given_up: bool = False
+    """Ask only for a job that cannot do with the nodes that are there."""
 
 
-ScalingAction = RequestNodes | ReleaseNodes | NoteIdle | Evict | BackOff
+@dataclass(frozen=True)
+class NoteFull:
+    """A site has refused more nodes, so a job that it is too small for gets all of its nodes elsewhere."""
+
+    site: str
+
+
+ScalingAction = RequestNodes | ReleaseNodes | NoteIdle | Evict | BackOff | NoteFull
 
 
 @dataclass
@@ -118,6 +156,7 @@ class Fleet:
     allocations: dict[int, Allocation] = field(default_factory=dict)
     next_number: int = 0
     backoff: BackOff = BackOff()
+    full_sites: set[str] = field(default_factory=set)
 
     def apply(self, change: ScalingEvent | ScalingAction) -> None:
         """Take note of an action, or of an event."""
@@ -127,8 +166,16 @@ class Fleet:
                 self.backoff = BackOff()
                 for allocation in found:
                     self._add(allocation)
-            case RequestNodes(allocation):
-                self._add(allocation)
+            case RequestNodes(allocations):
+                for allocation in allocations:
+                    self._add(allocation)
+            case RequestPlaced(request, site):
+                self.allocations |= {each.number: replace(each, site=site) for each in self.of_request(request)}
+            case RequestRefused(request):
+                for allocation in self.of_request(request):
+                    del self.allocations[allocation.number]
+            case NoteFull(site):
+                self.full_sites.add(site)
             case AllocationChanged(number) if number in self.allocations:
                 self._change(self.allocations[number], change)
             case AllocationEnded(number) | ReleaseNodes(number):
@@ -140,6 +187,10 @@ class Fleet:
             case BackOff():
                 self.backoff = change
 
+    def of_request(self, request: int) -> list[Allocation]:
+        """The allocations that are left of one request."""
+        return [each for each in self.allocations.values() if each.request == request]
+
     def _add(self, allocation: Allocation) -> None:
         self.allocations[allocation.number] = allocation
         self.next_number = max(self.next_number, allocation.number + 1)
@@ -149,7 +200,16 @@ class Fleet:
             return
         if was.phase is Phase.PENDING and change.phase is Phase.LIVE:
             self.backoff = BackOff()
+            self.full_sites.clear()
         self.allocations[was.number] = replace(was, phase=change.phase, reason=change.reason, ends_at=change.ends_at)
+
+    def refusal(self, now: float) -> str | None:
+        """Why it is not asking for the nodes that it lacks, if something has gone wrong."""
+        if self.backoff.has_given_up:
+            return (
+                f"It has stopped asking for nodes, until a job cannot do without or `up` is run. {self.backoff.problem}"
+            )
+        return f"It waits to ask for nodes again. {self.backoff.problem}" if now < self.backoff.until else None
 
     def moments(self) -> list[float]:
         """The moments at which there is something to decide, with no other event."""

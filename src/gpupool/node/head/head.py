@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import logging
 import shutil
 import threading
@@ -15,6 +16,10 @@ from gpupool.node.head import queue_state as q
 from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.allotment import Slots
 from gpupool.node.head.attempt import Attempt
+from gpupool.node.head.cloud.allocator import CloudAllocator
+from gpupool.node.head.cloud.allowance import Allowance
+from gpupool.node.head.cloud.api import api_for
+from gpupool.node.head.cloud.secrets import SecretStore
 from gpupool.node.head.data_check import DataCheck
 from gpupool.node.head.dependencies import Dependencies
 from gpupool.node.head.event_log import EventLog
@@ -24,7 +29,9 @@ from gpupool.node.head.job_store import JobStore
 from gpupool.node.head.members import Member, Members
 from gpupool.node.head.queue import has_work
 from gpupool.node.head.record_changes import cause_of, ended, first_record, price_of, taken_over
+from gpupool.node.head.scaling.allocator import Allocator
 from gpupool.node.head.scaling.builder import EnvironmentBuilder
+from gpupool.node.head.scaling.folders import folder_allocator_for
 from gpupool.node.head.scaling.scaler import Scaler
 from gpupool.node.head.scheduler import Scheduler
 from gpupool.node.host.worker import Worker
@@ -34,7 +41,6 @@ from gpupool.protocol.codec import read_stored, to_json
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
 from gpupool.protocol.job_folder import UNFINISHED, JobFolder
-from gpupool.protocol.nodes import MemberInfo
 from gpupool.protocol.records import JobRecord, JobState
 from gpupool.protocol.request import JobRequest, JobSecrets
 from gpupool.protocol.rpc import Submit
@@ -43,30 +49,41 @@ from gpupool.protocol.tree import flush_tree, scan
 from gpupool.protocol.wire import Link
 from gpupool.util.files import Corrupt, flush, write_whole
 from gpupool.util.log import ignoring
-from gpupool.util.threads import in_background, logging_faults
+from gpupool.util.threads import in_background, logging_faults, repeat
 
 log = logging.getLogger(__name__)
 
 CANCELLED = Failure(FailureKind.CANCELLED, "was cancelled")
+Connect = Callable[[str | None, str | None, int | None], Link]
+"""Gives a link to the agent of a node, by its name, host and port."""
 
 
 class Head:
     """The jobs that were submitted to this node, from their arrival to their end."""
 
-    def __init__(self, worker: Worker, jobs: JobStore, events: EventLog, connect: Callable[[MemberInfo], Link]) -> None:
+    def __init__(self, worker: Worker, jobs: JobStore, events: EventLog, connect: Connect) -> None:
         self.worker = worker
         self.jobs = jobs
         self.events = events
         self._scheduler = Scheduler(self._perform)
+        self._connect = connect
         self.members = Members(
-            worker.root, worker.lifetime, events, connect, lambda nodes: self._post(q.NodesChanged(nodes))
+            worker.root,
+            worker.lifetime,
+            events,
+            lambda member: connect(member.name, member.host, member.port),
+            lambda nodes: self._post(q.NodesChanged(nodes)),
         )
         self.saves = JobSaves(worker, self.members)
         self._data_check = DataCheck(worker, self.members)
         self.dependencies = Dependencies(worker, jobs, self._data_check, self._settle)
         self.scaler: Scaler | None = None
-        """Set if its pool sizes itself, as is `builder`."""
+        """Set if its pool sizes itself."""
         self.builder: EnvironmentBuilder | None = None
+        """Set if its launched nodes share its disk. Elsewhere the head runs nothing of a job's."""
+        self.allowance: Allowance | None = None
+        """Set if it launches nodes on a cloud."""
+        self._secrets: SecretStore | None = None
         self.under_way: set[str] = set()
         """The jobs that are running, or whose end is still being recorded."""
         self._arriving: dict[str, ActiveJob] = {}
@@ -82,12 +99,26 @@ class Head:
 
     def configure(self) -> None:
         """Act on the node's settings, which may be new."""
-        if not (scaling := self.worker.settings.scaling):
+        if not self.worker.settings.scaling:
             return
         if not self.scaler:
-            self.builder = EnvironmentBuilder(self.worker, self._after_build)
-            self.scaler = Scaler(self.worker, self.members, self.events, self._post)
-        self.scaler.configure(scaling)
+            self.scaler = Scaler(self.worker, self._new_allocator(), self.members, self.events, self._post)
+        self.scaler.configure()
+
+    def _new_allocator(self) -> Allocator:
+        worker = self.worker
+        if not worker.scaling.cloud:
+            self.builder = EnvironmentBuilder(worker, self._after_build)
+            return folder_allocator_for(worker)
+        api = api_for(worker.scaling.kind)
+        self.allowance = Allowance(worker)
+        repeat("keeping the ttl and the budget", self.allowance.step, 2)
+        self._secrets = SecretStore(worker, api, self.jobs)
+        return CloudAllocator(worker, api, self.allowance, functools.partial(self._connect, None), self._wake_scaler)
+
+    def _wake_scaler(self) -> None:
+        if self.scaler:
+            self.scaler.wake()
 
     def recover(self) -> None:
         """Take up the members and the jobs that an earlier agent on this node left."""
@@ -110,12 +141,17 @@ class Head:
             lost = replace(failure, message=f"{cause}, and the job's files had not reached its disk. Submit it again")
             self._end_without_queue(taken, record.withdrawn or lost)
             return
-        secrets = JobSecrets(job={}, build=None if request.has_build_secrets else {})
+        stored, lack = None, "the job's secrets were held only in its memory"
+        try:
+            stored = self._secrets.find(request.secrets_key) if self._secrets and request.secrets_key else None
+        except Refused as refusal:
+            lack = f"then {refusal}"
+        secrets = stored or JobSecrets(job={}, build=None if request.has_build_secrets else {})
         job = ActiveJob(folder, taken, request, secrets)
         for name in cut_off:
             job.remark(f"The job may have been in the middle of writing {name}. It is kept as {name}{UNFINISHED}.")
-        if request.has_secrets:
-            lost = replace(failure, message=f"{cause}, and the job's secrets were held only in its memory")
+        if request.has_secrets and not stored:
+            lost = replace(failure, message=f"{cause}, and {lack}")
             self._end_without_queue(job.record, record.withdrawn or lost)
             return
         with self._admitting:
@@ -136,6 +172,8 @@ class Head:
             receive_files(link, folder.path)
             self.members.wait_until_checked()
             self._data_check.check(submit.request, submit.secrets, with_jobs=False)
+            if self._secrets:
+                submit = replace(submit, request=self._secrets.keep(submit.request, submit.secrets))
             job = self._admit(submit, folder)
         except (OSError, Refused, GpuPoolError):
             with self._admitting:
@@ -184,6 +222,11 @@ class Head:
     def is_busy(self) -> bool:
         """Whether its jobs count as use of the pool."""
         return self._scheduler.read(has_work) or bool(self.builder and self.builder.is_busy)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why a pool that sizes itself is not asking for the nodes that it lacks."""
+        return self._scheduler.read(lambda state: state.fleet.refusal(time.monotonic()) if state.fleet else None)
 
     def _entry_of(self, job: ActiveJob) -> q.QueueEntry:
         entry, request = q.QueueEntry.of(job.record, job.request), job.request

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Set
+from dataclasses import replace
 
 from gpupool.node.head.allotment import NodeSlot, allot
-from gpupool.node.head.fleet import AllocationChanged, AllocationEnded
+from gpupool.node.head.fleet import AllocationChanged, AllocationEnded, BackOff, RequestRefused
 from gpupool.node.head.queue_state import (
     Action,
     AttemptEnded,
@@ -35,7 +36,7 @@ from gpupool.node.head.queue_state import (
     node_slots,
 )
 from gpupool.node.head.scaling import decisions
-from gpupool.node.head.scaling.tick import ScalingTick
+from gpupool.node.head.scaling.tick import NO_ROOM, ScalingTick
 from gpupool.protocol.failures import CLOSED_MESSAGE, JOB_FAULTS, NODE_FAULTS, Failure, FailureKind
 from gpupool.protocol.records import JobState
 from gpupool.protocol.request import Shape
@@ -68,16 +69,28 @@ def decide(state: QueueState, event: QueueEvent, now: float) -> list[Action]:
         case HeadEnded(why):
             return _end_all(state, why)
         case PoolResized():
-            return _fail_stranded(state)
+            # `up` may have mended what made a pool give up.
+            return [*_fail_stranded(state), *([BackOff()] if state.fleet else [])]
         case AllocationChanged():
             return decisions.fail_too_long(state, event)
         case AllocationEnded(number, problem) if problem and state.fleet and number in state.fleet.allocations:
-            return decisions.after_failure(state, state.fleet, event, now)
+            return decisions.after_failed_start(state, state.fleet, number, problem, now)
+        case RequestRefused() if state.fleet:
+            return decisions.after_refusal(state, state.fleet, event, now)
         case Tick() if state.starts_jobs and state.fleet:
             return ScalingTick(state, state.fleet, now).decide()
         case Tick() if state.starts_jobs and state.waiting:
             return list(_schedule(state, now))
     return []
+
+
+def needs_tick(state: QueueState, event: QueueEvent) -> bool:
+    """False for a job that has joined a line behind one which got no slots. A tick would claim all slots anew."""
+    if not (state.fleet and isinstance(event, Submitted)):
+        return True
+    line = state.waiting.get(event.job.demand, [])
+    is_behind = len(line) > 1 and line[-1] == event.job.turn
+    return not is_behind or state.explained.get(line[-2][1], NO_ROOM) != NO_ROOM
 
 
 def has_work(state: QueueState) -> bool:
@@ -124,6 +137,9 @@ def _resume(entry: QueueEntry, interrupted: Failure | None, now: float) -> list[
 def _after_attempt(state: QueueState, ended: AttemptEnded, now: float) -> Action:
     """A job that gets on from one allocation to the next uses up no retry, since a long one needs many."""
     entry, failure = state.jobs[ended.job], ended.failure
+    if state.fleet and failure and failure.kind is FailureKind.ENDED and not entry.withdrawn:
+        # Only that node has reached the end of its run. Another can take its place.
+        failure = replace(failure, kind=FailureKind.PREEMPTED)
     may_go_on = ended.has_advanced and not entry.withdrawn and entry.attempt < MOST_FREE_ATTEMPTS
     if state.fleet and may_go_on and failure and failure.kind is FailureKind.PREEMPTED:
         return Requeue(entry.id, entry.attempt + 1, failure, is_free=True)

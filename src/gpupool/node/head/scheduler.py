@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gpupool.node.head.queue import next_tick, step
+from gpupool.node.head.queue import needs_tick, next_tick, step
 from gpupool.node.head.queue_state import Action, QueueEvent, QueueState, Tick
 from gpupool.util.threads import in_background, logging_faults
 
@@ -29,9 +29,10 @@ class Scheduler:
     def post(self, event: QueueEvent) -> list[Action]:
         """Wait until an event has been handled and the jobs that can start have. Returns the event's own actions."""
 
-        def handle(_: QueueState) -> list[Action]:
+        def handle(state: QueueState) -> list[Action]:
             actions = self._step(event)
-            self._tick()
+            if needs_tick(state, event):
+                self._tick()
             return actions
 
         return self.read(handle)

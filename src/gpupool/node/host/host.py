@@ -20,6 +20,7 @@ from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol.codec import encode, read_stored
 from gpupool.protocol.failures import Refused
 from gpupool.protocol.nodes import Device, NodeSettings, SlotCounts
+from gpupool.protocol.scaling import CloudRange, Scaling
 from gpupool.protocol.stored import Place
 from gpupool.protocol.wire import Link
 from gpupool.util import hardware
@@ -72,6 +73,18 @@ class Host:
     def name(self) -> str:
         """The node's name in its stack."""
         return self.settings.name
+
+    @property
+    def scaling(self) -> Scaling:
+        """The range of the pool that it is the head of."""
+        assert self.settings.scaling, "Only the head of a pool that sizes itself has one."
+        return self.settings.scaling
+
+    @property
+    def cloud_range(self) -> CloudRange:
+        """What it launches, as the head of a cloud pool."""
+        assert self.scaling.cloud, "Only a pool on a cloud has one."
+        return self.scaling.cloud
 
     def configure(self, settings: NodeSettings) -> None:
         """Take a client's settings, and store them for the next agent."""

@@ -24,6 +24,8 @@ class Lifetime:
 
     def __init__(self, root: Path, settings: NodeSettings | None = None) -> None:
         self.root = root
+        self.pool_ends: float | None = None
+        """What `LimitsStatus` says of it. Only the head of a cloud pool sets it."""
         self._lock = threading.RLock()
         if settings:
             self._begin(settings.lifetime, settings.idle_seconds)
@@ -41,7 +43,8 @@ class Lifetime:
         """The node's limits, with its idle time and what the watchdog knows of its backstop."""
         with self._lock:
             backstop = read_cache(self.root / "backstop.json", None)
-            return decode(LimitsStatus, {**self._file.read(), "idle_for": self.idle_for, "backstop": backstop})
+            known = {"idle_for": self.idle_for, "backstop": backstop, "pool_ends": self.pool_ends}
+            return decode(LimitsStatus, {**self._file.read(), **known})
 
     def arm(self, lifetime: float | None, idle_seconds: float | None, revive: bool = False) -> None:
         """Start the limits of a node that has no watchdog. `revive` brings back one that has ended."""
@@ -75,6 +78,11 @@ class Lifetime:
                 # Not `touch`, whose time a reader could see before it is set back.
                 os.close(os.open(self.root / "lease", os.O_CREAT | os.O_WRONLY, 0o644))
                 os.utime(self.root / "lease", (stamp, stamp))
+
+    def note_ping(self) -> None:
+        """Tell the watchdog of a launched node that its head is still there."""
+        with ignoring("noting the head's ping", OSError):
+            (self.root / "heard").touch()
 
     @property
     def ending(self) -> str | None:

@@ -15,10 +15,11 @@ import json
 import time
 import urllib.error
 from collections.abc import Iterator
-from urllib.parse import quote, unquote_plus, urlencode, urlsplit
+from urllib.parse import quote, unquote_plus, urlencode
 from urllib.request import Request
 from xml.etree import ElementTree
 
+from gpupool.node.aws_signing import sign
 from gpupool.node.storage.bucket_process import UNCHECKED, AccessKeys, BucketEndpoint, BucketObject
 from gpupool.util.web import opener
 
@@ -132,36 +133,12 @@ class PlainRequests:
         if query:
             url += "?" + urlencode(query, quote_via=quote)
         if not self._access:
-            headers = {}
-        elif self._on_google:
+            return Request(url, body, method=verb)
+        if self._on_google:
             headers = {"Authorization": f"Bearer {self._access['Token']}", "Content-Type": "application/json"}
-        else:
-            headers = self._signed_headers(verb, url, body or b"")
-        return Request(url, body, headers, method=verb)
-
-    def _signed_headers(self, verb: str, url: str, body: bytes) -> dict[str, str]:
-        # Only a node that has a bucket on S3 is given awscrt.
-        from awscrt import auth
-        from awscrt.http import HttpHeaders, HttpRequest
-
-        parts = urlsplit(url)
-        headers = HttpHeaders([("Host", parts.netloc)])
+            return Request(url, body, headers, method=verb)
+        headers = {}
         if body:
-            headers.add("Content-MD5", base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode())
-            headers.add("Content-Type", "application/xml")
-        signing = auth.AwsSigningConfig(
-            algorithm=auth.AwsSigningAlgorithm.V4,
-            signature_type=auth.AwsSignatureType.HTTP_REQUEST_HEADERS,
-            credentials_provider=auth.AwsCredentialsProvider.new_static(
-                self._access["AccessKeyId"], self._access["SecretAccessKey"], self._access.get("Token")
-            ),
-            region=self._address.region,
-            service="s3",
-            signed_body_value=hashlib.sha256(body).hexdigest(),
-            signed_body_header_type=auth.AwsSignedBodyHeaderType.X_AMZ_CONTENT_SHA_256,
-            # S3, unlike AWS's other services, signs a path as it is sent.
-            use_double_uri_encode=False,
-            should_normalize_uri_path=False,
-        )
-        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
-        return dict(auth.aws_sign_request(HttpRequest(verb, target, headers), signing).result().headers)
+            digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+            headers = {"Content-MD5": digest, "Content-Type": "application/xml"}
+        return sign(Request(url, body, headers, method=verb), "s3", address.region, self._access)

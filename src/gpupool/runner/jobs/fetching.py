@@ -84,7 +84,8 @@ class Fetch:
                 if not self._record.kept_on:
                     raise
                 lost = str(error)
-        for node in dict.fromkeys(map(self._finder.keeper_of, self._record.kept_on)):
+        keepers = [keeper for node in self._record.kept_on for keeper in self._finder.keepers_of(node)]
+        for node in dict.fromkeys(keepers):
             self._take_kept_parts(node)
         if not self._has_main_copy:
             if not self._from_parts:
@@ -162,7 +163,7 @@ class Fetch:
         kept = agent.ask(ListKeptParts(self._job))
         while kept.running and not self._record.state.is_active:
             if time.monotonic() > deadline or self._record.state is JobState.UNKNOWN:
-                raise CouldNotLook("Its part of the job has not ended yet.")
+                raise CouldNotLook("Its part of the job has not ended yet, or is still to be saved.")
             time.sleep(0.2)
             kept = agent.ask(ListKeptParts(self._job))
 

@@ -71,10 +71,18 @@ class JobFinder:
         """The group of a node, if the stack has one of that name."""
         return self._groups.get(node)
 
-    def keeper_of(self, node: str) -> str:
-        """The node that has what one kept of its jobs: its head if it was launched, and else itself."""
-        heads = (group.agents[0] for group in self.groups if group.pool.scaling and node in group.node_names)
-        return next((head.node.name for head in heads), node)
+    def head_of(self, node: str) -> AgentClient | None:
+        """The head that launches the node of this name, if one does."""
+        return next((group.agents[0] for group in self.groups if group.pool.scaling and node in group.node_names), None)
+
+    def keepers_of(self, node: str) -> list[str]:
+        """The nodes to ask for what one has kept of its jobs."""
+        if not (head := self.head_of(node)):
+            return [node]
+        if not head.pool.cloud_range:
+            return [head.node.name]
+        # It puts that in the bucket under its own name. Its head tells whether it has yet to.
+        return [node] if self.is_gone(head.node.name) else [head.node.name, node]
 
     def is_gone(self, node: str) -> bool:
         """Whether a node is known to be no more: it has left the stack, or its cloud says so."""

@@ -65,7 +65,8 @@ def declared_hardware(pool: Pool, nodes: list[str], gpus_if_unknown: int) -> Poo
     """These nodes of a pool by its definition, with no node asked. Each is taken to have the fewest CPUs."""
     gpus = gpus_if_unknown if pool.gpus_per_node is None else pool.gpus_per_node
     slots = dict.fromkeys(nodes, SlotCounts(gpu=gpus, cpu=pool.scaling.cpus if pool.scaling else 1))
-    return PoolHardware(slots, has_gpus=bool(gpus), capability=capability(pool.gpu))
+    driver = pool.cloud_range.driver if pool.cloud_range else None
+    return PoolHardware(slots, has_gpus=bool(gpus), capability=capability(pool.gpu), driver=driver)
 
 
 def reported_hardware(
@@ -75,8 +76,8 @@ def reported_hardware(
 
     With `shares_gpus`, the GPUs that other programs are using count too. `refresh` looks for missing nodes first.
     """
-    if group.pool.kind.is_cluster:
-        # The login node says nothing of the others.
+    if group.pool.kind.is_cluster or group.pool.cloud_range:
+        # The head's machine says nothing of the others.
         return declared_hardware(group.pool, group.node_names, gpus_if_unknown=0)
     needs_slots = kind is not JobKind.SERVICE or options.gpus
     if refresh:

@@ -247,7 +247,8 @@ class AgentClient:
             name=node.name,
             pool=pool.name,
             host=node.private_host,
-            has_peers=len(peers) > 1 or bool(pool.scaling),
+            # The head of a cloud pool listens to no node, so that no job can give it an order.
+            has_peers=not pool.cloud_range and (len(peers) > 1 or bool(pool.scaling)),
             link_key=inventory.keys.link,
             is_cloud_node=pool.on_cloud,
             is_local=pool.is_local,
@@ -287,6 +288,6 @@ class AgentClient:
             self._reverses[node_port] = (host, port)
         return node_port
 
-    def shell(self, command: list[str]) -> list[str]:
-        """The command line of a shell on the node, or of `command` there."""
-        return self.open().connection.shell(command)
+    def shell(self, command: list[str], launched: Node | None = None) -> list[str]:
+        """The command line of a shell on the node or on one that it has `launched`, or of `command` there."""
+        return self.open().connection.shell(command, launched or self.node)

@@ -228,9 +228,9 @@ class Connection:
             return int(answer.recv(16))
         raise Unreachable(f"Node {self.node.name} would not open a port for a tunnel. Check that it is up.")
 
-    def shell(self, command: list[str]) -> list[str]:
-        """The command that opens a shell on the node, or runs `command` there. One word alone is a line of shell."""
-        if not self.node.host:
+    def shell(self, command: list[str], node: Node) -> list[str]:
+        """The command that opens a shell on this node or a like one, or runs `command`. One word is a line of shell."""
+        if not node.host:
             shell = os.environ.get("SHELL") or "sh"
             if len(command) == 1:
                 return [shell, "-c", command_line(command, shell)]
@@ -238,4 +238,4 @@ class Connection:
         self._keys = tempfile.TemporaryDirectory(prefix="gp-")
         line = command_line(command, self._found["shell"]) if command else None
         terminal = os.isatty(0) and os.isatty(1)
-        return ssh_command(self.pool, self.node, line, (self._client_key, Path(self._keys.name)), terminal)
+        return ssh_command(self.pool, node, line, (self._client_key, Path(self._keys.name)), terminal)

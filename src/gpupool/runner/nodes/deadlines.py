@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpupool.node.watchdog import earliest, latest_end
-from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.protocol.inventory import Limits, Node
+from gpupool.protocol.ledger import OVERHEAD_SECONDS
 from gpupool.protocol.nodes import LedgerEntry, LimitsStatus
 from gpupool.protocol.rpc import SetLimits
 
@@ -36,7 +36,16 @@ def deadline(limits: Limits, entries: Sequence[LedgerEntry]) -> float | None:
 
 
 def _entry(node: Node, start: float, end: float | None = None) -> LedgerEntry:
-    return LedgerEntry(node.name, start, node.ceiling_usd_per_hour or node.usd_per_hour or 0, end)
+    # A head pays from its own pool's share of the budget.
+    price = 0 if node.budget_usd else node.ceiling_usd_per_hour or node.usd_per_hour or 0
+    return LedgerEntry(node.name, start, price, end)
+
+
+def _head_deadline(limits: Limits, entries: Sequence[LedgerEntry], head: Node, started: float) -> float | None:
+    """The last that a head's ttl and share can reach. It ends sooner by itself, as its nodes spend that share."""
+    by_ttl = deadline(Limits(ttl_seconds=limits.ttl_seconds), entries)
+    alone = LedgerEntry(head.name, started, head.ceiling_usd_per_hour or 0, None)
+    return earliest(by_ttl, deadline(Limits(budget_usd=head.budget_usd), [alone]))
 
 
 def _ledger(nodes: Sequence[LimitedNode], departed: Sequence[Node], now: float) -> dict[str, LedgerEntry]:
@@ -72,11 +81,13 @@ def settle(
     counted = {entry.node for entry in ledger.values() if entry.end is None}
     newest = max(held.started for _, held in answered)
     unknown = [_entry(each.node, newest) for each in nodes if each.node.name not in counted]
-    shared = deadline(limits, [*ledger.values(), *unknown])
+    entries = [*ledger.values(), *unknown]
+    shared = deadline(limits, entries)
     extension = max(held.extension for _, held in answered)
     changes = {}
     for each, held in answered:
         latest = latest_end(held.started, each.node.backstop_seconds, each.node.capacity_ends)
-        own = earliest(shared, latest - extension if latest else None)
+        wanted = _head_deadline(limits, entries, each.node, held.started) if each.node.budget_usd else shared
+        own = earliest(wanted, latest - extension if latest else None)
         changes[each.node.name] = SetLimits(own, extension, latest, each.idle_seconds, ledger)
     return changes

@@ -46,9 +46,11 @@ def extend(agents: list[AgentClient], limits: Limits, seconds: float) -> float:
     """Move the nodes' deadline later, and return the new one."""
     held = _held_by(agents)
     deadlines = {agent: status.deadline for agent, status in held.items() if status.deadline}
-    if not (limits.ttl_seconds or limits.budget_usd) or len(deadlines) < len(agents):
+    has_budget = limits.budget_usd or any(agent.node.budget_usd for agent in agents)
+    if not (limits.ttl_seconds or has_budget) or len(deadlines) < len(agents):
         raise SpecError("This stack has no ttl or budget, so it has no deadline to move.")
-    before = min(deadline + held[agent].extension for agent, deadline in deadlines.items())
+    ends = [deadline + held[agent].extension for agent, deadline in deadlines.items()]
+    before = min([*ends, *filter(None, (status.pool_ends for status in held.values()))])
     end = before + seconds
     caps = [cap for agent, status in held.items() for cap in _caps(agent, status)]
     if caps and end > min(caps)[0]:
@@ -57,7 +59,9 @@ def extend(agents: list[AgentClient], limits: Limits, seconds: float) -> float:
         raise SpecError(f"{fate.format(show_duration(latest - time.time()))} {remedy}")
 
     def move(agent: AgentClient) -> None:
-        agent.ask(replace(SetLimits.keeping(held[agent]), extension=end - deadlines[agent]))
+        # A head has a deadline of its own, and turns the extension into money too.
+        extension = held[agent].extension + seconds if agent.pool.cloud_range else end - deadlines[agent]
+        agent.ask(replace(SetLimits.keeping(held[agent]), extension=extension))
 
     on_all(agents, move)
     return end

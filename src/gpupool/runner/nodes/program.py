@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
-import io
 from pathlib import Path
 
 from gpupool.errors import NodeError
-from gpupool.util.files import digest_of
+from gpupool.util.files import digest_of, zip_files
 
 PACKAGE = Path(__file__).parents[2]
 
@@ -45,17 +44,6 @@ def name_after(setup: list[str]) -> str:
 def archive() -> bytes:
     """The program as a zip file."""
     return zip_files(_files())
-
-
-def zip_files(files: dict[str, bytes]) -> bytes:
-    """A zip file of these contents, by name."""
-    import zipfile
-
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as zipped:
-        for name, content in files.items():
-            zipped.writestr(name, content)
-    return buffer.getvalue()
 
 
 def source(module: str) -> str:

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from gpupool.node.bootstrap import RUN_FROM_INPUT
 from gpupool.protocol.inventory import Node, Pool
 from gpupool.runner.nodes.ssh import explain, quote, ssh_command
 from gpupool.util import forks
@@ -35,13 +36,6 @@ TRIES = 3
 _LONGEST_ANSWER = 1 << 20
 _PIECE = 1 << 18
 
-# The program comes as the first line of the input, so that no login shell has to read it.
-# Some programs that a login runs leave the streams non-blocking.
-_READER = (
-    "import json, os, sys; os.set_blocking(0, True); os.set_blocking(1, True); "
-    "exec(json.loads(sys.stdin.buffer.readline()))"
-)
-_RUN_FROM_INPUT = ["-I", "-S", "-c", _READER]
 # On a cluster, Python and the scheduler's commands may come from modules, which only a login shell can load.
 _IN_BASH = ["bash", "-l", "-c", 'IFS= read -r -d "" script && eval "$script"']
 
@@ -74,7 +68,7 @@ class NodeSession:
             command = ssh_command(pool, node, " ".join(map(quote, _IN_BASH)) if in_bash else _python_line(pool), keys)
             env = None
         else:
-            command = _IN_BASH if in_bash else [sys.executable, *_RUN_FROM_INPUT]
+            command = _IN_BASH if in_bash else [sys.executable, *RUN_FROM_INPUT]
             env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
             exempt_loopback(env)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -90,7 +84,7 @@ class NodeSession:
                 )
             self._end = weakref.finalize(self, _end, self._process, self.stream, self._errors)
         if in_bash:
-            python = _python_line(pool) if node.host else shlex.join([sys.executable, *_RUN_FROM_INPUT])
+            python = _python_line(pool) if node.host else shlex.join([sys.executable, *RUN_FROM_INPUT])
             self.send(f"{setup_script(pool.setup)}exec {python}\0".encode())
         self.send_line(code)
 
@@ -192,7 +186,7 @@ def run_session(
 def _python_line(pool: Pool) -> str:
     python = pool.python or "python3"
     program = f'"$HOME"/{quote(python[2:])}' if python.startswith("~/") else quote(python)
-    return " ".join([program, *map(quote, _RUN_FROM_INPUT)])
+    return " ".join([program, *map(quote, RUN_FROM_INPUT)])
 
 
 def _end(process: subprocess.Popen[bytes], stream: socket.socket, errors: IO[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""Tunnels from this machine to the nodes that only their head reaches."""
+"""The ways from this machine to the nodes that a head has launched."""
 
 from __future__ import annotations
 
@@ -10,12 +10,23 @@ from gpupool.errors import NodeError, SpecError
 from gpupool.node.relay import relay
 from gpupool.node.tunnel import begin_tunnel
 from gpupool.protocol.failures import Refused
-from gpupool.protocol.rpc import OpenTunnel
+from gpupool.protocol.inventory import Node
+from gpupool.protocol.rpc import GetAllocations, OpenTunnel
 from gpupool.protocol.wire import LinkLost
 from gpupool.runner.nodes.client import ANSWER_SECONDS, AgentClient
 from gpupool.runner.nodes.errors import Unreachable
 from gpupool.util.log import ignoring
 from gpupool.util.threads import in_background
+
+
+def launched_node(head: AgentClient, name: str) -> Node:
+    """A node that a cloud pool's head has now, with the address and the host key that the head knows for it."""
+    allocations = head.ask(GetAllocations()).allocations
+    machines = {node: each.machine for each in allocations for node in each.hosts if each.machine}
+    if name not in machines:
+        have = f"It has {', '.join(machines)}." if machines else "Nodes come as jobs need them."
+        raise SpecError(f"Pool {head.pool.name} has no node {name} now. {have}")
+    return head.node.model_copy(update={"name": name, "host": machines[name].host, "host_key": machines[name].host_key})
 
 
 def forward_through(head: AgentClient, node: str, port: int, local_port: int | None) -> int:

@@ -22,8 +22,8 @@ from typing import TypedDict
 from packaging import tags
 
 from gpupool.errors import NodeError, hide_credentials
-from gpupool.runner.nodes.program import zip_files
 from gpupool.util import forks
+from gpupool.util.files import zip_files
 from gpupool.util.home import home
 
 log = logging.getLogger(__name__)

@@ -162,8 +162,14 @@ def boot_images(placement: Placement, locations: Mapping[str, Location]) -> dict
     for pool in placement.pools:
         for group in pool.groups if pool.spec.bake else []:
             if location := locations.get(group_name(pool.name, group.region)):
-                image = RegionalImage.at(placement, pool, location.machine_type, location.region)
-                images[boot_image_key(pool.name, location)] = image.ensure()
+                machine_types = [location.machine_type]
+                if pool.launched:
+                    machine_types = [
+                        each.machine.name for each in pool.launched.offers if each.region == location.region
+                    ]
+                for machine_type in dict.fromkeys(machine_types):
+                    image = RegionalImage.at(placement, pool, machine_type, location.region)
+                    images[boot_image_key(pool.name, machine_type, location.region)] = image.ensure()
     return images
 
 
@@ -172,7 +178,7 @@ def images_of(placement: Placement, pool: PoolPlacement) -> list[RegionalImage]:
     account = account_for(pool.spec.cloud, pool.spec.project)
     usable: dict[tuple[str, str], RegionalImage] = {}
     problems = []
-    for offer in [offer for group in pool.groups for offer in group.offers]:
+    for offer in [offer for group in pool.working_groups for offer in group.offers]:
         key = offer.machine.name, offer.region
         if key in usable:
             continue

@@ -10,13 +10,13 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from gpupool.catalog import cuda
 from gpupool.catalog.gpus import capability
 from gpupool.catalog.machine import Machine
 from gpupool.clouds.cloud_provider import cloud_provider_for
 from gpupool.clouds.images import BAKED_PREFIX, container_name
-from gpupool.images.compatibility import driver_to_install
-from gpupool.images.user_data import NODE_ROOT, Stage, render_setup
+from gpupool.images.compatibility import driver_to_install, expected_driver
+from gpupool.images.user_data import Stage, render_setup
+from gpupool.node.cloud_config import NODE_ROOT
 from gpupool.node.host.environments.baked import BAKED_LINK
 from gpupool.node.host.environments.installing import SENT_URL
 from gpupool.protocol.inventory import Pool
@@ -68,9 +68,7 @@ class Blueprint:
     @functools.cached_property
     def recipe(self) -> Recipe | None:
         """The environment, as a job on the pool asks for it. None if the pool names a Python to use as it is."""
-        driver = None if self.pool.machine_image or not self.machine.gpus else cuda.VENDOR_DRIVER
-        if self._driver:
-            driver = int(self._driver[:3])
+        driver = expected_driver(self.pool, self.machine)
         pool = Pool(name=self.pool_name, cloud=self.pool.cloud, nodes=[], python=self.pool.python)
         recipe = recipes.recipe_for(pool, self.pool.image, bool(self.machine.gpus), self.capability, driver)
         if recipe["kind"] == "given":

@@ -16,8 +16,8 @@ from gpupool.errors import GpuPoolError, NodeError, ProvisionError
 from gpupool.images.user_data import render_seal
 from gpupool.node.baking import IMAGING_SECONDS, BakeOrder
 from gpupool.placement import Placement, place
-from gpupool.placement.ceiling import OVERHEAD_SECONDS
 from gpupool.protocol.inventory import Inventory
+from gpupool.protocol.ledger import OVERHEAD_SECONDS
 from gpupool.runner.nodes import program
 from gpupool.runner.nodes.session import NoAnswer, NodeSession
 from gpupool.runner.packing import recipes

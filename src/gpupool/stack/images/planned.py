@@ -17,7 +17,7 @@ def with_images(plan: Plan, offline: bool) -> Plan:
     """The plan with the image of each group that bakes. Unless `offline`, the accounts are asked for them."""
     images = {}
     for pool in plan.placement.pools:
-        for group in pool.groups if pool.spec.bake else []:
+        for group in pool.working_groups if pool.spec.bake else []:
             offer = plan.offer_of(pool, group)
             image = RegionalImage.at(plan.placement, pool, offer.machine.name, offer.region)
             images[group_name(pool.name, group.region)] = _describe(image, offline)

@@ -9,22 +9,23 @@ import os
 import queue
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpupool.node.head import fleet
 from gpupool.node.head.event_log import EventLog
 from gpupool.node.head.members import Members
-from gpupool.node.head.scaling.allocator import AllocatorError, allocator_for
-from gpupool.node.head.scaling.folders import AllocationRecord, NodeFolders, template_of
-from gpupool.node.head.scaling.tracking import Tracked
+from gpupool.node.head.scaling.allocator import Allocator, AllocatorError, Report
+from gpupool.node.head.scaling.records import AllocationRecord, load_records, save_records, template_of
+from gpupool.node.head.scaling.tracking import ENDED, Tracked
 from gpupool.node.host.worker import Worker
 from gpupool.protocol.events import EventKind
-from gpupool.protocol.scaling import AllocationStatus, Phase, Scaling
+from gpupool.protocol.scaling import AllocationStatus, Phase
 from gpupool.util.log import ignoring
 from gpupool.util.threads import logging_faults, repeat
 
 log = logging.getLogger(__name__)
 
-# How often the shared disk is read: for a while after a change, and from then on.
+# How often it sees whether nodes have joined: for a while after a change, and from then on.
 EAGER_SECONDS, EAGER_PAUSE, CALM_PAUSE = 30, 0.1, 2
 PAUSE_GROWTH = 4
 
@@ -33,25 +34,32 @@ class Scaler:
     """One thread owns the allocations, and is the only one to call the allocator. Others hand it work."""
 
     def __init__(
-        self, worker: Worker, members: Members, events: EventLog, post: Callable[[fleet.ScalingEvent], object]
+        self,
+        worker: Worker,
+        allocator: Allocator,
+        members: Members,
+        events: EventLog,
+        post: Callable[[fleet.ScalingEvent], object],
     ) -> None:
         """It reads the allocations of an earlier agent. The first `configure` tells the queue of them."""
-        scaling = worker.settings.scaling
-        assert scaling, "Only the head of a pool that sizes itself has a scaler."
-        self.folders = NodeFolders(worker.root)
+        self.allocator = allocator
         self.problem: str | None = None
         """Why the allocator could not be asked, the last time."""
         self._worker = worker
-        self._scaling = scaling
+        self._scaling = worker.scaling
+        self._template = template_of(worker.scaling, worker.settings)
         self._members = members
         self._events = events
         self._post = post
-        self._allocator = allocator_for(scaling)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._looked_at = -math.inf
         self._changed_at = self._look_at = time.monotonic()
-        self._pause = self._allocator.shortest_pause
-        self._tracked = [Tracked(number, each, is_inherited=True) for number, each in enumerate(self.folders.load())]
+        self._pause = allocator.shortest_pause
+        requests: dict[str, int] = {}
+        self._tracked = [
+            Tracked(number, each, requests.setdefault(each.request, number), is_inherited=True)
+            for number, each in enumerate(load_records(worker.root))
+        ]
         """Replaced and never altered, so any thread can read it."""
         # Of two with the same node, the earlier had been released.
         latest = {node: each for each in self._tracked for node in each.record.nodes}
@@ -61,22 +69,31 @@ class Scaler:
 
     # What other threads ask.
 
-    def configure(self, scaling: Scaling) -> None:
+    def configure(self) -> None:
         """Take a client's settings. Allocations of an earlier definition leave once they have no job."""
+        scaling = self._worker.scaling
+        self._template = template_of(scaling, self._worker.settings)
         if not self._has_started:
             self._has_started = True
-            found = tuple(fleet.Allocation(each.number, tuple(each.record.nodes)) for each in self._held())
-            self._post(fleet.RangeChanged(scaling, found))
+            found = [
+                fleet.Allocation(each.number, tuple(each.record.nodes), each.request, each.record.site)
+                for each in self._held()
+            ]
+            self._post(fleet.RangeChanged(scaling, tuple(found)))
             repeat("scaling the pool", self._step, 0.01)
         elif scaling != self._scaling:
             self._scaling = scaling
             self._post(fleet.RangeChanged(scaling))
         self._inbox.put(lambda: None)
 
+    def wake(self) -> None:
+        """Have the allocator asked soon, since it has news."""
+        self._inbox.put(self._look_soon)
+
     def perform(self, action: fleet.RequestNodes | fleet.ReleaseNodes) -> None:
         """Have one of the queue's actions carried out soon."""
         if isinstance(action, fleet.RequestNodes):
-            self._inbox.put(functools.partial(self._request, action.allocation))
+            self._inbox.put(functools.partial(self._request, action.allocations))
         else:
             self._inbox.put(functools.partial(self._release_number, action))
 
@@ -109,52 +126,57 @@ class Scaler:
 
     def _step(self) -> None:
         is_eager = time.monotonic() - self._changed_at < EAGER_SECONDS
-        pause = (EAGER_PAUSE if is_eager else CALM_PAUSE) if self._tracked else None
+        must_look = bool(self._tracked) or self.allocator.looks_for_strays
         try:
-            work = self._inbox.get(timeout=pause)
+            work = self._inbox.get(timeout=(EAGER_PAUSE if is_eager else CALM_PAUSE) if must_look else None)
         except queue.Empty:
             pass
         else:
             work()
         if not self._inbox.empty():
             return
-        ended = self.folders.ended()
+        ended = self.allocator.ended()
         for each in self._tracked:
-            with ignoring("reading an allocation's folders", OSError):
-                self._read_folders(each, each.record.token in ended)
-        if self._tracked and time.monotonic() >= self._look_at:
+            with ignoring("seeing whether an allocation's nodes have joined", OSError):
+                self._see_to_joining(each, each.record.token in ended)
+        if must_look and time.monotonic() >= self._look_at:
             self._look()
-        template = template_of(self._scaling, self._worker.settings)
         for each in self._held():
-            self._judge(each, template)
+            self._judge(each)
 
     def _look_soon(self, delay: float = 0) -> None:
         """Something has changed, so ask the allocator as soon as it allows, and then less and less often."""
         self._changed_at = time.monotonic()
-        self._pause = self._allocator.shortest_pause
+        self._pause = self.allocator.shortest_pause
         soonest = max(self._changed_at + delay, self._looked_at + self._pause)
         self._look_at = min(self._look_at, soonest) if self._look_at > self._changed_at else soonest
 
     def _track(self, tracked: list[Tracked]) -> None:
-        self.folders.save([each.record for each in tracked])
+        save_records(self._worker.root, [each.record for each in tracked])
         self._tracked = tracked
 
-    def _request(self, allocation: fleet.Allocation) -> None:
-        scaling, settings = self._scaling, self._worker.settings
-        record = AllocationRecord(os.urandom(4).hex(), list(allocation.nodes), template_of(scaling, settings))
-        new = Tracked(allocation.number, record)
-        self._add_event(EventKind.REQUESTED, new, "is asked for")
+    def _request(self, allocations: tuple[fleet.Allocation, ...]) -> None:
+        new: list[Tracked] = []
+        for each in allocations:
+            first = new[0].record.token if new else None
+            record = AllocationRecord(os.urandom(4).hex(), list(each.nodes), self._template, first, each.site)
+            new.append(Tracked(each.number, record, each.request))
+            self._add_event(EventKind.REQUESTED, new[-1], "is asked for")
         try:
-            self._track([*self._tracked, new])
-            self.folders.make(record, scaling, settings)
-            self._allocator.request(self.folders.order_of(record), scaling, settings)
-        except (AllocatorError, OSError, ValueError) as error:
+            self._track([*self._tracked, *new])
+            self.allocator.request([each.record for each in new])
+        except AllocatorError as error:
+            self._refuse(new, error)
+        except (OSError, ValueError) as error:
+            self._refuse(new, AllocatorError(str(error), is_final=True))
+        self._look_soon(self.allocator.shortest_pause)
+
+    def _refuse(self, request: list[Tracked], error: AllocatorError) -> None:
+        for each in request:
             # It stays tracked, since a request that seemed to fail may have got through.
-            new.is_released = True
-            self._add_event(EventKind.REFUSED, new, str(error))
-            will_pass = isinstance(error, AllocatorError) and not error.is_final
-            self._post(fleet.AllocationEnded(new.number, str(error), tries=math.inf if will_pass else 1))
-        self._look_soon(self._allocator.shortest_pause)
+            each.is_released = True
+            self._add_event(EventKind.REFUSED, each, str(error))
+        self._post(fleet.RequestRefused(request[0].request, str(error), error.is_final))
 
     def _release_number(self, action: fleet.ReleaseNodes) -> None:
         for each in self._held():
@@ -166,21 +188,21 @@ class Scaler:
         self._add_event(EventKind.RELEASED, tracked, f"{tracked.title} is given back: {why}")
         self._publish_members()
         self._end(tracked)
-        self._look_soon(self._allocator.shortest_pause)
+        self._look_soon(self.allocator.shortest_pause)
 
     def _end(self, tracked: Tracked) -> None:
         # The next look finds it still there, and tries again.
         with ignoring("releasing an allocation", AllocatorError):
-            self._allocator.release(self.folders.order_of(tracked.record), self._scaling)
+            self.allocator.release(tracked.record)
 
-    def _read_folders(self, tracked: Tracked, has_end_mark: bool) -> None:
+    def _see_to_joining(self, tracked: Tracked, has_end_mark: bool) -> None:
         if has_end_mark and not tracked.has_end_mark:
             tracked.has_end_mark = True
             self._look_soon()
         if tracked.is_released or tracked.has_joined:
             return
         missing = [node for node in tracked.record.nodes if node not in tracked.members]
-        if joined := {node: info for node in missing if (info := self.folders.joined(tracked.record, node))}:
+        if joined := {node: info for node in missing if (info := self.allocator.joined(tracked.record, node))}:
             tracked.members = tracked.members | joined
             self._publish_members()
             self._look_soon()
@@ -191,11 +213,10 @@ class Scaler:
 
     def _look(self) -> None:
         now = self._looked_at = time.monotonic()
-        self._pause = min(self._pause * PAUSE_GROWTH, self._allocator.longest_pause)
+        self._pause = min(self._pause * PAUSE_GROWTH, self.allocator.longest_pause)
         self._look_at = now + self._pause
         try:
-            orders = [self.folders.order_of(each.record) for each in self._tracked]
-            reports = self._allocator.look(orders, self._scaling)
+            reports = self.allocator.look([each.record for each in self._tracked])
         except AllocatorError as error:
             log.warning("The allocations could not be listed: %s", error)
             self.problem = str(error)
@@ -207,42 +228,55 @@ class Scaler:
                 with logging_faults("clearing up after an allocation"):
                     self._forget(each)
                 continue
-            each.note(report, now)
+            self._note(each, report, now)
             if each.is_released and report.phase is not Phase.LEAVING:
                 self._end(each)
 
+    def _note(self, tracked: Tracked, report: Report, now: float) -> None:
+        """Take in a report. What it says of a request reaches the queue for all of that request at once."""
+        for line in report.tried[len(tracked.report.tried) if tracked.report else 0 :]:
+            self._add_event(EventKind.REFUSED, tracked, line)
+        tracked.note(report, now)
+        is_placed = report.site and not tracked.record.site
+        if tracked.is_released or not (report.refusal or is_placed):
+            return
+        request = [each for each in self._held() if each.request == tracked.request]
+        if report.refusal:
+            self._refuse(request, report.refusal)
+        elif report.site:
+            for each in request:
+                each.record = replace(each.record, site=report.site)
+            self._track(self._tracked)
+            self._post(fleet.RequestPlaced(tracked.request, report.site))
+
     def _forget(self, tracked: Tracked) -> None:
         if not tracked.is_released:
-            self._lose(tracked, "has ended")
-        self.folders.remove(tracked.record)
+            self._lose(tracked, ENDED)
+        self.allocator.forget(tracked.record)
         self._track([each for each in self._tracked if each is not tracked])
 
     def _lose(self, tracked: Tracked, fault: str) -> None:
         """Tell the queue of an allocation that is of no more use."""
         tracked.is_released = True
         problem = None
-        if tracked.phase is Phase.PENDING and not tracked.is_inherited:
-            said = self.folders.last_words(tracked.record)
-            remedy = (
-                f"Mend what its log ends with:\n{said}"
-                if said
-                else "It printed nothing, so it may have been cancelled."
-            )
-            problem = f"{tracked.title} {fault}, before it took a job. {remedy}"
+        is_excused = tracked.is_inherited or (fault == ENDED and tracked.may_be_taken_back)
+        if tracked.phase is Phase.PENDING and not is_excused:
+            advice = self.allocator.advice_on(tracked.record)
+            problem = f"{tracked.title} {fault}, before it took a job. {advice or ''}".strip()
         self._add_event(EventKind.RELEASED, tracked, problem or f"{tracked.title} {fault}")
         self._post(fleet.AllocationEnded(tracked.number, problem))
         self._publish_members()
 
-    def _judge(self, tracked: Tracked, template: str) -> None:
-        """Work out an allocation's phase, and tell the queue if anything is new. A new one would have `template`."""
+    def _judge(self, tracked: Tracked) -> None:
+        """Work out an allocation's phase, and tell the queue if anything is new."""
         now, record = time.monotonic(), tracked.record
         members = [member for name in tracked.members if (member := self._members.get(name))]
         unavailable = next((f"node {each.name} {each.unavailable}" for each in members if each.unavailable), None)
         if unavailable and tracked.troubled_since is None:
             self._look_soon()
-        fault = tracked.fault(unavailable, now)
+        fault = tracked.fault(unavailable, now, self.allocator.start_seconds)
         is_ready = tracked.has_joined and all(each.for_queue.is_available for each in members)
-        is_current = record.template == template and set(record.nodes) <= set(self._scaling.names)
+        is_current = record.template == self._template and set(record.nodes) <= set(self._scaling.names)
         if fault and tracked.phase is Phase.PENDING:
             self._lose(tracked, fault)
             self._end(tracked)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import replace
 
 from gpupool.node.head.allotment import NodeSlot, Slots, allot
-from gpupool.node.head.fleet import Allocation, Evict, Fleet, NoteIdle, ReleaseNodes, RequestNodes
+from gpupool.node.head.fleet import Allocation, Evict, Fleet, NoteIdle, ReleaseNodes, RequestNodes, site_of
 from gpupool.node.head.queue_state import Action, Demand, ExplainWait, QueueState, StartAttempt, node_slots
 from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.nodes import SlotCounts
@@ -83,23 +83,36 @@ class ScalingTick:
         if awaited := self._claim(demand, nodes):
             self._explain(job, awaited.reason)
             return True
-        if self._now < self._fleet.backoff.until:
-            self._explain(job, f"Waiting to ask for nodes again. {self._fleet.backoff.problem}")
+        backoff = self._fleet.backoff
+        if self._now < backoff.until:
+            self._explain(job, f"Waiting to ask for nodes again. {backoff.problem}")
+        elif self._must_do_without(demand):
+            self._explain(job, f"Waiting for the nodes that are up, since no more can be had. {backoff.problem}")
         elif not self._is_blocked:
             self._explain(job, NO_ROOM)
             self._is_blocked = True
         return False
 
+    def _must_do_without(self, demand: Demand) -> bool:
+        """Whether a job gets no new nodes: the pool has given up on those, and the live ones will do in the end."""
+        return self._fleet.backoff.has_given_up and bool(self._find(demand, self._in_phase(Phase.LIVE), frozenset()))
+
     def _in_phase(self, phase: Phase) -> list[Allocation]:
         return [each for each in self._held.values() if each.phase is phase]
 
     def _find(self, demand: Demand, allocations: list[Allocation], taken: Set[NodeSlot]) -> Slots | None:
-        """A job's slots, in one of these allocations or else across them, as the pool allows."""
+        """A job's slots, in those of these allocations that are of one site."""
         if self._occupied and not demand.shares_gpus:
             taken = taken | self._occupied
-        groups = [[each] for each in allocations] if self._scaling.is_gang else [allocations]
-        found = (allot(demand.shape, dict(self._sizes(demand, group)), taken) for group in groups)
+        sites = self._by_site(allocations).values()
+        found = (allot(demand.shape, dict(self._sizes(demand, site)), taken) for site in sites)
         return next(filter(None, found), None)
+
+    def _by_site(self, allocations: Iterable[Allocation]) -> dict[str, list[Allocation]]:
+        sites: dict[str, list[Allocation]] = {}
+        for each in allocations:
+            sites.setdefault(site_of(each, self._scaling), []).append(each)
+        return sites
 
     def _sizes(self, demand: Demand, allocations: Iterable[Allocation]) -> Iterator[tuple[str, int]]:
         promised = SlotCounts(self._scaling.gpus, self._scaling.cpus)
@@ -122,24 +135,52 @@ class ScalingTick:
         if demand not in self._may_hold:
             self._may_hold[demand] = deque(self._in_phase(Phase.PENDING))
         candidates = self._may_hold[demand]
-        while candidates or self._request(nodes, may_release=self._scaling.is_gang and not self._is_blocked):
+        while candidates or self._request_for(demand, nodes):
             if candidates[0].number in self._held and (slots := self._find(demand, [candidates[0]], self._taken)):
                 self._take(slots)
                 return candidates[0]
             candidates.popleft()
         return None
 
+    def _request_for(self, demand: Demand, nodes: int) -> bool:
+        if self._must_do_without(demand):
+            return False
+        # Behind a job that is blocked, an idle node may be one that this job could use once its turn has come.
+        may_release = (self._scaling.is_gang or self._scaling.has_zones) and not self._is_blocked
+        return bool(self._request(nodes, may_release=may_release))
+
     def _claim_across(self, demand: Demand, nodes: int) -> Allocation | None:
-        """Claim what is free on the nodes that there are, and ask only for the others."""
-        usable = [*self._in_phase(Phase.LIVE), *self._in_phase(Phase.PENDING)]
-        names = self._free_names()
-        for missing in range(min(nodes, len(names)) + 1):
-            new = Allocation(self._next_number, tuple(names[:missing]))
-            if slots := self._find(demand, [*usable, new], self._taken):
-                if missing and not self._request(missing):
-                    return None
-                self._take(slots)
-                return next((each for each in self._in_phase(Phase.PENDING) if each.nodes[0] in slots), None)
+        """Claim what is free at the site that lacks the fewest nodes, and ask only for the others."""
+        beside: list[Allocation] = []
+        missing = nodes
+        for site in self._by_site([*self._in_phase(Phase.LIVE), *self._in_phase(Phase.PENDING)]).values():
+            most = missing - 1 if self._can_grow(site[0]) else 0
+            if lacking := self._lacking(demand, site, most):
+                missing, slots = lacking
+                beside = [each for each in site if each.nodes[0] in slots]
+            if not missing:
+                break
+        if missing:
+            if self._must_do_without(demand):
+                return None
+            place = beside[0].site if beside else None
+            if not (new := self._request(missing, place, self._scaling.has_zones, sparing=beside)):
+                return None
+            beside += new
+        claimed = self._find(demand, beside, self._taken) or {}
+        self._take(claimed)
+        return next((each for each in beside if each.phase is Phase.PENDING and each.nodes[0] in claimed), None)
+
+    def _can_grow(self, allocation: Allocation) -> bool:
+        """Whether more nodes can be asked for at an allocation's site."""
+        return not self._scaling.has_zones or allocation.site not in (None, *self._fleet.full_sites)
+
+    def _lacking(self, demand: Demand, site: list[Allocation], most: int) -> tuple[int, Slots] | None:
+        """How many new nodes a job needs at a site, if `most` are enough, and the slots that it would have there."""
+        for missing in range(most + 1):
+            new = replace(site[0], nodes=tuple(f"new {index}" for index in range(missing)), phase=Phase.PENDING)
+            if slots := self._find(demand, [*site, new], self._taken):
+                return missing, slots
         return None
 
     def _free_names(self) -> list[str]:
@@ -147,28 +188,32 @@ class ScalingTick:
         used = self._in_use.union(*(each.nodes for each in self._held.values()))
         return [name for name in self._scaling.names if name not in used]
 
-    def _request(self, nodes: int, may_release: bool = False) -> bool:
+    def _request(
+        self, nodes: int, site: str | None = None, may_release: bool = False, sparing: Collection[Allocation] = ()
+    ) -> list[Allocation]:
         """Ask for so many nodes, if the range has room. `may_release` gives idle allocations back to make some."""
         if self._now < self._fleet.backoff.until:
-            return False
+            return []
         if may_release:
-            self._make_room(nodes)
+            self._make_room(nodes, sparing)
         names = self._free_names()[:nodes]
         if len(names) < nodes:
-            return False
-        for together in [names] if self._scaling.is_gang else [[name] for name in names]:
-            allocation = self._held[self._next_number] = Allocation(self._next_number, tuple(together))
-            self._next_number += 1
-            self._actions.append(RequestNodes(allocation))
-            for candidates in self._may_hold.values():
-                candidates.append(allocation)
-        return True
+            return []
+        request = self._next_number
+        shares = [names] if self._scaling.is_gang else [[name] for name in names]
+        new = [Allocation(number, tuple(share), request, site) for number, share in enumerate(shares, request)]
+        self._held |= {each.number: each for each in new}
+        self._next_number += len(new)
+        self._actions.append(RequestNodes(tuple(new)))
+        for candidates in self._may_hold.values():
+            candidates.extend(new)
+        return new
 
-    def _make_room(self, nodes: int) -> None:
-        idle = [each for each in self._held.values() if self._in_use.isdisjoint(each.nodes)]
+    def _make_room(self, nodes: int, sparing: Collection[Allocation]) -> None:
+        idle = [each for each in self._held.values() if self._in_use.isdisjoint(each.nodes) and each not in sparing]
         if len(self._free_names()) + sum(len(each.nodes) for each in idle) >= nodes:
             while idle and len(self._free_names()) < nodes:
-                self._release(idle.pop(0), "a job needs a larger or a longer one")
+                self._release(idle.pop(0), "a job needs its place in the range")
 
     def _release(self, allocation: Allocation, why: str) -> None:
         del self._held[allocation.number]
@@ -204,6 +249,8 @@ class ScalingTick:
         return sum(len(each.nodes) for each in self._held.values())
 
     def _keep_least(self) -> None:
+        missing = self._scaling.least - self._size()
         # While a job waits for room, the room is that job's.
-        if not self._is_blocked and self._size() < self._scaling.least:
-            self._request(self._scaling.least - self._size())
+        if missing > 0 and self._state.accepts_jobs and not (self._is_blocked or self._fleet.backoff.has_given_up):
+            sites = [each.site for each in self._held.values() if self._can_grow(each)]
+            self._request(missing, max(sites, key=sites.count, default=None))

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 
 from gpupool.node.head.fleet import Allocation, AllocationChanged
 from gpupool.node.head.scaling.allocator import Report
-from gpupool.node.head.scaling.folders import AllocationRecord
+from gpupool.node.head.scaling.records import AllocationRecord
 from gpupool.protocol.nodes import MemberInfo
 from gpupool.protocol.scaling import AllocationStatus, Phase, saving_seconds
 from gpupool.util.units import show_duration
 
-# From getting its machines until all its agents listen. A cluster's prolog and a cold shared disk take minutes.
-START_SECONDS = 900
 # A node that is out of reach for less keeps its allocation, which may have been waited for long.
 SILENT_SECONDS = 20
+ENDED = "has ended"
 
 
 @dataclass
@@ -24,6 +23,8 @@ class Tracked:
 
     number: int
     record: AllocationRecord
+    request: int
+    """The number of the first allocation of its request."""
     is_inherited: bool = False
     """An earlier agent asked for it, so it may have run for long, or have ended for lack of a head."""
     phase: Phase = Phase.PENDING
@@ -48,6 +49,11 @@ class Tracked:
         """Whether all its nodes' agents listen."""
         return len(self.members) == len(self.record.nodes)
 
+    @property
+    def may_be_taken_back(self) -> bool:
+        """Whether it is spot capacity, whose end is no fault of its own."""
+        return bool(self.report and self.report.machine and self.report.machine.capacity == "spot")
+
     def note(self, report: Report, now: float) -> None:
         """Take in its allocator's latest report."""
         self.report = report
@@ -55,18 +61,20 @@ class Tracked:
         if report.phase is Phase.LIVE and self.running_since is None:
             self.running_since = now
 
-    def fault(self, unavailable: str | None, now: float) -> str | None:
+    def fault(self, unavailable: str | None, now: float, start_seconds: float) -> str | None:
         """Why it is to be given up, if it is. `unavailable` is what keeps one of its nodes from taking work."""
         if not unavailable:
             self.troubled_since = None
         elif self.troubled_since is None:
             self.troubled_since = now
         if self.has_end_mark or (self.report and self.report.phase is Phase.LEAVING):
-            return "has ended"
+            return ENDED
+        if self.report and self.report.fault:
+            return self.report.fault
         if self.troubled_since is not None and now - self.troubled_since > SILENT_SECONDS:
             return f"cannot be used: {unavailable}"
-        if not self.has_joined and self.running_since is not None and now - self.running_since > START_SECONDS:
-            return f"did not start its agents in {show_duration(START_SECONDS)}"
+        if not self.has_joined and self.running_since is not None and now - self.running_since > start_seconds:
+            return f"did not start its agents in {show_duration(start_seconds)}"
         return None
 
     def news(self, now: float) -> AllocationChanged:
@@ -97,4 +105,5 @@ class Tracked:
             reason=(report.reason or "its nodes are starting") if is_pending else None,
             starts_at=report.starts_at,
             seconds_left=left and max(left, 0),
+            machine=report.machine,
         )
