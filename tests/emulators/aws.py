@@ -88,7 +88,7 @@ class Aws(Emulator):
         return {**plugin_environment(), **keys, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"}
 
     def client(self, service, region="us-east-1", key="admin"):
-        """For a test's own requests, which the manual's policy need not allow. An instance's id is its role's key."""
+        """For a test's own requests, which the manual need not allow. An instance's id is the key of its role."""
         import boto3
         from botocore.config import Config
 

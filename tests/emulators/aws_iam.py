@@ -2,7 +2,6 @@
 
 import fnmatch
 import json
-import operator
 import re
 from urllib.parse import parse_qsl
 from xml.etree import ElementTree
@@ -11,7 +10,6 @@ from tests.emulators.aws_ec2 import listed, tag_set
 from tests.emulators.aws_scheduler import schedule_arn
 
 ACCOUNT = "123456789012"
-OPERATORS = {"StringEquals": operator.eq, "StringLike": fnmatch.fnmatchcase}
 S3_ACTIONS = {
     "GET": "GetObject",
     "HEAD": "GetObject",
@@ -31,12 +29,18 @@ def _as_list(value):
     return [value] if isinstance(value, str) else value
 
 
+def _meets(operator, fact, wanted):
+    if operator == "ForAllValues:StringEquals":
+        return set(fact or []) <= set(wanted)
+    if operator == "StringLike":
+        return fact is not None and any(fnmatch.fnmatchcase(fact, each) for each in wanted)
+    assert operator == "StringEquals", f"The emulator has no {operator}"
+    return fact in wanted
+
+
 def _holds(condition, facts):
-    return all(
-        key in facts and any(OPERATORS[name](facts[key], each) for each in _as_list(wanted))
-        for name, tests in condition.items()
-        for key, wanted in tests.items()
-    )
+    tests = [(operator, key, wanted) for operator, keys in condition.items() for key, wanted in keys.items()]
+    return all(_meets(operator, facts.get(key), _as_list(wanted)) for operator, key, wanted in tests)
 
 
 def allows(roles, action, resource, facts=None):
@@ -100,7 +104,8 @@ def ec2_permissions(action, region, fields):
     names = [value for key, value in fields.items() if re.fullmatch(named, key)]
     if action.startswith("Describe") or not names:
         return [(f"ec2:{action}", "*", {})]
-    return [(f"ec2:{action}", *existing(region, name)) for name in names]
+    new_tags = {"aws:TagKeys": [value for key, value in fields.items() if re.fullmatch(r"Tag\.\d+\.Key", key)]}
+    return [(f"ec2:{action}", arn, facts | new_tags) for arn, facts in (existing(region, name) for name in names)]
 
 
 def _iam_arn(kind, name, path=None):

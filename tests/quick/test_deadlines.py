@@ -80,7 +80,7 @@ def test_the_first_releases_backstop_goes_to_its_nodes_on_gcp(stored):
 class AgentClient(SimpleNamespace):
     __hash__ = object.__hash__
 
-    pool = SimpleNamespace(cloud="gcp")
+    pool = SimpleNamespace(cloud="gcp", cloud_range=None)
 
     def ask(self, request):
         if isinstance(request, SetLimits):

@@ -75,7 +75,7 @@ BOMB = "x-0: &0 [a, a, a, a, a, a, a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{f'
         (
             pool("cloud: gcp", "gpu: b200", "capacity: on-demand"),
             5,
-            "does not sell 1 x b200 as on-demand. Use spot or reserved",
+            "does not sell 1 x b200 as on-demand. Use spot, flex-start or reserved",
         ),
         (pool("cloud: aws", "machine_type: g5g.xlarge"), 4, "it has Arm CPUs"),
         (pool("cloud: aws", "capacity: reserved"), 4, "Add `reservation:`"),

@@ -50,7 +50,7 @@ def test_a_range_is_its_two_ends_and_stays_so_when_it_is_stored(keys, least, mos
         ({"nodes": "0..65"}, "65 is too many for one machine"),
         ({"nodes": "0..4", "devices": [0, 1]}, "lists 2, and the pool needs 4"),
         ({"release_after": "1m"}, "release_after: goes only with a range"),
-        ({"cloud": "ssh", "hosts": "a", "nodes": "0..1"}, "nodes: a range needs `cloud: local or slurm`"),
+        ({"cloud": "ssh", "hosts": "a", "nodes": "0..1"}, "nodes: a range needs `cloud: local, slurm, aws or gcp`"),
         ({"partition": "gpu"}, "partition: needs `cloud: slurm`"),
         ({"cloud": "slurm", "nodes": "0..1001"}, "1,001 nodes are too many"),
         ({"cloud": "slurm", "partition": "--wrap=x"}, "is not a name that Slurm uses"),

@@ -12,6 +12,7 @@ from gpupool.errors import suggest
 from gpupool.placement.machines import describe_need, fitting_machines, named_machine
 from gpupool.spec import PoolSpec
 from gpupool.spec.model import BadField
+from gpupool.util.units import any_of
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _offered(pool: PoolSpec, choices: list[list[Machine]], capacity: str) -> lis
     need = pool.machine_type or describe_need(pool)
     offered = [[machine for machine in choice if capacity in machine.capacities] for choice in choices]
     if not any(offered):
-        kinds = " or ".join(kind for kind in choices[0][0].capacities if kind != "capacity-block")
+        kinds = any_of(kind for kind in choices[0][0].capacities if kind != "capacity-block")
         raise BadField(f"{pool.cloud} does not sell {need} as {capacity}. Use {kinds}", "capacity")
     if capacity == "reserved" and pool.reservation == "create":
         ahead = cloud.reserved_ahead_types

@@ -22,6 +22,7 @@ from gpupool.spec.image import ImageSpec, find_image
 from gpupool.spec.model import BadField, Duration, Lower, Model, OneOrMany, Size, Text, beside_definition, matching
 from gpupool.spec.slurm import SbatchOptions, TimeLimit
 from gpupool.spec.volumes import NodeFolder
+from gpupool.util.units import any_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -257,7 +258,7 @@ class PoolSpec(Model):
         kind = KINDS[self.cloud]
         for key in _KEYS_OF_SOME_KINDS:
             if key not in kind.keys and getattr(self, key) != PoolSpec.model_fields[key].default:
-                needs = f"needs `cloud: {' or '.join(kinds_taking(key))}`, and this is {self.cloud}"
+                needs = f"needs `cloud: {any_of(kinds_taking(key))}`, and this is {self.cloud}"
                 raise BadField(f"a range {needs}", "nodes") if key == "max_nodes" else BadField(needs, key)
         self._check_range()
         if self.gpu and self.gpus_per_node == 0:

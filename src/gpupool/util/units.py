@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 
 NEVER = math.inf
 _NUMBER = r"(\d+(?:\.\d+)?)\s*"
@@ -76,6 +77,12 @@ def show_usd(amount: float | None) -> str:
 def count(number: int, noun: str) -> str:
     """Format a number with its noun, as in `1 node` or `2 nodes`."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def any_of(words: Iterable[str]) -> str:
+    """Alternatives in a sentence: "a, b or c"."""
+    *first, last = words
+    return f"{', '.join(first)} or {last}" if first else last
 
 
 def finite(seconds: float) -> float | None:
