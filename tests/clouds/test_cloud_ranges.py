@@ -1,5 +1,6 @@
 """Cloud pools that size themselves, with heads and nodes booted from their user-data."""
 
+import itertools
 import json
 import os
 import sys
@@ -11,10 +12,10 @@ import pytest
 import gpupool as gp
 from tests.support import cloud_ranges as ranges
 from tests.support.cloud_ranges import capacities, having_file, head_of, host_of, launched, showing_logs
-from tests.support.clouds import sent
+from tests.support.clouds import definition, sent, stack_of
 from tests.support.commands import gpupool, run
 from tests.support.fleet import Fleet
-from tests.support.images import write_stack
+from tests.support.images import baked_images, write_stack
 from tests.support.pools import change_limits
 from tests.support.processes import wait_for
 
@@ -110,12 +111,12 @@ def read_secret():
     return os.environ["TOKEN"]
 
 
-def during_next_launch(cloud, accident):
-    """Have something happen after the head has sent a launch, and before the cloud carries that out."""
-    happened = threading.Event()
+def during_launch(cloud, accident, nth=1):
+    """Have something happen after the head has sent its nth launch from now, and before the cloud answers that."""
+    happened, seen = threading.Event(), itertools.count(1)
 
     def strike(request):
-        if request.action in ranges.LAUNCHES and not happened.is_set():
+        if request.action == ranges.LAUNCH[cloud.name] and next(seen) == nth:
             accident()
             happened.set()
 
@@ -148,7 +149,7 @@ def test_a_head_that_dies_in_a_launch_leaks_nothing_and_plain_pulumi_ends_a_full
         # Its agent is killed. The next one sends the same request, which gets the same node.
         fleet.has_power = False
         (agent,) = ranges.agents_on(host_of(fleet, head_of(cloud)))
-        killed = during_next_launch(cloud, agent.kill)
+        killed = during_launch(cloud, agent.kill)
         with gp.attach("lab"):
             job = read_secret.submit()
             assert killed.wait(PATIENCE)
@@ -157,12 +158,14 @@ def test_a_head_that_dies_in_a_launch_leaks_nothing_and_plain_pulumi_ends_a_full
         wait_for(lambda: "is booting" in gpupool("status", "lab").stdout, what="the head to know its node")
         assert len(launched(cloud)) == 2
 
-        # The whole machine goes. Its successor ends the nodes that it knows nothing of, and runs the job.
+        # The whole machine goes, with a launch unanswered. Its successor ends the old nodes, and runs the job.
         head = head_of(cloud)
-        lost = during_next_launch(cloud, lambda: (cloud.terminate(head.id), host_of(fleet, head).process.wait()))
+        cloud.answers_to_lose.add(ranges.LAUNCH[cloud.name])
+        lost = during_launch(cloud, lambda: cloud.terminate(head.id), nth=2)
         cloud.terminate(launched(cloud)[1].id)
         assert lost.wait(PATIENCE)
-        orphans = {each.id for each in wait_for(lambda: len(launched(cloud)) == 2 and launched(cloud))}
+        orphans = {each.id for each in launched(cloud)}
+        assert len(orphans) == 2
         fleet.has_power = True
         monkeypatch.delenv("TOKEN")
         gpupool("up", "lab", "--yes")
@@ -177,3 +180,34 @@ def test_a_head_that_dies_in_a_launch_leaks_nothing_and_plain_pulumi_ends_a_full
         assert cloud.instances() == []
     gpupool("down", "lab", "--yes")
     assert cloud.leftovers() == []
+
+
+def test_one_head_gives_up_on_nodes_that_fail_to_boot_while_another_boots_them_from_its_baked_image(gcp, project):
+    broken = definition(gcp, nodes="0..1", image={"apt": ["no-such-package"]}, capacity="flex-start").pools["train"]
+    baked = definition(gcp, nodes="0..1", bake=True, release_after="1s").pools["train"]
+    stack = gp.Stack("lab", gp.ClusterSpec(pools={"broken": broken, "baked": baked}))
+    with Fleet(gcp, project.parent / "hosts") as fleet, showing_logs(fleet), stack.up():
+        unbootable = gp.function(pool="broken")(int).submit()
+        assert gp.function(pool="baked")(abs)(-1) == 1
+        with pytest.raises(gp.GpuPoolError, match="(?s)got no nodes for it.*Unable to locate package no-such-package"):
+            unbootable.result()
+        wait_for(lambda: not launched(gcp), what="the failed nodes to be ended")
+        assert "It has stopped asking for nodes" in gpupool("status", "lab").stdout
+    tries = [each for each in sent(gcp, "compute.instances.insert") if "gpupool-launch" in each["labels"]]
+    assert [each["scheduling"]["provisioningModel"] for each in tries] == ["FLEX_START"] * 3
+    (launch,) = sent(gcp, "compute.instances.bulkInsert")
+    image = launch["instanceProperties"]["disks"][0]["initializeParams"]["sourceImage"]
+    assert [image.rpartition("/")[2]] == baked_images(gcp)
+
+
+def test_nodes_with_efa_come_together_and_get_their_addresses_and_backstops(aws, project):
+    stack = stack_of(aws, gpu="h100:8", nodes="0..2")
+    with Fleet(aws, project.parent / "hosts", gpus=8) as fleet, showing_logs(fleet), stack.up():
+        fleet.has_power = False
+        gp.distributed(gpus=16, torch=False)(int).submit()
+        wait_for(lambda: [bool(each.public_ip and aws.backstop(each)) for each in launched(aws)] == [True] * 2)
+        first, second = launched(aws)
+        assert first.raw is second.raw and first.raw["cards"] == 32
+        assert first.raw["Placement.GroupName"] in aws.ec2.groups
+        stack.destroy(discard=True)
+    assert aws.leftovers() == []

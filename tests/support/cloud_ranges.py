@@ -15,7 +15,7 @@ from tests.emulators.gcp_discovery import Refusal
 from tests.emulators.gcp_rules import capacity_of
 from tests.support.processes import wait_for
 
-LAUNCHES = ("ec2:RunInstances", "compute.instances.bulkInsert", "compute.instances.insert")
+LAUNCH = {"aws": "ec2:RunInstances", "gcp": "compute.instances.bulkInsert"}
 NODE_ROOT = "/var/lib/gpupool/node"
 
 
@@ -122,4 +122,4 @@ def check_rights(cloud):
     """The head can launch and end only its pool's nodes, and its one node has none of the head's rights."""
     seen = len(cloud.requests)
     {"aws": _check_rights_on_aws, "gcp": _check_rights_on_gcp}[cloud.name](cloud)
-    cloud.requests[seen:] = [each for each in cloud.requests[seen:] if each.action not in LAUNCHES]
+    cloud.requests[seen:] = [each for each in cloud.requests[seen:] if each.action != LAUNCH[cloud.name]]

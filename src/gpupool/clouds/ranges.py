@@ -14,11 +14,13 @@ import pulumi
 import pulumi.dynamic
 from pulumi.dynamic import CreateResult, DiffResult, ResourceProvider
 
+from gpupool.clouds.boot_disk import boot_disk_of
 from gpupool.clouds.dynamic import Props
 from gpupool.clouds.provider import account_for
-from gpupool.clouds.tags import POOL_TAG
+from gpupool.clouds.tags import BASE_TAG, POOL_TAG, SETUP_TAG
 from gpupool.images.compatibility import expected_driver
 from gpupool.placement.ceiling import ceiling_usd_per_hour
+from gpupool.util.files import digest_of
 
 if TYPE_CHECKING:
     from gpupool.clouds.context import ClusterContext, Fields, LocatedGroup
@@ -27,6 +29,10 @@ if TYPE_CHECKING:
 # What a head had asked for just before its end may take this long to be listed.
 SETTLE_SECONDS = 3
 _KEYS = ("cloud", "project", "region", "stack", "label")
+_REPLACING_KEYS = {
+    *("gpu", "gpus_per_node", "machine_type", "memory", "cpus", "capacity", "zones", "disk", "cache", "cache_size"),
+    *("subnet", "private", "trusted_network", "instance_profile", "service_account"),
+}
 
 
 class LaunchedNodesProvider(ResourceProvider):
@@ -90,6 +96,12 @@ def describe_template(
     }
 
 
+def _node_digest(nodes: LocatedGroup) -> str:
+    disk = boot_disk_of(nodes, {})
+    settings = nodes.spec.model_dump(mode="json", include=_REPLACING_KEYS, exclude_defaults=True)
+    return digest_of([settings, [disk.tags.get(key) for key in (SETUP_TAG, BASE_TAG)], nodes.location.region])
+
+
 def describe_scaling(
     context: ClusterContext,
     head: LocatedGroup,
@@ -107,6 +119,7 @@ def describe_scaling(
         "label": head.label,
         "templates": templates,
         "setups": {each.machine.name: each.setup for each in head.launches},
+        "node_digest": _node_digest(head.launches[0]),
         "client_key": context.client_key,
         "driver": min(filter(None, drivers), default=None),
         "disk_bytes": int(max(pool.spec.disk, *(machine.local_disk_gb for machine in machines)) * 2**30),

@@ -48,11 +48,8 @@ class NodeChecks:
         """The node lets us in, its set-up has passed, and its agent answers."""
         self.group.reach(self.agent, booting=True).greet(revive=True)
         facts, node = self.agent.facts, self.agent.node
-        machine = (
-            f"{node.machine_type or self.pool.machine_type} {node.capacity} in {node.zone}, "
-            if self.pool.on_cloud
-            else ""
-        )
+        machine_type = node.machine_type or self.pool.machine_type
+        machine = f"{machine_type} {node.capacity} in {node.zone}, " if self.pool.on_cloud else ""
         return f"{machine}{facts.platform}, {count(facts.cpus, 'CPU')}"
 
     def driver(self) -> str:

@@ -87,6 +87,7 @@ class Agent:
             self.events.add(EventKind.AGENT_STARTED, self.worker.name, "after a restart or an upgrade")
             self.server.listen_to_peers(self.worker.settings)
             self.head.recover()
+            self._handlers.adoption.on_configured()
 
     def on_sigterm(self) -> None:
         """Quit."""

@@ -9,6 +9,7 @@ import threading
 from dataclasses import replace
 
 from gpupool.node.head import readers
+from gpupool.node.head.adoption import Adoption
 from gpupool.node.head.archive import Archive
 from gpupool.node.head.data_check import room_of
 from gpupool.node.head.head import Head
@@ -22,7 +23,6 @@ from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused
 from gpupool.protocol.nodes import NodeFacts
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, Empty, Link, Message
-from gpupool.util.threads import in_background
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class Handlers:
         self._worker = head.worker
         self._jobs = head.jobs
         self._archive = archive
+        self.adoption = Adoption(archive)
         self._server = server
         self._quit = quit_agent
         self._keep_disk = head.worker.root / "keep"
@@ -91,7 +92,7 @@ class Handlers:
             case rpc.FailStranded():
                 return rpc.JobIds(head.fail_stranded())
             case rpc.AdoptJobs(absent):
-                in_background(self._archive.adopt, absent)
+                self.adoption.on_request(absent)
             case rpc.Submit():
                 return rpc.Accepted(head.submit(link, request))
             case rpc.Follow():
@@ -99,8 +100,10 @@ class Handlers:
             case rpc.Cancel(job):
                 head.withdraw(job)
             case rpc.GetNodeRecords(job):
+                self.adoption.wait_for_queue()
                 return jobs.known(job)
             case rpc.GetPoolRecords(job):
+                self.adoption.wait_for_queue()
                 return self._pool_records(job)
             case rpc.GetFiles(job, name):
                 return readers.send_job_files(jobs, link, job, name)
@@ -168,6 +171,7 @@ class Handlers:
             worker.leaving = worker.lifetime.leaving
             self._head.sync_state()
             self._head.configure()
+            self.adoption.on_configured()
         if hello.revive:
             self._set_closed(False)
             worker.lifetime.renew()

@@ -47,6 +47,8 @@ class CloudRange:
     """In the order in which they are tried."""
     setups: dict[str, str]
     """The script of a node's first boot, by its type of machine."""
+    node_digest: str
+    """Of all in the definition whose change asks for new nodes."""
     client_key: str
     """The public key of the stack's clients, which its nodes let in."""
     driver: int | None

@@ -14,22 +14,21 @@ import logging
 import math
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from gpupool.node.head.head import Head
-from gpupool.node.head.readers import gather_records
 from gpupool.node.storage.bucket_folder import BucketFolder, let_expire
-from gpupool.node.storage.job_logs import GrowingLogs, download_from_job
+from gpupool.node.storage.job_logs import GrowingLogs
 from gpupool.node.storage.manifests import SAVED
 from gpupool.node.storage.store import StoreError
 from gpupool.protocol.codec import to_json
 from gpupool.protocol.job_folder import JobFolder
-from gpupool.protocol.records import JobRecord, load_record
+from gpupool.protocol.records import JobRecord
 from gpupool.protocol.rpc import EventList
 from gpupool.protocol.tree import Tree, scan
-from gpupool.util.files import inside, read_cache
+from gpupool.util.files import read_cache
 from gpupool.util.log import ignoring
-from gpupool.util.threads import logging_faults
 
 if TYPE_CHECKING:
     from gpupool.node.storage.bucket import Bucket
@@ -39,6 +38,8 @@ log = logging.getLogger(__name__)
 SYNC_SECONDS = 15
 RECEIPT_SECONDS = 60
 SAVED_EVENTS = 1000
+# A job takes several requests, and a sweep brings thousands of jobs.
+JOBS_AT_ONCE = 16
 
 
 class Archive:
@@ -55,7 +56,11 @@ class Archive:
         self._receipt_at = -math.inf
         self._events_saved = 0
         self._wake = threading.Event()
-        self._lock = threading.Lock()
+        # An earlier agent may have died with a job that the bucket has never heard of.
+        self._wake.set()
+        self._saving_blobs = threading.Lock()
+        self.lock = threading.Lock()
+        """Held while jobs go to the bucket, or come from it."""
 
     @property
     def bucket(self) -> Bucket:
@@ -85,18 +90,20 @@ class Archive:
         """Save all that is due. Returns whether the bucket now has it all, or there is no bucket."""
         if not self.is_enabled:
             return True
-        with self._lock:
-            failed = set()
+        with self.lock, ThreadPoolExecutor(JOBS_AT_ONCE) as threads:
             # In this order, since a job that ends becomes due before it stops being under way.
-            for job in {*self.head.under_way, *self._due}:
-                self._due.discard(job)
-                try:
-                    self._save(job)
-                except Exception as error:
-                    failed.add(job)
-                    self._complain(job, error)
-            self._due |= failed
-            return self._save_kept_parts() and not failed
+            saved = list(threads.map(self._try_to_save, {*self.head.under_way, *self._due}))
+            return self._save_kept_parts() and all(saved)
+
+    def _try_to_save(self, job: str) -> bool:
+        self._due.discard(job)
+        try:
+            self._save(job)
+        except Exception as error:
+            self._due.add(job)
+            self._complain(job, error)
+            return False
+        return True
 
     def _complain(self, job: str, error: Exception) -> None:
         if str(error) != self._last_complaint:
@@ -105,7 +112,8 @@ class Archive:
             if held := self.jobs.active.get(job):
                 held.remark(f"This job could not be saved to the bucket, which is tried again: {error}")
 
-    def _copy_of(self, job: str) -> tuple[BucketFolder, GrowingLogs]:
+    def copy_of(self, job: str) -> tuple[BucketFolder, GrowingLogs]:
+        """An active job's folder in the bucket, and its logs there."""
         if job not in self._copies:
             stored = BucketFolder(self.bucket, f"jobs/{job}/")
             self._copies[job] = stored, GrowingLogs(stored.store)
@@ -116,7 +124,7 @@ class Archive:
         return bool(record.retries or (self.head.scaler and not record.service))
 
     def _upload(self, record: JobRecord, folder: JobFolder) -> None:
-        stored, logs = self._copy_of(record.id)
+        stored, logs = self.copy_of(record.id)
         is_over = not record.state.is_active
         # The last two have files only if the job began before the stack had a bucket, or was sent with some.
         tops = ["results", "output", SAVED] if is_over or not record.output_in_place else ["results"]
@@ -145,7 +153,7 @@ class Archive:
         folder = self.jobs.folder_of(job)
         is_over = not record.state.is_active
         is_retryable = self._may_be_adopted(record) and not is_over
-        if is_retryable and record.snapshot and not self._copy_of(job)[0].uploaded:
+        if is_retryable and record.snapshot and not self.copy_of(job)[0].uploaded:
             self._save_snapshot(record.snapshot)
         began = time.time()
         if not folder.archived.exists():
@@ -165,10 +173,11 @@ class Archive:
                 let_expire(self.bucket, job)
 
     def _save_snapshot(self, snapshot: str) -> None:
-        for digest in self.snapshots.digests(snapshot) - self._blobs:
-            with (self.snapshots.blobs / digest).open("rb") as file:
-                self.bucket.put(f"blobs/{digest}", file)
-            self._blobs.add(digest)
+        with self._saving_blobs:
+            for digest in self.snapshots.digests(snapshot) - self._blobs:
+                with (self.snapshots.blobs / digest).open("rb") as file:
+                    self.bucket.put(f"blobs/{digest}", file)
+                self._blobs.add(digest)
 
     def _save_kept_parts(self) -> bool:
         worker = self.head.worker
@@ -199,36 +208,6 @@ class Archive:
             if (added := events.added) != self._events_saved:
                 self.bucket.put_bytes(f"events/{name}", to_json(EventList(events.read(None, SAVED_EVENTS))))
                 self._events_saved = added
-
-    def adopt(self, absent: list[str]) -> None:
-        """Take over the retryable jobs of a head that is gone: one in `absent`, or this node's forerunner."""
-        if not self.is_enabled:
-            return
-        with self._lock, logging_faults("taking over the jobs of a lost head"):
-            for job in list(self.bucket.names("active/")):
-                if job in self.jobs.active:
-                    continue
-                record = load_record(self.bucket.read_json(f"records/{job}"), f"records/{job}")
-                if record and self._is_orphaned(record, absent):
-                    self._download(record)
-                    self.head.resume(record, "was lost")
-
-    def _is_orphaned(self, record: JobRecord, absent: list[str]) -> bool:
-        if not record.state.is_active or record.pool != self.head.worker.settings.pool:
-            return False
-        # A member of its head's name is that head still, or has replaced it and holds no such job.
-        member = self.head.members.get(record.head)
-        may_be_gone = member.is_reachable if member else record.head in (*absent, self.head.worker.name)
-        return may_be_gone and not gather_records(self.head, record.id).own
-
-    def _download(self, record: JobRecord) -> None:
-        stored, folder = self._copy_of(record.id)[0], self.jobs.folder_of(record.id)
-        for file in (folder.request, folder.call, folder.log, folder.usage):
-            download_from_job(stored, file.name, folder.path)
-        stored.download("output", folder.output)
-        while record.snapshot and (missing := self.snapshots.missing(record.snapshot)):
-            for digest in missing:
-                self.bucket.download(f"blobs/{digest}", inside(self.snapshots.blobs, digest))
 
 
 def _unsaved_in(part: JobFolder) -> Tree:

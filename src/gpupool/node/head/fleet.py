@@ -28,7 +28,7 @@ class Allocation:
     ends_at: float = math.inf
     """When its jobs must stop, to have saved by its time limit."""
     idle_since: float | None = None
-    """Since when no job has run on it or waited for it."""
+    """Since when no job has run on it, or waited for it to come."""
 
 
 def site_of(allocation: Allocation, scaling: Scaling) -> str:

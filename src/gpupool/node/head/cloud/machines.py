@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from typing import TypeVar
 from gpupool.node.head.cloud import logins
 from gpupool.node.head.cloud.api import CloudApi, CloudRefusal, Instance
 from gpupool.node.host.host import Host
+from gpupool.node.job.plan import PROGRAM
 from gpupool.protocol.failures import Refused
 from gpupool.protocol.nodes import MemberInfo, NodeFacts, NodeSettings
 from gpupool.protocol.rpc import Hello, ListKeptParts, SaveNow
@@ -118,8 +120,9 @@ class Machine:
                 time.sleep(LOGIN_PAUSE)
 
     def _greet(self, settings: NodeSettings) -> MemberInfo:
-        facts = self._ask_or_start(Hello(settings, program=None, revive=False))
-        assert isinstance(facts, NodeFacts), "An agent makes way only for a named program."
+        facts = self._ask_or_start(Hello(settings, os.path.basename(PROGRAM), revive=False))
+        if not isinstance(facts, NodeFacts):
+            raise LinkLost("its agent makes way for one of this release")
         self._may_hold_files = True
         return MemberInfo(
             name=settings.name,

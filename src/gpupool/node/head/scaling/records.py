@@ -44,10 +44,11 @@ class AllocationFile:
 
 
 def template_of(scaling: Scaling, head: NodeSettings) -> str:
-    """What tells nodes of these settings from those of another definition or release, the range aside."""
-    like = [scaling.gpus, scaling.arguments, head.setup, head.devices, head.first_device, head.machine_gpus]
+    """What tells nodes of these settings from those that have to be replaced, the range aside."""
     if cloud := scaling.cloud:
-        like += [cloud.setups, sorted({each.request for each in cloud.templates}), head.storage and head.storage.url]
+        # A rented machine may have been hard to get. After an upgrade it keeps running, with a new agent.
+        return digest_of([cloud.node_digest, head.storage and head.storage.url])
+    like = [scaling.gpus, scaling.arguments, head.setup, head.devices, head.first_device, head.machine_gpus]
     return digest_of([*like, head.cache, head.cache_gib, head.trusts_network, PROGRAM])
 
 

@@ -38,7 +38,8 @@ class ScalingTick:
         self._taken = set(state.taken)
         live = [name for each in self._in_phase(Phase.LIVE) for name in each.nodes if name in state.nodes]
         self._occupied = {(name, slot) for name in live for slot in state.nodes[name].occupied}
-        self._in_use = {node for slots in state.running.values() for node in slots}
+        self._busy = {node for slots in state.running.values() for node in slots}
+        self._in_use = set(self._busy)
         """The nodes that a job runs on, or has claimed."""
         self._is_blocked = False
         """A job waits for slots that others hold, so no later one starts."""
@@ -75,6 +76,7 @@ class ScalingTick:
                 return False
             if slots:
                 self._actions.append(StartAttempt(job, slots))
+                self._busy.update(slots)
                 self._take(slots)
                 return True
             self._cannot_start.add(demand)
@@ -237,13 +239,19 @@ class ScalingTick:
 
     def _clear_idle(self) -> None:
         for allocation in list(self._held.values()):
-            if not self._in_use.isdisjoint(allocation.nodes):
+            is_in_use = not self._in_use.isdisjoint(allocation.nodes)
+            # A claim holds a live node, but gives it no more time: a job may claim it at each try, all night long.
+            is_working = is_in_use if allocation.phase is Phase.PENDING else bool(self._busy & set(allocation.nodes))
+            if is_working:
                 if allocation.idle_since is not None:
                     self._actions.append(NoteIdle(allocation.number, None))
             elif allocation.idle_since is None:
                 self._actions.append(NoteIdle(allocation.number, self._now))
-            elif self._now >= self._fleet.released_at(allocation) and self._size() > self._scaling.least:
+            elif self._now >= self._fleet.released_at(allocation) and not is_in_use and self._has_spare_nodes():
                 self._release(allocation, f"it was idle for {show_duration(self._scaling.release_after or 0)}")
+
+    def _has_spare_nodes(self) -> bool:
+        return self._size() > self._scaling.least
 
     def _size(self) -> int:
         return sum(len(each.nodes) for each in self._held.values())
