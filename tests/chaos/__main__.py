@@ -16,7 +16,7 @@ from pathlib import Path
 import gpupool as gp
 from tests.chaos import checks, plan, train
 from tests.chaos.clients import Clients
-from tests.chaos.pools import Cloud, Hosts, mount_small_disk, write_definition
+from tests.chaos.pools import Cloud, Hosts, Range, mount_small_disk, write_definition
 from tests.chaos.scenario import Scenario
 from tests.chaos.witness import Witness
 from tests.support.commands import run
@@ -74,11 +74,12 @@ def cloud_pool(folder, stage, drawn):
     from tests.support.fleet import BOOT, GATEWAY, Fleet
 
     use_tolerant_image(BOOT.parent, stage / "image")
-    write_definition(stage / "project", Cloud.pool(drawn.nodes))
+    kind = Range if drawn.is_range else Cloud
+    write_definition(stage / "project", kind.pool(drawn.nodes))
     os.chdir(stage / "project")
     with Gcp("0.0.0.0") as cloud, Fleet(cloud, stage / "hosts", plan.SLOTS_PER_NODE) as fleet:
         os.environ.update(cloud.env)
-        pool = Cloud(cloud, fleet, GATEWAY)
+        pool = kind(cloud, fleet, GATEWAY)
         gp.Stack("lab").apply()
         pool.take_over(gp.attach("lab").nodes, folder / "clock.so")
         yield pool

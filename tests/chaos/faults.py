@@ -1,6 +1,7 @@
 """The accidents. Each takes the running scenario and what the seed drew for it."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tests.chaos.loss import Loss
 from tests.chaos.plan import JUMP_SECONDS
 from tests.chaos.pools import fill_disk, having, on_each
 
+LAUNCH_SECONDS = 30
 WATCHDOG_SECONDS = 2.2
 """Enough for one round of a cloud node's watchdog, and far from the 15 s after which a node counts as silent."""
 
@@ -44,9 +46,30 @@ def killed_agent(scenario, fault):
 def killed_node(scenario, fault):
     scenario.jobs_may_fail = True
     index = fault.nodes[0]
+    name = scenario.pool.name_of(index) if scenario.plan.on_cloud else None
     scenario.pool.kill_node(index)
-    if scenario.plan.on_cloud:
-        scenario.loss = Loss.of_node(scenario, index)
+    if name:
+        scenario.loss = Loss.of_node(scenario, name)
+
+
+def killed_in_launch(scenario, fault):
+    """Notices make the head launch, and its agent dies before the cloud has answered."""
+    scenario.jobs_may_fail = True
+    cloud, killed = scenario.pool.cloud, threading.Event()
+    earlier_hook = cloud.on_request
+
+    def strike(request):
+        if request.action == "compute.instances.bulkInsert" and not killed.is_set():
+            on_each(_agents(scenario, 0), psutil.Process.kill)
+            killed.set()
+        elif earlier_hook:
+            earlier_hook(request)
+
+    cloud.on_request = strike
+    scenario.pool.give_notice()
+    # An earlier fault may have left no head to launch anything.
+    scenario.note(f"killed: {killed.wait(LAUNCH_SECONDS)}")
+    cloud.on_request = earlier_hook
 
 
 def outage(scenario, fault):
@@ -84,7 +107,8 @@ def bucket_errors(scenario, fault):
 
 def clock_jump(scenario, fault):
     """The agent is held up across the jump, as on a busy node, so that the watchdog sees the new time first."""
-    index = fault.nodes[0]
+    # A launched node's agent starts before the test could give it a clock.
+    index = 0 if scenario.plan.is_range else fault.nodes[0]
     if scenario.plan.on_cloud and not scenario.pool.is_up(index):
         return
     agents = _agents(scenario, index)

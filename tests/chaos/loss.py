@@ -21,9 +21,9 @@ class Loss:
     """The job and rank of each result that no other node had, while the bucket lacked the job's final record."""
 
     @classmethod
-    def of_node(cls, scenario, index):
+    def of_node(cls, scenario, name):
         """Take stock just after the node has stopped."""
-        loss = cls(scenario.pool.nodes[index].name, stored=scenario.pool.stored_records())
+        loss = cls(name, stored=scenario.pool.stored_records())
         loss.jobs = {job for job, head in scenario.clients.told("head") if head == loss.node}
         loss.jobs |= {job for job, record in loss.stored.items() if record["head"] == loss.node}
         ranks = [rank for rank in scenario.witness.ranks if rank.finished or rank.node == loss.node]

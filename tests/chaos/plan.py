@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from tests.chaos.train import STYLES
 
 SLOTS_PER_NODE = 2
-CLOUD_EVERY = 10
-"""Seeds that end in 9 run on a cloud, which costs several times as much as two SSH hosts."""
+RANGE_DIGIT, CLOUD_DIGIT = 8, 9
+"""Seeds that end in these run on a cloud, which costs several times as much as two SSH hosts."""
 IDLE_TIMEOUT, TTL = "30m", "12h"
 JUMP_SECONDS = 2 * 3600
 
@@ -15,8 +15,10 @@ FAULTS = ["killed_submit", "killed_fetch", "killed_agent", "killed_node", "outag
 FAULTS += ["full_client_disk", "down_at_work"]
 FAULTS_ON_HOSTS = [*FAULTS, "full_node_disk"]
 FAULTS_ON_CLOUD = [*FAULTS, "bucket_errors", "sweep"]
+FAULTS_ON_RANGE = [*FAULTS_ON_CLOUD, "killed_in_launch"]
 # A fault cannot be drawn twice, so the ones that only a cloud has are drawn more often there.
 WEIGHTS_ON_CLOUD = {"bucket_errors": 3, "sweep": 2, "killed_node": 3, "clock_jump": 3, "moved_project": 3}
+WEIGHTS_ON_RANGE = {"bucket_errors": 2, "killed_node": 5, "killed_agent": 3, "killed_in_launch": 5}
 MOMENTS = ("start", "saving", "destroying")
 
 
@@ -66,6 +68,8 @@ class Down:
 class Plan:
     seed: int
     on_cloud: bool
+    is_range: bool
+    """The cloud pool sizes itself. A fault's node 0 is then the head, and the others are those that it has launched."""
     nodes: int
     init: bool
     """The project has a Pulumi.yaml of its own."""
@@ -79,6 +83,7 @@ class Plan:
 
     def __str__(self):
         where = f"{self.nodes} {'cloud nodes' if self.on_cloud else 'SSH hosts'}"
+        where = f"1..{where}" if self.is_range else where
         lines = [f"{where}, init={self.init}, release_before={self.release_before}", *self.jobs, *self.faults]
         if any(fault.name == "down_at_work" for fault in self.faults):
             lines.append(f"down_at_work: {self.early_down}")
@@ -87,17 +92,17 @@ class Plan:
 
 def draw(seed):
     dice = random.Random(seed)
-    on_cloud = seed % CLOUD_EVERY == CLOUD_EVERY - 1
-    nodes = dice.choice([1, 2]) if on_cloud else 2
+    is_range, on_cloud = seed % 10 == RANGE_DIGIT, seed % 10 in (RANGE_DIGIT, CLOUD_DIGIT)
+    nodes = dice.choice([1, 2]) if on_cloud and not is_range else 2
     init = dice.random() < 0.5
     # The first job spans the pool and is long, so that every fault finds work to harm.
     jobs = [Job(dice.choice(STYLES), nodes, dice.randint(1, nodes), dice.choice([0, 0, 2]))]
     jobs += [_draw_job(dice, nodes) for _ in range(dice.randint(1, 2))]
-    faults = [_draw_fault(dice, name, nodes) for name in _draw_names(dice, on_cloud)]
+    faults = [_draw_fault(dice, name, nodes) for name in _draw_names(dice, on_cloud, is_range)]
     release_before = dice.randint(1, len(faults) + 2)
     early_down = _draw_down(dice, on_cloud, nodes, may_force=False)
     last_down = _draw_down(dice, on_cloud, nodes, may_force=True)
-    return Plan(seed, on_cloud, nodes, init, jobs, faults, release_before, early_down, last_down)
+    return Plan(seed, on_cloud, is_range, nodes, init, jobs, faults, release_before, early_down, last_down)
 
 
 def _draw_job(dice, pool_nodes):
@@ -105,9 +110,11 @@ def _draw_job(dice, pool_nodes):
     return Job(dice.choice(STYLES), nodes, dice.choice([0, 0, 1, nodes]), dice.choice([0, 0, 2]))
 
 
-def _draw_names(dice, on_cloud):
-    names = FAULTS_ON_CLOUD if on_cloud else FAULTS_ON_HOSTS
-    weights = [WEIGHTS_ON_CLOUD.get(name, 1) if on_cloud else 1 for name in names]
+def _draw_names(dice, on_cloud, is_range):
+    names, favoured = (FAULTS_ON_CLOUD, WEIGHTS_ON_CLOUD) if on_cloud else (FAULTS_ON_HOSTS, {})
+    if is_range:
+        names, favoured = FAULTS_ON_RANGE, WEIGHTS_ON_RANGE
+    weights = [favoured.get(name, 1) for name in names]
     count = dice.randint(3, 5) if on_cloud else dice.randint(2, 4)
     drawn = []
     while len(drawn) < count:

@@ -1,4 +1,4 @@
-"""The machines of one seed, and the ways to break them: two SSH hosts, or nodes on the emulated GCP."""
+"""The machines of one seed, and the ways to break them: two SSH hosts, or a pool on the emulated GCP."""
 
 import contextlib
 import errno
@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.chaos.plan import IDLE_TIMEOUT, SLOTS_PER_NODE, TTL
+from tests.support import cloud_ranges
 from tests.support.commands import run
 from tests.support.processes import processes_under, wait_for
 from tests.support.sshd import Sshd, new_key
@@ -148,7 +149,7 @@ class Cloud:
     def take_over(self, nodes, compiled_clock):
         """Give each booting node a clock of its own. No client has connected yet, so its agent starts with it."""
         self.nodes = nodes
-        wait_for(lambda: len(self.fleet.hosts) == len(nodes), what="the hosts to boot")
+        wait_for(lambda: len(self.fleet.hosts) >= len(nodes), what="the hosts to boot")
         for host in map(self.fleet.host, nodes):
             clock = Clock(host.path("/opt/clock"), compiled_clock)
             self.clocks.append(clock)
@@ -156,6 +157,9 @@ class Cloud:
             wait_for(host.path("/run/systemd/private").exists, what="systemd")
             # The watchdog has the clock too, even if it was quicker.
             host.run("sh", "-c", "systemctl try-restart gpupool-watchdog.service || true")
+
+    def name_of(self, index):
+        return self.nodes[index].name
 
     def _host(self, index):
         """None once the node has ended."""
@@ -211,3 +215,43 @@ class Cloud:
         """gpupool's folder on each node that is up."""
         hosts = filter(None, map(self._host, range(len(self.nodes))))
         return [host.path("/var/lib/gpupool/node") for host in hosts]
+
+
+class Range(Cloud):
+    """A pool that sizes itself. Node 0 is its head, and node 1 the oldest that the head has launched."""
+
+    @staticmethod
+    def pool(nodes):
+        return Cloud.pool(f"1..{nodes}") | {"capacity": "spot", "release_after": "5s"}
+
+    def _running(self, instances):
+        hosts = [self.fleet.hosts.get((each.id, each.private_ip)) for each in instances]
+        return [host for host in hosts if host and host.process.poll() is None]
+
+    def _host(self, index):
+        if index == 0:
+            return super()._host(0)
+        joined = cloud_ranges.having_file(self.fleet, f"{cloud_ranges.NODE_ROOT}/settings.json")
+        return next(iter(self._running(joined)), None)
+
+    def name_of(self, index):
+        if index and (host := self._host(index)):
+            return json.loads(host.path(f"{cloud_ranges.NODE_ROOT}/settings.json").read_text())["name"]
+        return None if index else super().name_of(0)
+
+    def holdings(self):
+        """Launched nodes come and go by themselves."""
+        return super().holdings() - {each.id for each in cloud_ranges.launched(self.cloud)}
+
+    def kill_node(self, index):
+        if host := self._host(index):
+            if host.instance.id in self.still_running():
+                self.cloud.terminate(host.instance.id)
+            host.process.wait()
+
+    def give_notice(self):
+        """The cloud is about to take back all launched nodes."""
+        self.fleet.noticed.update(each.id for each in cloud_ranges.launched(self.cloud))
+
+    def node_folders(self):
+        return [Path(f"{host.written}{cloud_ranges.NODE_ROOT}") for host in self._running(self.cloud.instances())]

@@ -187,8 +187,9 @@ class Scenario:
             self.violations.append(("left running", f"As `down` exited 0: {instances}"))
 
     def is_settled(self, record):
-        """A job whose head the cloud took stays `lost` for good, with nobody to write its end."""
-        return bool(record["ended"]) or (record["state"] == "lost" and record["head"] == self.loss.node)
+        """A job whose head the cloud took stays `lost` for good, unless `up` makes that head again with its queue."""
+        is_orphan = record["state"] == "lost" and record["head"] == self.loss.node
+        return bool(record["ended"]) or (is_orphan and (self.is_down or not self.plan.is_range))
 
     def _settle(self):
         """Let every job end."""

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpupool as gp
+from gpupool.errors import GpuPoolError
 from gpupool.node.job.plan import LaunchPlan
 from gpupool.protocol import parts, rpc, transfer
 from gpupool.protocol.codec import BadData, decode, encode, read_stored, to_json
@@ -22,6 +23,7 @@ from gpupool.protocol.nodes import MemberInfo, NodeSettings
 from gpupool.protocol.pickles import StoredUnpickler
 from gpupool.protocol.records import JobRecord, load_record
 from gpupool.protocol.request import JobPolicy, JobRequest, JobSecrets
+from gpupool.protocol.transfer import send_files
 from gpupool.protocol.wire import Link, Message, Refusal, Rpc
 from gpupool.runner.options import OPTIONS
 from gpupool.util.files import Corrupt
@@ -91,6 +93,12 @@ def test_a_message_that_does_not_belong_there_is_an_error(links):
     sender.send(parts.Done())
     with pytest.raises(BadData, match="op 'done'"):
         receiver.receive(parts.Go, parts.Stop)
+
+
+@pytest.mark.parametrize("name", ["../link.pem", "/etc/hostname"])
+def test_the_other_end_cannot_ask_for_a_file_outside_the_folder(links, tmp_path, name):
+    with pytest.raises(GpuPoolError, match="points outside its folder"):
+        send_files(links[0], tmp_path, [name])
 
 
 def test_a_key_from_a_later_release_is_ignored():

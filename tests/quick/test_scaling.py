@@ -216,3 +216,52 @@ def test_after_up_has_shrunk_the_range_the_jobs_that_it_cannot_hold_fail():
     large, _ = pool.submit(4 * GPUS), pool.submit()
     pool.post(fleet.RangeChanged(scaling(most=2)))
     assert [action.job for action in pool.post(q.PoolResized()) if isinstance(action, q.Finish)] == [large]
+
+
+def up_in(pool, request, site):
+    pool.post(fleet.RequestPlaced(request, site))
+    for each in pool.state.fleet.of_request(request):
+        pool.grant(each.number)
+
+
+def after_losing_one_of_two():
+    pool = Pool(has_zones=True)
+    job = pool.submit(2 * GPUS)
+    up_in(pool, 0, "zone a")
+    pool.post(fleet.AllocationEnded(1))
+    pool.post(q.AttemptEnded(job, NOTICE))
+    return pool
+
+
+def test_on_a_cloud_a_lost_node_is_replaced_beside_the_one_that_is_left():
+    first, second = after_losing_one_of_two().did(fleet.RequestNodes)
+    assert [each.site for each in first.allocations] == [None, None]
+    assert [each.site for each in second.allocations] == ["zone a"]
+
+
+def test_when_that_zone_is_full_the_job_gets_all_its_nodes_elsewhere():
+    pool = after_losing_one_of_two()
+    pool.post(fleet.RequestRefused(2, "Out of stock.", is_final=False))
+    up_in(pool, 3, "zone b")
+    (slots,) = pool.state.running.values()
+    assert [each.site for each in pool.allocations.values() if each.nodes[0] in slots] == ["zone b"] * 2
+
+
+def test_the_node_that_is_left_goes_in_time_though_its_job_keeps_asking_for_another():
+    pool = after_losing_one_of_two()
+    while pool.now <= RELEASE_AFTER:
+        for request in {each.request for each in pool.allocations.values() if each.phase is Phase.PENDING}:
+            pool.post(fleet.RequestRefused(request, "Out of stock.", is_final=False))
+        pool.wait(1)
+    assert 0 not in pool.allocations
+
+
+def test_a_cloud_with_no_stock_is_asked_ever_less_often_but_at_least_once_a_minute():
+    pool, asked = Pool(has_zones=True), []
+    pool.submit()
+    while pool.now < 300:
+        for number in list(pool.allocations):
+            asked.append(pool.now)
+            pool.post(fleet.RequestRefused(number, "Out of stock.", is_final=False))
+        pool.wait(1)
+    assert asked == [0, 5, 15, 35, 75, 135, 195, 255]

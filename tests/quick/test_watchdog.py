@@ -172,3 +172,18 @@ def test_a_gcp_machine_that_cannot_delete_itself_stops_unless_it_is_a_builder(mo
     monkeypatch.setattr(watchdog.subprocess, "run", lambda command, check: ran.append(command))
     watchdog.end({"cloud": "gcp", "is_builder": is_builder}, keep_disk=False, backstop=None)
     assert ran == commands
+
+
+def test_a_launched_node_ends_when_its_head_has_been_silent_for_five_minutes(tmp_path, clock):
+    clock.write(tmp_path / "setup", "ok")
+    clock.each_step = lambda: clock.passed <= 1000 and clock.write(tmp_path / "heard", "")
+    assert run_watchdog(tmp_path, is_launched=True) == "its head was gone"
+    assert clock.passed == pytest.approx(1300, abs=4)
+
+
+@pytest.mark.parametrize("is_head", [True, False])
+def test_only_on_a_head_is_an_agent_that_has_died_started_again(tmp_path, clock, is_head):
+    clock.write(tmp_path / "setup", "ok")
+    (tmp_path / "agent.command").write_text(json.dumps(["touch", "started"]))
+    run_watchdog(tmp_path, is_head=is_head, lifetime=20)
+    assert (tmp_path / "started").exists() == is_head
