@@ -70,7 +70,9 @@ def cloud_head(folder):
 
         with stand_ins(head, gate), runner, ranges.showing_logs(fleet):
             trial = gp.function(gpus=1)(abs)
+            ranges.set_stock(cloud, **{"on-demand": 0})
             jobs = [trial.submit(number) for number in range(JOBS)]
+            cloud.clear_faults()
             last_to_start = jobs[NODES * GPUS - 1]
             wait_for(lambda: active() and last_to_start.status() == "running", PATIENCE)
             assert len(ranges.launched(cloud)) == NODES and active() == JOBS

@@ -259,7 +259,9 @@ def test_every_ready_definition_previews(name, aws, gcp, project):
         with open(project / "stacks" / f"{name}.yaml", "a") as file:
             file.write("    reservation: create\n")
     plan = gp.Stack(name).plan()
-    assert sum(step.is_node for step in plan.changes) == sum(pool.nodes for pool in plan.placement.spec.pools.values())
+    # Of a range, Pulumi makes only the head.
+    made = [1 if pool.max_nodes else pool.nodes for pool in plan.placement.spec.pools.values()]
+    assert sum(step.is_node for step in plan.changes) == sum(made)
     assert aws.leftovers() == gcp.leftovers() == []
     # A resource under another name would be replaced by an upgrade.
     released = json.loads((REPOSITORY / "tests/stacks/stored/resource-names.json").read_text())

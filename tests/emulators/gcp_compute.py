@@ -265,6 +265,7 @@ class Compute:
             self._check_machine(resource)
             self._connect(resource)
             self._allot(resource, scope)
+            self._give_addresses(resource)
             self._boot(resource, scope)
             self.inserts[path] = body
         if "sourceDisk" in body:
@@ -283,7 +284,7 @@ class Compute:
         instance["resourcePolicies"] = [self.get(policy)["selfLink"] for policy in instance.get("resourcePolicies", [])]
 
     def _connect(self, instance):
-        region, host = last(instance["zone"])[:-2], next(self.hosts)
+        region = last(instance["zone"])[:-2]
         card = instance["networkInterfaces"][0]
         if "subnetwork" in card:
             subnets = [self.get(card["subnetwork"])]
@@ -294,12 +295,11 @@ class Compute:
         subnet = next((each for each in subnets if last(each["region"]) == region), None)
         if subnet is None:
             raise Refusal(400, "invalid", f"The instance needs a subnetwork in {region}")
-        card.update(
-            name="nic0",
-            network=subnet["network"],
-            subnetwork=subnet["selfLink"],
-            networkIP=f"{subnet['ipCidrRange'].rpartition('.')[0]}.{host}",
-        )
+        card.update(name="nic0", network=subnet["network"], subnetwork=subnet["selfLink"])
+
+    def _give_addresses(self, instance):
+        card, host = instance["networkInterfaces"][0], next(self.hosts)
+        card["networkIP"] = f"{self.get(card['subnetwork'])['ipCidrRange'].rpartition('.')[0]}.{host}"
         for access in card.get("accessConfigs", []):
             access.update(natIP=f"198.51.100.{host}", name="external-nat", networkTier="PREMIUM")
 

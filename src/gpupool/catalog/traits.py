@@ -9,7 +9,7 @@ from typing import Literal
 from gpupool.catalog.machine import Machine
 
 RANGE_KEYS = ("max_nodes", "release_after")
-"""Those of a pool that sizes itself. A kind that takes them has an allocator."""
+"""Those of a pool that sizes itself. A kind that takes them has a module that its heads run."""
 CLOUD_KEYS = (
     *("jump", "machine_type", "fallback_machine_types", "machine_image", "memory", "cpus", "disk", "regions"),
     *("zones", "placement", "capacity", "reservation", "reserve_for", "subnet", "private", "ssh_from"),

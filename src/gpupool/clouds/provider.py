@@ -2,7 +2,8 @@
 
 A new kind is a data module in `catalog/`, listed in `catalog/kinds.py`, and a package here of the same name,
 whose `provider` module has a `PROVIDER`. It is imported only when a pool of that kind is used. A kind that takes a
-range also has a module `allocator`, which its heads run: `node/head/scaling/allocator.py` has that interface.
+range also has a module that its heads run: `allocator`, whose interface is in `node/head/scaling/allocator.py`, or on
+a cloud `head_api`, whose interface is in `node/head/cloud/api.py`.
 """
 
 from __future__ import annotations

@@ -93,7 +93,9 @@ class GcpRefusal(CloudRefusal):
         # Asking again with the same token would only give the same operation back.
         if kind == "transient" and not status:
             kind = "stock"
-        super().__init__(text.partition("\n")[0], kind)
+        # What it says of stock is a paragraph of advice.
+        is_sold_out = any(re.search(pattern, text) for pattern in error_patterns.OUT_OF_STOCK)
+        super().__init__("out of stock" if is_sold_out and kind == "stock" else text.partition("\n")[0], kind)
         self.status = status
 
 

@@ -52,12 +52,11 @@ class Archive:
         self._due = {path.name for path in self.jobs.folder.glob("*") if not JobFolder(path).archived.exists()}
         self._copies: dict[str, tuple[BucketFolder, GrowingLogs]] = {}
         self._blobs: set[str] = set()
+        self._marked_active: set[str] = set()
         self._last_complaint = ""
-        self._receipt_at = -math.inf
+        self._receipt_at = self._running_saved_at = -math.inf
         self._events_saved = 0
         self._wake = threading.Event()
-        # An earlier agent may have died with a job that the bucket has never heard of.
-        self._wake.set()
         self._saving_blobs = threading.Lock()
         self.lock = threading.Lock()
         """Held while jobs go to the bucket, or come from it."""
@@ -80,19 +79,24 @@ class Archive:
 
     def step(self) -> None:
         """Wait until there is something to save, and save it."""
-        self._wake.wait(SYNC_SECONDS)
+        self._wake.wait(max(self._running_saved_at + SYNC_SECONDS - time.monotonic(), 0))
         self._wake.clear()
-        self.sync()
+        # In a sweep some job changes all the time, which is no reason to save all the others.
+        if time.monotonic() >= self._running_saved_at + SYNC_SECONDS:
+            self.sync()
+            self._running_saved_at = time.monotonic()
+        else:
+            self.sync(with_running=False)
         if time.monotonic() - self._receipt_at >= RECEIPT_SECONDS:
             self.leave_receipt()
 
-    def sync(self) -> bool:
+    def sync(self, with_running: bool = True) -> bool:
         """Save all that is due. Returns whether the bucket now has it all, or there is no bucket."""
         if not self.is_enabled:
             return True
         with self.lock, ThreadPoolExecutor(JOBS_AT_ONCE) as threads:
             # In this order, since a job that ends becomes due before it stops being under way.
-            saved = list(threads.map(self._try_to_save, {*self.head.under_way, *self._due}))
+            saved = list(threads.map(self._try_to_save, {*(self.head.under_way if with_running else ()), *self._due}))
             return self._save_kept_parts() and all(saved)
 
     def _try_to_save(self, job: str) -> bool:
@@ -159,12 +163,14 @@ class Archive:
         if not folder.archived.exists():
             self._upload(record, folder)
         self.bucket.put_bytes(f"records/{job}", to_json(dataclasses.replace(record, saved=began)))
-        if is_retryable:
+        if is_retryable and job not in self._marked_active:
             self.bucket.put_bytes(f"active/{job}", b"{}")
-        elif self._may_be_adopted(record):
-            self.bucket.delete(f"active/{job}")
+            self._marked_active.add(job)
         if not is_over:
             return
+        if self._may_be_adopted(record):
+            self.bucket.delete(f"active/{job}")
+        self._marked_active.discard(job)
         self._copies.pop(job, None)
         with ignoring(f"marking job {job} as archived", OSError):
             folder.archived.touch()

@@ -234,7 +234,9 @@ class Scaler:
 
     def _note(self, tracked: Tracked, report: Report, now: float) -> None:
         """Take in a report. What it says of a request reaches the queue for all of that request at once."""
-        for line in report.tried[len(tracked.report.tried) if tracked.report else 0 :]:
+        told = len(tracked.report.tried) if tracked.report else 0
+        # A refusal lists them all itself.
+        for line in () if report.refusal else report.tried[told:]:
             self._add_event(EventKind.REFUSED, tracked, line)
         tracked.note(report, now)
         is_placed = report.site and not tracked.record.site
