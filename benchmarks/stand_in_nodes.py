@@ -42,7 +42,8 @@ def run_part(link, order, gate):
     while gate and not gate.exists() and not stopped[order.token].wait(BEAT_SECONDS):
         beat(link, is_done=False)
     link.send(parts.Done())
-    while not stopped[order.token].wait(BEAT_SECONDS):
+    # A part that is alone waits for no order.
+    while len(order.hosts) > 1 and not stopped[order.token].wait(BEAT_SECONDS):
         beat(link, is_done=True)
     link.send(parts.LastSave(parts.PartState(), was_quiet=True, ended_by_itself=True, wrote_after_stop=False))
     return parts.PartOver(kept=False)
