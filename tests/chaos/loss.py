@@ -18,7 +18,7 @@ class Loss:
     stored: dict = field(default_factory=dict)
     """The records that the bucket had then, by job."""
     results: set = field(default_factory=set)
-    """The job and rank of each result that no other node had, while the bucket lacked the job's final record."""
+    """The job and rank of each result that no other node had, while the bucket lacked it or the job's final record."""
 
     @classmethod
     def of_node(cls, scenario, name):
@@ -28,6 +28,9 @@ class Loss:
         loss.jobs |= {job for job, record in loss.stored.items() if record["head"] == loss.node}
         ranks = [rank for rank in scenario.witness.ranks if rank.finished or rank.node == loss.node]
         unsaved = {(rank.job, rank.rank) for rank in ranks if not loss._was_stored_as_ended(rank.job)}
+        # A node that could not save a job's files keeps them, and tries again later.
+        kept = [job for job, record in loss.stored.items() if name in record.get("unsaved_on", [])]
+        unsaved |= {(rank.job, rank.rank) for rank in ranks if rank.node == name and rank.job in kept}
         loss.results = unsaved - _results_under(scenario.pool.node_folders())
         return loss
 

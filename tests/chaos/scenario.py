@@ -143,6 +143,9 @@ class Scenario:
         for _ in range(DOWN_TRIES):
             if self.is_down:
                 return
+            # `down` refuses while a lost head's nodes may be saving, and names `up`.
+            if self.plan.is_range and not (self.pool.is_up(0) or last.force or self._down_was_cut_short):
+                self._up()
             self.down(Down(force=last.force))
             if not (self.is_down or last.force):
                 self._settle()

@@ -11,8 +11,8 @@ from tests.chaos import plan, train
 from tests.chaos.pools import Clock
 from tests.chaos.seeds import Seeds
 
-# Between them: every fault, a killed `down`, and commands that race one. The last is on a cloud.
-SEEDS = [4, 16, 26, 49]
+# Between them: every fault, a killed `down`, and commands that race one. The last two are on a cloud.
+SEEDS = [4, 16, 26, 49, 68]
 
 
 @pytest.fixture(scope="module")

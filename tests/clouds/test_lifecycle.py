@@ -161,6 +161,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
         "closed": {**on_aws, "subnet": subnet, "instance_profile": "mine", **closed},
         "N1 Spread": {**on_gcp, "gpu": "t4:2", "nodes": 2, "regions": ["ams", "iad"], "placement": "spread"},
         "g-spot": {**on_gcp, "gpu": "l4", "capacity": "spot", "buckets": ["gs://datasets"]},
+        "g-flex": {**on_gcp, "gpu": "l4", "capacity": "flex-start"},
         "g-held": {**on_gcp, "gpu": "h200:8", "reservation": named},
         "g-closed": {**on_gcp, "subnet": "mine", "service_account": account, **closed},
     }
@@ -188,6 +189,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
     assert sorted(each.zone for each in spread) == ["europe-west4-a", "us-east4-a"]
     assert spread[0].raw["guestAccelerators"][0]["acceleratorCount"] == 2
     assert made["g-spot"].raw["scheduling"]["provisioningModel"] == "SPOT"
+    assert made["g-flex"].raw["scheduling"]["provisioningModel"] == "FLEX_START"
     assert gcp.iam.allows(made["g-spot"].raw["serviceAccounts"][0]["email"], "storage.objects.get", "buckets/datasets")
     assert not gcp.iam.allows(account, "storage.objects.get", "buckets/datasets")
     assert not gcp.iam.allows(account, "compute.instances.delete", made["g-spot"].id)

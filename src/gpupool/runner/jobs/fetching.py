@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpupool.errors import CouldNotLook, NodeError
-from gpupool.node.storage.bucket_folder import BucketFolder
+from gpupool.node.storage.bucket_folder import MANIFEST, BucketFolder
 from gpupool.node.storage.bulk import Progress
 from gpupool.node.storage.download import GONE, copy_listing
 from gpupool.protocol.job_folder import UNFINISHED, other_name
@@ -185,8 +185,11 @@ class Fetch:
         prefix = f"parts/{self._job}/{node}."
         for bucket in self._finder.buckets:
             with bucket_errors():
-                parts = {name.partition("/")[0] for name in bucket.names(prefix)}
-            for part in parts:
+                names = set(bucket.names(prefix))
+            for part in {name.partition("/")[0] for name in names}:
+                # It is stored after the files.
+                if f"{part}/{MANIFEST}" not in names and any(name.startswith(f"{part}/output/") for name in names):
+                    self._fetched.remarks.append(f"Node {node} went while it was saving, so files may be missing.")
                 yield part, functools.partial(download, BucketFolder(bucket, f"{prefix}{part}/"))
 
     def _merge(self, node: str, part: Path, sent: Stamps, was_retried: bool) -> None:
