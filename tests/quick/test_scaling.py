@@ -265,3 +265,17 @@ def test_a_cloud_with_no_stock_is_asked_ever_less_often_but_at_least_once_a_minu
             pool.post(fleet.RequestRefused(number, "Out of stock.", is_final=False))
         pool.wait(1)
     assert asked == [0, 5, 15, 35, 75, 135, 195, 255]
+
+
+def test_a_job_is_told_of_a_stockout_once_however_often_the_cloud_is_asked():
+    pool = Pool(has_zones=True)
+    pool.submit()
+    for number in range(30):
+        pool.post(fleet.AllocationChanged(number, Phase.PENDING, f"Waiting for launch {number}."))
+        pool.post(fleet.RequestRefused(number, "Out of stock.", is_final=False))
+        pool.wait(60)
+    assert [action.reason for action in pool.did(q.ExplainWait)] == [
+        "Waiting for new nodes.",
+        "Waiting for launch 0.",
+        "Waiting for new nodes, which the pool keeps asking for. Out of stock.",
+    ]

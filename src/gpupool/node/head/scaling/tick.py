@@ -82,12 +82,15 @@ class ScalingTick:
             self._cannot_start.add(demand)
             # One that no job's end makes room for may be passed, since its nodes can take hours to come.
             self._is_blocked = self._is_blocked or bool(self._find(demand, live, frozenset()))
-        if awaited := self._claim(demand, nodes):
-            self._explain(job, awaited.reason)
-            return True
         backoff = self._fleet.backoff
+        trying_again = f"Waiting for new nodes, which the pool keeps asking for. {backoff.problem}"
+        if awaited := self._claim(demand, nodes):
+            # A cloud may be out of stock all night, and each new request must not add lines to every job's log.
+            is_unanswered_retry = backoff.failures and self._scaling.has_zones and awaited.site is None
+            self._explain(job, trying_again if is_unanswered_retry else awaited.reason)
+            return True
         if self._now < backoff.until:
-            self._explain(job, f"Waiting to ask for nodes again. {backoff.problem}")
+            self._explain(job, trying_again)
         elif self._must_do_without(demand):
             self._explain(job, f"Waiting for the nodes that are up, since no more can be had. {backoff.problem}")
         elif not self._is_blocked:
