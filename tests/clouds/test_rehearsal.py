@@ -44,7 +44,8 @@ def train():
     print("training", flush=True)
     time.sleep(3)
     pathlib.Path(os.environ["GPUPOOL_OUTPUT_DIR"], f"rank {rank}.txt").write_text(os.environ["USER"])
-    return model.module.weight.grad.item(), [name for name in os.environ if "SECRET" in name or "ACCESS" in name]
+    names = [name for name in os.environ if not name.endswith("_ENDPOINT")]
+    return model.module.weight.grad.item(), [name for name in names if "SECRET" in name or "ACCESS" in name]
 
 with gp.attach("lab"):
     print(spread.distributed(), flush=True)

@@ -149,7 +149,7 @@ class GcpAccount:
                     id=each["id"],
                     stopped=each["status"] in sweeping.STOPPED,
                     zone=last(each["zone"]),
-                    provisioning_model=each["scheduling"].get("provisioningModel", "STANDARD"),
+                    provisioning_model=each["scheduling"].get("provisioningModel") or "STANDARD",
                     reservation=next(iter(each.get("reservationAffinity", {}).get("values", [])), None),
                     labels=each["labels"],
                     disk_gb=int(each["disks"][0]["diskSizeGb"]),
