@@ -22,7 +22,7 @@ class Agent:
         self.folders = SharedFolders(root)
         self.server = Server(root, str(root / "socket"), self.folders.answer)
         peers = {"has_peers": True, "is_on_cluster": False, "host": "127.0.0.1", "link_key": key.read_text()}
-        self.server.listen_to_peers(types.SimpleNamespace(**peers))
+        self.server.listen_to_peers(types.SimpleNamespace(**peers, scaling=None, port=None))
         in_background(self.server.accept, listen_locally(self.server.socket_path))
         self.offered = contextlib.ExitStack()
         self.joined = contextlib.ExitStack()
