@@ -19,7 +19,8 @@ from tests.support.images import baked_images, write_stack
 from tests.support.pools import change_limits
 from tests.support.processes import wait_for
 
-pytestmark = pytest.mark.long
+# The longest takes five minutes on two busy cores, and some machines are half as fast.
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
 
 PATIENCE = 300
 # Under gpupool, its first two attempts each stall two steps past a checkpoint.
