@@ -220,6 +220,9 @@ class Ec2:
                 raise Refusal("ReservationCapacityExceeded", "The reservation does not have sufficient capacity.")
         else:
             self._refuse_if_short(region, zone, self._capacity(fields), count)
+        # A host outlives its instance by a moment, and would answer for a new one that got its address.
+        for subnet in self.backend(region).describe_subnets():
+            subnet._unused_ips.clear()
         # moto would give them all the same network card.
         single = {key: value for key, value in fields.items() if not key.startswith("InstanceMarket")}
         single |= {"MinCount": 1, "MaxCount": 1}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -62,15 +63,24 @@ def agents_on(host):
 
 @contextlib.contextmanager
 def showing_logs(fleet):
-    """If the block fails, print the log of each agent whose host still runs."""
+    """If the block fails, print each agent's log. They are copied all along, since a host's disk goes with it."""
+    logs, over = {}, threading.Event()
+
+    def copy_logs():
+        while not over.wait(1):
+            for host in list(fleet.hosts.values()):
+                with contextlib.suppress(OSError):
+                    logs[host.instance.id] = Path(f"{host.written}{NODE_ROOT}/agent.log").read_text()
+
+    threading.Thread(target=copy_logs, daemon=True).start()
     try:
         yield
     except BaseException:
-        for host in list(fleet.hosts.values()):
-            with contextlib.suppress(OSError):
-                log = Path(f"{host.written}{NODE_ROOT}/agent.log").read_text()
-                print(f"The agent of {host.instance.id}:\n{log[-6000:]}")
+        for instance, log in list(logs.items()):
+            print(f"The agent of {instance}:\n{log[-6000:]}")
         raise
+    finally:
+        over.set()
 
 
 def _check_rights_on_aws(aws):

@@ -138,7 +138,12 @@ class Fleet:
         self._over = threading.Event()
 
     def __enter__(self):
-        ip("link add fleet type bridge", f"address add {GATEWAY}/32 dev fleet", "link set fleet up")
+        ip(
+            # Otherwise it borrows a cable's address. When that host goes, the others lose the cloud for up to a minute.
+            "link add fleet address 02:00:00:00:00:01 type bridge",
+            f"address add {GATEWAY}/32 dev fleet",
+            "link set fleet up",
+        )
         self._server = serve_metadata(GATEWAY, self._metadata)
         self.cloud.on_capture = self._capture
         self._keeper = threading.Thread(target=self._keep, daemon=True)

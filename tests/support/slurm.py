@@ -8,6 +8,7 @@ import contextlib
 import os
 import secrets
 import shlex
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -129,6 +130,8 @@ class Cluster:
     def _mounts(self, name):
         """The commands that give a machine its disks. Of root's home, the users see only Python and gpupool."""
         software = {Path(each).resolve() for each in (sys.base_prefix, sys.prefix, REPOSITORY)}
+        for path in software:
+            assert path.stat().st_mode & stat.S_IXOTH, f"The cluster's users cannot enter {path}: `chmod o+rx` it."
         covered = ["/tmp", "/var/tmp", "/dev/shm", Path.home()]
         commands = [["mount", "--bind", self.folder, SITE]]
         shelves = {SITE / "shelves" / str(index): path for index, path in enumerate(sorted(software))}
