@@ -57,6 +57,8 @@ if rank == 0:
 torch.distributed.barrier()
 del model
 torch.distributed.destroy_process_group()
+if not attempt:
+    os._exit(0)  # under torchrun, gloo sometimes aborts while the interpreter shuts down
 """
 
 
