@@ -67,15 +67,19 @@ def showing_logs(fleet):
     logs, over = {}, threading.Event()
 
     def copy_logs():
-        while not over.wait(1):
-            for host in list(fleet.hosts.values()):
-                with contextlib.suppress(OSError):
-                    logs[host.instance.id] = Path(f"{host.written}{NODE_ROOT}/agent.log").read_text()
+        for host in list(fleet.hosts.values()):
+            with contextlib.suppress(OSError):
+                logs[host.instance.id] = Path(f"{host.written}{NODE_ROOT}/agent.log").read_text()
 
-    threading.Thread(target=copy_logs, daemon=True).start()
+    def keep_copying():
+        while not over.wait(1):
+            copy_logs()
+
+    threading.Thread(target=keep_copying, daemon=True).start()
     try:
         yield
     except BaseException:
+        copy_logs()
         for instance, log in list(logs.items()):
             print(f"The agent of {instance}:\n{log[-6000:]}")
         raise
