@@ -117,7 +117,9 @@ def test_a_host_that_wants_a_second_factor_is_entered_through_the_users_master(p
     (machines.hosts[0].folder / "authorized_keys").write_text("")
     use_and_retire(machines)
     assert master.poll() is None
-    master.terminate(), master.wait()
+    # OpenSSH 9.2 sleeps through a SIGTERM that comes just before it polls, as it does after a session has closed.
+    master.kill()
+    master.wait()
     with pytest.raises(gp.NodeError, match="Permission denied.*keep an `ssh -M` to it open"):
         machines.runner()
 
