@@ -133,7 +133,7 @@ def test_a_pool_from_up_to_destroy(cloud, project, tmp_path, capfd):
 
 
 @pytest.mark.long
-def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp, capfd, caplog):
+def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp, capfd):
     ec2, iam = aws.client("ec2", "us-east-2"), aws.client("iam")
     vpc = ec2.create_vpc(CidrBlock="10.9.0.0/16")["Vpc"]["VpcId"]
     subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.9.1.0/24", AvailabilityZone="us-east-2c")["Subnet"]["SubnetId"]
@@ -205,9 +205,7 @@ def test_every_kind_of_capacity_and_network_in_one_stack_on_both_clouds(aws, gcp
     assert hours == {"closed": 30, "spot": 1}
     assert inventory["made"].reservation == created["capacityReservationId"]
     assert (inventory["closed"].nodes[0].host, inventory["closed"].jump) == (made["closed"].private_ip, "me@bastion")
-    # On a busy machine an answer can get lost. `up` then tries again, and may owe the first try's nodes their limits.
-    may_be_owed = {"gpupool.limits"} if "a request's answer was lost" in caplog.text else set()
-    assert {step.name for step in stack.plan().changes} <= may_be_owed
+    assert stack.plan().changes == []
     for instance in aws.instances():
         aws.terminate(instance.id)
     for instance in gcp.instances():

@@ -13,7 +13,7 @@ import threading
 from urllib.parse import parse_qsl
 
 from werkzeug.exceptions import ClientDisconnected
-from werkzeug.serving import make_server
+from werkzeug.serving import WSGIRequestHandler, make_server
 from werkzeug.test import run_wsgi_app
 from werkzeug.wrappers import Request as Incoming
 from werkzeug.wrappers import Response
@@ -48,6 +48,21 @@ def _denial(service):
     return S3Refusal("AccessDenied", "Access Denied", 403)
 
 
+class WholeAnswers(WSGIRequestHandler):
+    """Sends an answer's headers and body in one write.
+
+    AWS's Go SDK can close its own connection when headers come before its sender has run again, as on a busy loopback.
+    It then loses what it has not read yet, and repeats the request: github.com/aws/aws-sdk-go-v2/issues/2737.
+    """
+
+    wbufsize = io.DEFAULT_BUFFER_SIZE
+
+    def handle_expect_100(self):
+        goes_on = super().handle_expect_100()
+        self.wfile.flush()
+        return goes_on
+
+
 class Aws(Emulator):
     name = "aws"
 
@@ -71,7 +86,7 @@ class Aws(Emulator):
         self._given, self._lock = set(), threading.RLock()
 
     def __enter__(self):
-        self._server = make_server(self.host, 0, self._serve, threaded=True)
+        self._server = make_server(self.host, 0, self._serve, threaded=True, request_handler=WholeAnswers)
         self.port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
         return self
