@@ -49,7 +49,7 @@ def _denial(service):
 
 
 class WholeAnswers(WSGIRequestHandler):
-    """Sends an answer's headers and body in one write.
+    """Sends an answer's headers and body in one write, if they fit in the buffer.
 
     AWS's Go SDK can close its own connection when headers come before its sender has run again, as on a busy loopback.
     It then loses what it has not read yet, and repeats the request: github.com/aws/aws-sdk-go-v2/issues/2737.
