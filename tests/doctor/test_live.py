@@ -76,7 +76,7 @@ def test_a_cloud_node_with_no_cuda_fails_that_step_and_is_torn_down(project):
             **{f"train: {name}": "FAILED" for name in ("CUDA", "all-reduce")},
         }, done.stdout
         assert "in cuda_with_torch" in steps["train: CUDA"]["detail"]
-        assert "in all_reduce" in steps["train: all-reduce"]["detail"]
+        assert "in measure" in steps["train: all-reduce"]["detail"]
         assert steps["up"]["seconds"] > 0
         (host,) = fleet.hosts.values()
         assert host.instance.id.split("/")[1] not in done.stdout and host.instance.public_ip not in done.stdout
@@ -95,7 +95,7 @@ def test_on_ssh_hosts_what_does_not_apply_is_skipped_and_a_dead_host_fails_alone
         for line in [
             *("[FAILED] dead: boot", "[not run] dead: environment", "[ok] main: environment", "[ok] teardown"),
             *(f"[skipped] main: {name}" for name in ("driver", "CUDA", "bucket", "watchdog")),
-            *("[ok] main: all-reduce", "over gloo, 2 ranks"),
+            *("[ok] main: all-reduce", "2 ranks on 1 node, an all-reduce at", "/s over gloo"),
         ]:
             assert line in report
         assert "ada" not in report

@@ -14,9 +14,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
     [
         (checkup.cuda_with_torch, "convolution"),
         (checkup.cuda_with_driver, "read back"),
-        (lambda: checkup.all_reduce("nccl"), "over nccl"),
     ],
-    ids=["torch", "driver", "all-reduce"],
+    ids=["torch", "driver"],
 )
 def test_a_check_passes(tmp_path, monkeypatch, check, found):
     monkeypatch.chdir(tmp_path)

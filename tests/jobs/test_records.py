@@ -123,12 +123,12 @@ def test_what_is_acknowledged_has_been_synced_to_the_disk(one, signals):
 
 
 @pytest.mark.parametrize(
-    "method", ["attempt.Attempt.run", "attempt.Attempt._earliest", "head.price_of", "queue._conclude", "head.ended"]
+    "method", ["attempt.Attempt.run", "attempt.Attempt._earliest", "runs.price_of", "queue._conclude", "head.ended"]
 )
 def test_a_fault_of_the_heads_own_fails_the_job_is_logged_and_frees_the_pool(one, method):
     owner, _, name = method.rpartition(".")
     patch = f"""
-from gpupool.node.head import attempt, head, queue
+from gpupool.node.head import attempt, head, queue, runs
 sound = {owner}.{name}
 def once(*arguments):
     {owner}.{name} = sound

@@ -13,9 +13,12 @@ from gpupool.node.compat.probing import ExpectedPart, first_problem
 PACKAGE = Path(gpupool.__file__).parent
 RUNS_IN_JOBS = [
     *PACKAGE.glob("node/job/*.py"),
-    *(PACKAGE / name for name in ("node/values.py", "node/by_value.py", "node/checkup.py", "pytorch.py")),
+    *(
+        PACKAGE / name
+        for name in ("node/values.py", "node/by_value.py", "node/checkup.py", "node/speeds.py", "pytorch.py")
+    ),
 ]
-DOCUMENTED = {"_exit"}
+DOCUMENTED = {"_exit", "_thread"}
 
 
 def private_uses(source):

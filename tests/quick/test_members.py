@@ -46,7 +46,7 @@ def node():
 def member(node):
     info = MemberInfo(name="main-1", id="", host="", port=1, slots=SlotCounts(1, 1), real_gpus=0, usd_per_hour=0)
     info = replace(info, launch_protocol=LAUNCH_PROTOCOL)
-    member = members.Member(info, node.connect, "main-0", on_change=lambda _: None)
+    member = members.Member(info, node.connect, "main-0", on_change=lambda _: None, events=None)
     yield member
     member.is_removed = True
     member.lose("the test is over")

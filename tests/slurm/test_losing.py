@@ -1,6 +1,7 @@
 """Time limits, preemptions, scancel, and a head that is killed or runs on another login node."""
 
 import os
+import re
 import runpy
 import signal
 import time
@@ -119,3 +120,17 @@ def test_down_on_one_login_node_ends_the_head_on_the_other(cluster):
         slurm_job()
         head = cluster.head_of(runner)
     assert not alive(head.pid) and cluster.squeue() == []
+
+
+@pytest.mark.long
+def test_a_machine_whose_gpu_has_failed_is_not_asked_for_again(cluster, lab):
+    @gp.function(gpus=2)
+    def train():
+        print("on", os.uname().nodename, "with", os.environ["CUDA_VISIBLE_DEVICES"])
+        time.sleep(600 if os.environ["GPUPOOL_ATTEMPT"] == "1" else 0)
+        return os.uname().nodename
+
+    job = train.submit()
+    _, first, _, cards = wait_for(lambda: re.search("on .* with .*\n", job.logs()))[0].split()
+    cluster.cards.raise_xid(cards[0], 119)
+    assert job.result() != first

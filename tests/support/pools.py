@@ -63,6 +63,7 @@ class Machines:
                 name=f"main-{index}",
                 root=str(self.root(index)),
                 usd_per_hour=0,
+                first_device=0 if self.hosts else index * (self.gpus or 0),
                 **({"host": "127.0.0.1", "port": self.hosts[index].port, "user": "root"} if self.hosts else {}),
             )
             for index in range(nodes or self.count)

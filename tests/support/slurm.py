@@ -118,7 +118,7 @@ class Cluster:
         (folder / "etc/nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         (folder / "etc/profile.d/modules.sh").write_text(MODULES.format(site=SITE))
         (folder / "modules/python").write_text(f"export PATH={Path(sys.executable).parent}:$PATH\n")
-        Cards(folder / "driver", [IDLE] * 4, seen_at=SITE / "driver")
+        self.cards = Cards(folder / "driver", [IDLE] * 4, seen_at=SITE / "driver")
 
     def _write_slurm(self, binding):
         etc = self.folder / "etc/slurm"

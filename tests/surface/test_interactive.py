@@ -2,23 +2,18 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-import time
 import urllib.error
 import urllib.request
 import uuid
-from dataclasses import replace
 
 import pytest
 import websocket
 
 import gpupool as gp
-from gpupool.protocol.records import GpuSample, UsageSample, UsageSummary
 from gpupool.protocol.rpc import GetLimits
-from gpupool.runner.jobs.report import job_html
 from gpupool.runner.jobs.summary import summary
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.status import stack_status
@@ -141,25 +136,6 @@ def test_a_jobs_own_cards_are_read(project, monkeypatch):
     assert [(card.index, card.use, card.memory >> 30) for card in cards] == [(1, 40, 2), (2, 60, 3)]
     assert summary(job.record).endswith("mean GPU use 50%.") and node.gpu_use in (40, 50)
     assert "main-0 GPU 2" in job.report().read_text()
-
-
-def test_the_report_plots_real_readings_and_keeps_text_as_text(project):
-    def busy():
-        time.sleep(7)
-        raise ValueError("<script>alert(1)</script>")
-
-    job = gp.function(remote=False)(busy).submit()
-    job.wait()
-    page = job.report().read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and not re.search("https?://|src=", page)
-    assert len(re.search('points="(.*?)"', page)[1].split()) >= 2 and "CPU use" in job._repr_html_()
-
-    card = GpuSample(index=0, use=75, memory=20 << 30, memory_total=80 << 30)
-    samples = [UsageSample("a", at=second, cpu=5, gpus=[card]) for second in range(100_000)]
-    record = replace(job.record, started=0, seconds=1800, usd_per_hour=10, usage=UsageSummary(mean_gpu=75))
-    page = job_html(record, samples, whole_page=True)
-    assert "720.0,40.0" in page and "720.0,120.0" in page and len(page) < 30_000
-    assert summary(record).endswith("failed in 30m, cost $5.00, mean GPU use 75%.")
 
 
 def test_with_no_stack_a_rehearsal_has_the_shape_that_a_cloud_would_give(project, monkeypatch):

@@ -94,6 +94,19 @@ def logs(
         raise typer.Exit(int(follow))
 
 
+def dump(
+    stack: StackArgument,
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Default: the latest that is running.")] = None,
+    local: Local = False,
+) -> None:
+    """Show where each rank of a running job is, with like ranks grouped."""
+    runner = attach(stack, local)
+    running = [runner.job(job)] if job else [each for each in runner.jobs() if each.record.state == "running"]
+    if not running:
+        raise SpecError(f"The stack {runner.inventory.name} is running no job. `gpupool jobs` lists them all.")
+    print(running[-1].dump())
+
+
 def cancel(
     stack: StackArgument, job: Annotated[list[str], typer.Argument(metavar="JOB...")], local: Local = False
 ) -> None:
@@ -134,5 +147,5 @@ def report(
     to: Annotated[Path | None, typer.Option(help="Default: gpupool_runs/JOB/report.html.")] = None,
     local: Local = False,
 ) -> None:
-    """Write a page that plots a job's use of its nodes."""
+    """Write a page of a job's attempts, its use of its nodes, its log and its files."""
     print(_job(stack, job, local).report(to))

@@ -135,11 +135,17 @@ def _allocation_line(allocation: AllocationStatus) -> str | None:
 
 
 def _print_status(now: StackStatus) -> None:
+    from gpupool.runner.jobs.summary import warnings_of
+
     print_table(
         ["NODE", "STATE", "MACHINE", "ZONE", "HOST", "GPU", "GPU MEMORY", "CPU", "IDLE"], map(_node_row, now.nodes)
     )
     lines = [line for line in map(_allocation_line, now.allocations) if line]
     lines += [f"Pool {pool} got no nodes. {' '.join(why.splitlines())}" for pool, why in now.refusals.items()]
+    for node in now.nodes:
+        lines += [node.problem] if node.state == "drained" and node.problem else []
+        lines += [f"On node {node.name}, {note}." for note in node.gpu_notes]
+    lines += [f"Job {job.id}: {warning}" for job in now.jobs for warning in warnings_of(job)]
     if lines:
         print("", *map(printable, lines), sep="\n")
     states = [job.state.value for job in now.jobs]

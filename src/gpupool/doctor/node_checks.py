@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from gpupool.doctor.check import finding_of, finish_check, start_check, time_allowed
 from gpupool.doctor.results import NotRun, Skipped
-from gpupool.errors import JobError, NodeError
+from gpupool.errors import NodeError
 from gpupool.node import checkup
 from gpupool.protocol.records import load_record
 from gpupool.protocol.rpc import GetLimits, SetLimits
+from gpupool.runner.jobs.job import Job
 from gpupool.runner.jobs.sources import bucket_errors
 from gpupool.runner.nodes.group import NodeGroup
 from gpupool.runner.runner import Runner
 from gpupool.util.units import count, show_duration
 
-JOB_SECONDS = 300
 QUEUE_SECONDS = 60
 ALLOCATION_SECONDS = 30 * 60
 BUCKET_SECONDS = 60
@@ -78,11 +79,13 @@ class NodeChecks:
         return f"{found}, on {count(self._real_gpus, 'GPU')}"
 
     def all_reduce(self) -> str:
-        """The node's ranks reach each other."""
+        """The node's ranks reach each other, and none of its GPUs is much slower than the others."""
         if not self._has_torch:
             raise Skipped("the environment has no torch")
-        found = self._run("all_reduce", "nccl" if self._real_gpus else "gloo")
-        return f"{found}, {count(self._gpu_slots or 1, 'rank')} on one node"
+        found = finish_check(self._once_started(start_check(self.runner, self.group)))
+        if found.problems:
+            raise NodeError(" ".join(found.problems))
+        return str(found)
 
     def bucket(self) -> str:
         """The node saves a job with its own identity, and this machine reads it with the user's."""
@@ -138,19 +141,18 @@ class NodeChecks:
 
     def _run(self, *check: str, gpus: int | None = None, torch: bool = True) -> str:
         """Run one of `checkup`'s functions as a job, by default with a rank on every GPU."""
-        scaling = self.pool.scaling
-        timeout = min(JOB_SECONDS, scaling.time_limit / 4) if scaling and scaling.time_limit else JOB_SECONDS
+        timeout = time_allowed(self.pool)
         job = self.runner.launch(
             "-m", [checkup.__name__, *check], pool=self.pool.name, gpus=gpus, torch=torch, timeout=timeout
         )
+        return finding_of(self._once_started(job))
+
+    def _once_started(self, job: Job[None]) -> Job[None]:
+        scaling = self.pool.scaling
         self._last_job = job.id
         if not _within(ALLOCATION_SECONDS if scaling else QUEUE_SECONDS, lambda: job.status() != "queued"):
             job.cancel()
             if scaling:
                 raise NodeError(f"The job got no node in {show_duration(ALLOCATION_SECONDS)}. Its log:\n{job.logs()}")
             raise NodeError("The job found no free GPU. Try again when nobody else uses the node's.")
-        job.result()
-        _, marker, found = job.logs(rank=0).rpartition(checkup.MARKER)
-        if not marker:
-            raise JobError(f"The job ended without its finding. Its log:\n{found}")
-        return found.splitlines()[0]
+        return job

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 PRUNE_SECONDS = 600
 LINGER_SECONDS = 5
 OCCUPIED_SECONDS = 3
+HEALTH_SECONDS = 2
 # After this long with nothing to do, a head leaves a cluster's login node. The next command starts it again.
 UNUSED_HEAD_SECONDS = 600
 RELEASE_SECONDS = 15
@@ -65,12 +66,14 @@ class Agent:
     def run(self) -> None:
         """Serve until it is told to quit, or its folder is removed."""
         listener = listen_locally(self.server.socket_path)
+        self.worker.check_health()
         self.start()
         repeat("saving to the bucket", self.archive.step, 0.01)
         repeat("copying records", self.replicator.step, 0.05)
         repeat("watching the jobs that others wait for", self.head.dependencies.step, 0.01)
         repeat("pruning", self._prune, PRUNE_SECONDS)
         repeat("looking at the GPUs", self._watch_occupied_gpus, OCCUPIED_SECONDS)
+        repeat("checking the GPUs' health", self.worker.check_health, HEALTH_SECONDS)
         in_background(self.server.accept, listener)
         while not self.quit.wait(1) and os.path.exists(self.root / "agent.lock"):
             with ignoring("catching up with the disk", OSError):

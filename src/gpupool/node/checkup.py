@@ -33,9 +33,9 @@ def cuda_with_torch() -> str:
     import torch
 
     ones = torch.ones(64, 64, device=f"cuda:{os.environ['LOCAL_RANK']}")
-    _expect("A matrix product", (ones @ ones).unique().tolist(), [64])
+    expect("A matrix product", (ones @ ones).unique().tolist(), [64])
     blurred = torch.nn.functional.conv2d(ones.expand(1, 8, 64, 64), ones.new_ones(8, 8, 3, 3))
-    _expect("A convolution", blurred.round().unique().tolist(), [72])
+    expect("A convolution", blurred.round().unique().tolist(), [72])
     return "a matrix product and a convolution"
 
 
@@ -58,28 +58,12 @@ def cuda_with_driver() -> str:
     call("cuMemAlloc_v2", ctypes.byref(memory), ctypes.c_size_t(4))
     call("cuMemsetD32_v2", memory, 42, ctypes.c_size_t(1))
     call("cuMemcpyDtoH_v2", ctypes.byref(value), memory, ctypes.c_size_t(4))
-    _expect("Reading back the GPU's memory", [value.value], [42])
+    expect("Reading back the GPU's memory", [value.value], [42])
     return "memory filled and read back through the driver"
 
 
-def all_reduce(backend: str) -> str:
-    """Check that all ranks can sum a tensor over `gloo` or `nccl`."""
-    import torch
-    import torch.distributed as dist
-
-    device = f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu"
-    if backend == "nccl":
-        torch.cuda.set_device(device)
-    dist.init_process_group(backend)
-    ranks = dist.get_world_size()
-    values = torch.full((1 << 20,), dist.get_rank() + 1.0, device=device)
-    dist.all_reduce(values)
-    _expect("The all-reduce", values.unique().tolist(), [ranks * (ranks + 1) / 2])
-    dist.destroy_process_group()
-    return f"4 MiB over {backend}"
-
-
-def _expect(what: str, found: list[float], right: list[float]) -> None:
+def expect(what: str, found: list[float], right: list[float]) -> None:
+    """Raise unless a computation gave the right values."""
     if found != right:
         raise RuntimeError(f"{what} gave {found[:5]}, and should give {right}")
 

@@ -62,6 +62,9 @@ class Handlers:
                 return worker.lifetime.status()
             case rpc.SurveyNode():
                 return rpc.OccupiedSlots({worker.name: worker.occupied_slots(FRESH_SECONDS)})
+            case rpc.Undrain(symptom):
+                if any(fault.name == symptom for fault in worker.health.faults):
+                    worker.undrain()
             case rpc.CanReach(host, port):
                 return rpc.YesOrNo(_can_reach(host, port))
             case rpc.MakeFolder(path):
@@ -99,6 +102,8 @@ class Handlers:
                 return readers.follow(jobs, link, request)
             case rpc.Cancel(job):
                 head.withdraw(job)
+            case rpc.DumpJob(job):
+                return rpc.JobDump(head.runs.dump(job))
             case rpc.GetNodeRecords(job):
                 self.adoption.wait_for_queue()
                 return jobs.known(job)
@@ -117,6 +122,8 @@ class Handlers:
                 return worker.run_part(link, request)
             case parts.OrderPart(token, order):
                 worker.order_part(token, order)
+            case parts.DumpPart(token, keep):
+                return worker.dump_part(token, keep)
             case rpc.GetRoom(folders):
                 return room_of(worker, folders)
             case sharing.ShareRequest():
@@ -162,7 +169,7 @@ class Handlers:
             self._quit.set()
             return rpc.Upgrading(leaving_for_upgrade=True)
         with self._configuring:
-            if not worker.is_configured:
+            if is_new := not worker.is_configured:
                 self._head.events.add(EventKind.AGENT_STARTED, settings.name, "for the first time")
             worker.configure(settings)
             self._server.listen_to_peers(settings)
@@ -175,7 +182,9 @@ class Handlers:
         if hello.revive:
             self._set_closed(False)
             worker.lifetime.renew()
-            worker.gpus.refresh()
+            worker.undrain()
+        elif is_new:
+            worker.check_health()
         return worker.facts(self._server.port)
 
     def _set_closed(self, closed: bool) -> None:
@@ -198,7 +207,8 @@ class Handlers:
             leaving=worker.leaving if ping.sender else _TOO_NEW,
             launch_protocol=LAUNCH_PROTOCOL,
             closed=worker.is_closed,
-            unfit=worker.share.unfit,
+            unfit=worker.unfit,
+            gpu_notes=worker.health.notes(worker.share.devices) or None,
             is_a_head=bool(self._jobs.active),
             occupied=worker.occupied_slots(),
         )

@@ -10,11 +10,13 @@ EVENT_FORMAT = 1
 
 
 class EventKind(StrEnum):
-    """What can happen. The first eight happen to nodes, and the others to jobs."""
+    """What can happen. The first nine happen to nodes, and the others to jobs."""
 
     AGENT_STARTED = "agent started"
     AVAILABLE = "available"
     UNAVAILABLE = "unavailable"
+    GPU = "gpu"
+    """NVML has shown something that does not keep the node from taking work."""
     REMOVED = "removed"
     LEAVING = "leaving"
     REQUESTED = "requested"
@@ -24,6 +26,8 @@ class EventKind(StrEnum):
     QUEUED = "queued"
     WAITING = "waiting"
     STARTED = "started"
+    SLOW = "slow"
+    STALLED = "stalled"
     RETRYING = "retrying"
     SUCCEEDED = "succeeded"
     FAILED = "failed"

@@ -20,9 +20,13 @@ class FailureKind(StrEnum):
     DIED = "died"
     """A rank ended with no report, as by a signal."""
     TIMEOUT = "timeout"
+    HUNG = "hung"
+    """It made no progress for its `hang_timeout`."""
     CANCELLED = "cancelled"
     NODE = "node"
-    """A node was lost or restarted."""
+    """A node was lost or restarted, or its GPUs failed."""
+    FOLLOWED = "followed"
+    """The same GPU fault has met the job on several nodes. No retry follows, which would drain another."""
     PREEMPTED = "preempted"
     """A cloud or a scheduler is taking a node back."""
     ENDED = "ended"
@@ -43,7 +47,7 @@ class FailureKind(StrEnum):
 
 
 NODE_FAULTS = (FailureKind.NODE, FailureKind.PREEMPTED)
-"""What `retries` covers."""
+"""What `retries` covers, besides a hang."""
 JOB_FAULTS = (FailureKind.RAISED, FailureKind.EXITED, FailureKind.DIED)
 """What `retry_on_error` adds."""
 

@@ -121,6 +121,8 @@ class NodeFacts(Message):
 
     unfit: str | None = None
     """Why its GPUs keep it from taking work."""
+    gpu_notes: list[str] | None = None
+    """What else NVML has lately shown of them."""
     leaving: Failure | None
     """What its jobs fail with, once it is on its way out."""
     closed: bool | None = None

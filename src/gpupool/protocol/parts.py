@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from gpupool.protocol.dumps import RankDump, RankProgress
 from gpupool.protocol.failures import Failure
-from gpupool.protocol.records import GpuSample
+from gpupool.protocol.records import GpuSample, HostMemory
 from gpupool.protocol.request import JobRequest, JobSecrets
 from gpupool.protocol.stored import Place
 from gpupool.protocol.wire import Empty, Message, Rpc
@@ -74,8 +75,6 @@ class Stop(Message):
     op = "stop"
     grace: float
     """Seconds between SIGTERM and SIGKILL."""
-    with_stacks: bool = False
-    """First report where each rank is."""
     succeeded: bool = False
 
 
@@ -113,6 +112,31 @@ class OrderPart(Rpc[Empty]):
     op = "order_part"
     token: str = field(repr=False)
     order: Order
+
+
+@dataclass(frozen=True)
+class Dump(Message):
+    """From a worker to its supervisor: report where each rank is."""
+
+    op = "dump"
+
+
+@dataclass(frozen=True)
+class Dumped(Message):
+    """Where each of a node's ranks is."""
+
+    op = "dumped"
+    ranks: list[RankDump]
+
+
+@dataclass(frozen=True)
+class DumpPart(Rpc[Dumped]):
+    """Ask where the ranks of the part with this token are. There are none before they start, or once they are gone."""
+
+    op = "dump_part"
+    token: str = field(repr=False)
+    keep: bool
+    """Put it in the job's output too."""
 
 
 # Reports.
@@ -158,6 +182,9 @@ class Failed(Message):
     """The pickled exception, in base64."""
     is_secondary: bool = False
     """The rank only lost its connection to another, whose own failure is the likely cause."""
+    is_gpu_fault: bool = False
+    symptom: str | None = None
+    """What NVML has shown of the job's own GPU, such as "Xid 79"."""
 
 
 @dataclass(frozen=True)
@@ -175,14 +202,10 @@ class Usage(Message):
     op = "usage"
     cpu: float
     gpus: list[GpuSample]
-
-
-@dataclass(frozen=True)
-class Stacks(Message):
-    """Where each rank was, by its number."""
-
-    op = "stacks"
-    by_rank: dict[str, str]
+    memory: HostMemory | None = None
+    has_progressed: bool = False
+    """Since the last reading, a rank has finished a collective, printed or written a file."""
+    ranks: list[RankProgress] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -213,7 +236,7 @@ class Heartbeat(Message):
     """All its ranks have succeeded."""
 
 
-SUPERVISOR_REPORTS = (Log, Ready, Done, Failed, Usage, Stacks)
+SUPERVISOR_REPORTS = (Log, Ready, Done, Failed, Usage)
 """What a worker passes on from its supervisor to the head."""
 
 # A worker's reports on saving. The files themselves go straight to the store.

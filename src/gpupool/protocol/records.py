@@ -60,6 +60,14 @@ class GpuSample:
 
 
 @dataclass(frozen=True)
+class HostMemory:
+    """One reading of a machine's own memory, in bytes."""
+
+    used: int
+    total: int
+
+
+@dataclass(frozen=True)
 class UsageSample:
     """One reading of one node. A job's `usage.jsonl` has one on each line."""
 
@@ -68,6 +76,7 @@ class UsageSample:
     cpu: float
     """Per cent of the whole machine."""
     gpus: list[GpuSample]
+    memory: HostMemory | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,33 @@ class UsageSummary:
     mean_gpu: float | None = None
 
 
+@dataclass(frozen=True)
+class SlowRank:
+    """A rank that the others keep waiting for."""
+
+    rank: int
+    node: str
+    share: float
+    """Of their time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptRecord:
+    """One attempt of a job. Times are in seconds since the epoch."""
+
+    number: int
+    nodes: list[str]
+    usd_per_hour: float | None
+    started: float
+    """When it got its slots."""
+    ranks_started: float | None = None
+    committed: float | None = None
+    """When it last committed new work, from which a retry could go on."""
+    ended: float | None = None
+    cause: str | None = None
+    """What ended it, unless it succeeded."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
     """What is known of a job at one moment. Times are in seconds since the epoch. A new field needs a default."""
@@ -85,6 +121,8 @@ class JobRecord:
     format: int = RECORD_FORMAT
     id: str
     name: str
+    arguments: str | None = None
+    """Its command line or its call's arguments, shortened, and with no secret."""
     kind: JobKind
     service: bool
     state: JobState
@@ -115,6 +153,13 @@ class JobRecord:
     """How long its finished attempts ran."""
     usd_per_hour: float | None
     usage: UsageSummary
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    slow_ranks: list[SlowRank] = field(default_factory=list)
+    """Those of its latest attempt."""
+    seems_hung: bool = False
+    """It is running, has no `hang_timeout`, and has long made no progress."""
+    log_tail: int = 0
+    """Where an entry starts near the end of its log."""
 
     unfetched: list[Artifact]
     kept_on: list[str] = field(default_factory=list)

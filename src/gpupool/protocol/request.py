@@ -129,6 +129,7 @@ class JobPolicy:
     """The job options that reach the nodes as they are. Each has the name that it has in `Options`."""
 
     timeout: float | None = None
+    hang_timeout: float | None = None
     retries: int = 0
     retry_on_error: bool = False
     shared: bool | None = None

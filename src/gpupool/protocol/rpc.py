@@ -259,6 +259,8 @@ class Submit(Rpc[Accepted]):
     job: str
     request: JobRequest
     secrets: JobSecrets
+    arguments: str | None = None
+    """For its record."""
 
 
 @dataclass(frozen=True)
@@ -279,6 +281,21 @@ class Cancel(Rpc[Empty]):
     """Begin to end a job."""
 
     op = "cancel"
+    job: str
+
+
+@dataclass(frozen=True)
+class JobDump(Message):
+    """Where a job's ranks are, in words. Empty if it has none now."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class DumpJob(Rpc[JobDump]):
+    """Ask where a job's ranks are."""
+
+    op = "dump_job"
     job: str
 
 
@@ -387,6 +404,7 @@ class Pong(Message):
     launch_protocol: int | None = None
     closed: bool = False
     unfit: str | None = None
+    gpu_notes: list[str] | None = None
     is_a_head: bool = False
     occupied: list[str] = field(default_factory=list)
 
@@ -406,6 +424,14 @@ class SurveyNode(Rpc[OccupiedSlots]):
     """Have a node look at its GPUs now."""
 
     op = "survey_node"
+
+
+@dataclass(frozen=True)
+class Undrain(Rpc[Empty]):
+    """Have a node that this symptom has drained take work again, unless its GPUs still show a fault."""
+
+    op = "undrain"
+    symptom: str
 
 
 @dataclass(frozen=True)

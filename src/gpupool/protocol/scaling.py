@@ -151,3 +151,6 @@ class AllocationStatus:
     """Its allocator's estimate, in seconds since the epoch."""
     seconds_left: float | None = None
     machine: RentedMachine | None = None
+    unfit: dict[str, str] = field(default_factory=dict)
+    gpu_notes: dict[str, list[str]] = field(default_factory=dict)
+    """These two are as in `NodeFacts`, by node."""

@@ -53,6 +53,7 @@ class JobOptions(TypedDict, total=False):
     data: Mapping[str, PathLike | Job[object]] | None
     shared: bool | None
     timeout: DurationLike | None
+    hang_timeout: DurationLike | None
     retries: int | None
     retry_on_error: bool | None
     torch: bool | None
@@ -250,9 +251,15 @@ class Options:
         _time_limit,
         Flag("--timeout", str, "TIME"),
     )
+    hang_timeout: float | None = _option(
+        None,
+        "End an attempt in which no rank finishes a collective, prints or writes a file this long. Default: only warn.",
+        _time_limit,
+        Flag("--hang-timeout", str, "TIME"),
+    )
     retries: int | None = _option(
         None,
-        "How often to rerun the job after a lost node or a notice. Default: 0, or 3 on a pool that sizes itself.",
+        "How often to rerun it after a lost node, bad GPU, hang or notice. Default: 0, or 3 if the pool sizes itself.",
         _at_least(0),
         Flag("--retries", int),
     )

@@ -192,11 +192,14 @@ class Runner:
             return forward_through(self.agent(head.node.name), node, port, local_port)
         return self.agent(node).forward(port, local_port)
 
-    def submit_command(self, command: list[str], ray: bool, options: Options, detached: bool) -> Job[None]:
-        """Submit a command line. A `detached` job must not depend on this process."""
+    def submit_command(
+        self, command: list[str], ray: bool, options: Options, detached: bool, group: NodeGroup | None = None
+    ) -> Job[None]:
+        """Submit a command line, to `group` if that is given. A `detached` job must not depend on this process."""
         work = Work.of_command(command, ray)
-        submission = Submission(self.finder, self._groups_for(work.kind, options)[0], work, options, self.in_place)
-        return self._send_one(submission, None, detached)
+        fitting = choose_groups([group], work.kind, options, True) if group else self._groups_for(work.kind, options)
+        submission = Submission(self.finder, fitting[0], work, options, self.in_place)
+        return self._send_one(submission, None, None, detached)
 
     def submit(
         self, kind: JobKind, call: Call, options: Options, detached: bool, secret_env: dict[str, str] | None = None
@@ -205,7 +208,7 @@ class Runner:
         pickled = pack(call)
         work = Work(kind, _name_of(call[0]), code=pickled.code)
         submission = Submission(self.finder, self._groups_for(kind, options)[0], work, options, self.in_place)
-        return self._send_one(submission, pickled.file, detached, secret_env)
+        return self._send_one(submission, call, pickled.file, detached, secret_env)
 
     def map(
         self,
@@ -219,7 +222,7 @@ class Runner:
         from gpupool.runner.jobs.mapping import MOST_IN_FLIGHT, run_all
 
         def send(submission: Submission, call: Call) -> Job[object]:
-            return self._job_of(submission.send(pack(call).file, detached=False))
+            return self._job_of(submission.send(call, pack(call).file, detached=False))
 
         sample = pack((function, (), {}))
         sample.file.close()
@@ -241,10 +244,15 @@ class Runner:
         return choose_groups(self.groups, kind, options, any_pool=self.in_place or options.makes_a_stack)
 
     def _send_one(
-        self, submission: Submission, call: IO[bytes] | None, detached: bool, secret_env: dict[str, str] | None = None
+        self,
+        submission: Submission,
+        call: Call | None,
+        pickled: IO[bytes] | None,
+        detached: bool,
+        secret_env: dict[str, str] | None = None,
     ) -> Job[Any]:
         with step("Sending the job"):
-            record = submission.send(call, detached, secret_env)
+            record = submission.send(call, pickled, detached, secret_env)
         log.info("Job %s went to pool %s.", record.id, submission.group.pool.name)
         return self._job_of(record)
 

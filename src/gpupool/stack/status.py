@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gpupool.clouds.scan import CloudResource, IncompleteScan
 from gpupool.errors import CouldNotLook, NodeError, ProvisionError
@@ -25,6 +25,8 @@ class NodeState(StrEnum):
 
     UP = "up"
     PENDING = "pending"
+    DRAINED = "drained"
+    """Its GPUs keep it from taking work."""
     LEAVING = "leaving"
     PREEMPTED = "preempted"
     ENDED = "ended"
@@ -45,6 +47,7 @@ class NodeStatus:
     spent_usd: float | None
     state: NodeState
     problem: str | None = None
+    gpu_notes: list[str] = field(default_factory=list)
     up_seconds: float | None = None
     idle_seconds: float | None = None
     seconds_left: float | None
@@ -100,7 +103,11 @@ def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
             allocations += answer.allocations
             if answer.refusal:
                 refusals[agent.pool.name] = answer.refusal
-            nodes += [node for each in answer.allocations for node in _launched(agent, each)]
+            for each in answer.allocations:
+                nodes += [
+                    _with_health(node, each.unfit.get(node.name), each.gpu_notes.get(node.name))
+                    for node in _launched(agent, each)
+                ]
 
     found: list[CloudResource] = []
     stored = {}
@@ -120,7 +127,8 @@ def stack_status(runner: Runner, accounts: Accounts) -> StackStatus:
         is_free = node.usd_per_hour == 0 or runner.finder.head_of(node.name)
         node.spent_usd = spent.setdefault(node.name, 0 if is_free else None)
 
-    times_left = [node.seconds_left for node in nodes if node.state is NodeState.UP and node.seconds_left is not None]
+    staying = [node for node in nodes if node.state in (NodeState.UP, NodeState.DRAINED)]
+    times_left = [node.seconds_left for node in staying if node.seconds_left is not None]
     return StackStatus(
         stack=runner.inventory.name,
         nodes=nodes,
@@ -169,10 +177,17 @@ def _launched(head: AgentClient, allocation: AllocationStatus) -> list[NodeStatu
     return [replace(like, name=name, host=host) for name, host in allocation.hosts.items()]
 
 
+def _with_health(node: NodeStatus, unfit: str | None, notes: list[str] | None) -> NodeStatus:
+    if unfit:
+        node = replace(node, state=NodeState.DRAINED, problem=f"Node {node.name} {unfit}.")
+    return replace(node, gpu_notes=notes or [])
+
+
 def _ask(runner: Runner, agent: AgentClient) -> NodeStatus:
     limits = runner.agent(agent.node.name).ask(GetLimits())
-    status = _described(agent, NodeState.UP)
-    if leaving := agent.greet().leaving:
+    facts = agent.greet()
+    status = _with_health(_described(agent, NodeState.UP), facts.unfit, facts.gpu_notes)
+    if leaving := facts.leaving:
         status.state = NodeState.ENDED if leaving.kind is FailureKind.ENDED else NodeState.PREEMPTED
     status.up_seconds = time.time() - limits.started
     status.idle_seconds = max(min(limits.idle_for, status.up_seconds), 0)

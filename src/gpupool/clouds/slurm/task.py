@@ -10,6 +10,8 @@ from pathlib import Path
 from gpupool.node import launched
 from gpupool.util import hardware
 
+SLURM_NAME = "slurm_name"
+"""The file in a node's folder that holds what Slurm calls its machine, which need not be the host's name."""
 # Slurm's own values describe the agents, one for each node. Lightning and many scripts would take them for the ranks.
 RANK_VARIABLES = {
     "SLURM_PROCID": "{RANK}",
@@ -35,4 +37,5 @@ def main(*folders: str) -> None:
     for name in (*RANK_VARIABLES, *_OF_THE_AGENT):
         os.environ.pop(name, None)
     settings = launched.settings_of(root)
+    (root / SLURM_NAME).write_text(os.environ["SLURMD_NODENAME"])
     launched.run(root, replace(settings, host=socket.gethostname(), cpus=cpus, rank_variables=RANK_VARIABLES))

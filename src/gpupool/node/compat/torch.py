@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import logging
 import socket
+import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpupool.node.compat.probing import ExpectedPart, first_problem
 
@@ -92,6 +94,42 @@ def cpu_process_groups() -> list[ProcessGroup]:
         log.debug("This torch lists no process groups, so only the default one is known: %s", error)
         groups = [dist.group.WORLD] if dist.is_initialized() else []
     return [group for group in groups if dist.get_backend(group) != "nccl"]
+
+
+class CollectiveCounts(NamedTuple):
+    """How far a process has come with the collectives of all its process groups."""
+
+    begun: int
+    finished: int
+    is_waiting: bool
+
+
+def count_collectives() -> CollectiveCounts | None:
+    """This process's counts, for any thread. None if it has no process group, or torch hides them. It imports nothing.
+
+    Only the flight recorder knows what has finished. Without it, only `begun` ever changes.
+    """
+    try:
+        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        c10d = sys.modules["torch._C._distributed_c10d"]
+    except (KeyError, AttributeError):  # torch may be in the middle of its import
+        return None
+    if not groups:
+        return None
+    statuses = []
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        if dump := getattr(c10d, name, None):
+            statuses += json.loads(dump(includeCollectives=False)).get("pg_status", {}).values()
+    pairs = [(int(each["last_enqueued_collective"]), int(each["last_completed_collective"])) for each in statuses]
+    finished = sum(last for _, last in pairs)
+    return CollectiveCounts(sum(map(_begun_in, groups)), finished, any(begun > last for begun, last in pairs))
+
+
+def _begun_in(group: ProcessGroup) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # a backend such as MPI keeps no count
+        return 0
 
 
 def default_store() -> Store:

@@ -13,8 +13,11 @@ from gpupool.protocol.job_folder import JobFolder, remark, whole_length
 from gpupool.protocol.parts import Usage
 from gpupool.protocol.records import JobRecord, UsageSample, UsageSummary
 from gpupool.protocol.request import JobRequest, JobSecrets
+from gpupool.protocol.tree import flush_tree, scan
 from gpupool.util.log import ignoring
 
+# How much of a log's end `log_tail` leaves at least.
+TAIL_BYTES = 64 << 10
 RecordChange = Callable[[JobRecord], JobRecord]
 
 
@@ -32,6 +35,7 @@ class ActiveJob:
         self.changed = threading.Condition()
         """Held while the record or the log changes, and notified for followers."""
         self.log_size = whole_length(folder.log) if folder.log.exists() else 0
+        self._next_log_tail = record.log_tail
         self._gpu_samples = 0
         self._remarked: set[str] = set()
 
@@ -52,7 +56,14 @@ class ActiveJob:
                 file.seek(self.log_size)
                 file.write(entries)
             self.log_size += len(entries)
+            if self.log_size - self._next_log_tail >= TAIL_BYTES:
+                self.record = dataclasses.replace(self.record, log_tail=self._next_log_tail)
+                self._next_log_tail = self.log_size
             self.changed.notify_all()
+
+    def flush_files(self) -> None:
+        """Put its files on the disk, which has to come before its record says that it has them."""
+        flush_tree(self.folder.path, scan(self.folder.path, ["results", "output"]))
 
     def remark(self, text: str) -> None:
         """Add a line of gpupool's own to the log."""
@@ -67,7 +78,7 @@ class ActiveJob:
 
     def add_usage(self, node: str, usage: Usage) -> None:
         """Store one node's reading."""
-        sample = UsageSample(node, round(time.time(), 1), usage.cpu, usage.gpus)
+        sample = UsageSample(node, round(time.time(), 1), usage.cpu, usage.gpus, usage.memory)
         with self.changed, self.folder.usage.open("ab") as file:
             file.write(to_json(sample) + b"\n")
             mean = self.record.usage.mean_gpu

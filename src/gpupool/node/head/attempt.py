@@ -16,12 +16,15 @@ from gpupool.errors import GpuPoolError
 from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.allotment import Slots
 from gpupool.node.head.committer import Committer
+from gpupool.node.head.event_log import EventLog
 from gpupool.node.head.job_saves import JobSaves
+from gpupool.node.head.lookout import Lookout
 from gpupool.node.head.members import Member
+from gpupool.node.head.record_changes import with_ranks_started
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol import parts
-from gpupool.protocol.failures import NODE_FAULTS, Failure, FailureKind, Refused, failure_of
+from gpupool.protocol.failures import JOB_FAULTS, NODE_FAULTS, Failure, FailureKind, Refused, failure_of
 from gpupool.protocol.stored import Place
 from gpupool.protocol.transfer import receive_files, send_files
 from gpupool.protocol.wire import Empty, Link, LinkLost, Message
@@ -62,6 +65,7 @@ class Attempt:
         members: list[Member],
         snapshots: SnapshotStore,
         saves: JobSaves,
+        events: EventLog,
         more_jobs: bool,
     ) -> None:
         """`members` are the nodes of `slots`, in the same order."""
@@ -74,6 +78,10 @@ class Attempt:
         """It failed on the state that it started from, which has been dropped."""
         self.has_advanced = False
         """It has committed a state that differs from that one."""
+        self.committed: float | None = None
+        """When it last did."""
+        self.symptoms: dict[Member, str] = {}
+        """What showed on each node whose GPUs failed under it."""
         self._saves = saves
         self._slots = slots
         self._head = job.record.head
@@ -82,6 +90,7 @@ class Attempt:
         self._token = os.urandom(32).hex()
         self._ranks = [job.request.ranks_for(len(names)) for names in slots.values()]
         self._hosts = [member.info.host for member in members] if len(members) > 1 else ["127.0.0.1"]
+        self.lookout = Lookout(job, members, self._ranks, self._token, events)
         self._inbox: queue.SimpleQueue[tuple[Member | None, Message]] = queue.SimpleQueue()
         self._failures: list[parts.Failed] = []
         self._stop: parts.Stop | None = None
@@ -110,7 +119,7 @@ class Attempt:
             except queue.Empty:
                 self._on_alarm()
             else:
-                self._on_report(sender, report)
+                self._on_report(sender, report, committer)
         failure = self._earliest()
         if failure and not self.job.record.withdrawn:
             seconds = time.monotonic() - self._ranks_started
@@ -118,6 +127,7 @@ class Attempt:
         if not self.fell_back and self._ranks_started < math.inf:
             committer.finish(failure)
         self.has_advanced = states.has_advanced
+        self.committed = states.changed_at if self.has_advanced else None
         return failure
 
     def _run_part(self, member: Member, node_rank: int, store: Place, resume_from: list[str]) -> parts.RunPart:
@@ -145,12 +155,15 @@ class Attempt:
         self._stop = parts.Stop(grace=1)
         self._order(self.members, self._stop)
 
-    def _on_report(self, member: Member | None, report: Message) -> None:
+    def _on_report(self, member: Member | None, report: Message, committer: Committer) -> None:
         match report:
+            case parts.Failed(is_gpu_fault=True) if member:
+                self._on_gpu_failure(member, report)
             case parts.Failed():
                 self._on_failure(report)
-            case parts.Stacks(by_rank):
-                self._log_stacks(by_rank)
+            case parts.Usage() if member and not (self._stop or self._failures):
+                if hang := self.lookout.on_usage(member.name, report, committer.holds_ranks):
+                    self._fail_with(parts.Failed(hang))
             case parts.Claimed() if member and self._stop:
                 self._order([member], self._stop)
             case parts.Ready(port):
@@ -169,6 +182,7 @@ class Attempt:
         if self._ready < len(self.members) or self._stop:
             return
         self._ranks_started = time.monotonic()
+        self.job.change(lambda record: with_ranks_started(record, time.time()))
         # A supervisor that is alone waits for no order, here or when it is done.
         if len(self.members) > 1:
             self._order(self.members, parts.Go(self._port))
@@ -186,8 +200,23 @@ class Attempt:
             self._order(self.members, self._stop)
 
     def _on_alarm(self) -> None:
-        if self._alarm:
-            self._fail_with(self._alarm.failed)
+        if not self._alarm:
+            return
+        failed = self._alarm.failed
+        if failed.is_secondary:
+            failed = dataclasses.replace(failed, failure=self.lookout.with_early_leavers(failed.failure))
+            self._failures.clear()
+        else:
+            self.lookout.dump_to_log()
+        self._fail_with(failed)
+
+    def _on_gpu_failure(self, member: Member, failed: parts.Failed) -> None:
+        """A bad GPU makes its rank fail or hang before NVML is asked, so it takes the place of such a failure."""
+        if failed.symptom:
+            self.symptoms[member] = failed.symptom
+        if all(each.failure.kind in (*JOB_FAULTS, FailureKind.HUNG) for each in self._failures):
+            self._failures.clear()
+            self._fail_with(failed)
 
     def _on_failure(self, failed: parts.Failed) -> None:
         failure = failed.failure
@@ -207,10 +236,9 @@ class Attempt:
             self._fail_with(failed)
 
     def _fail_with(self, failed: parts.Failed) -> None:
-        kind = failed.failure.kind
         self._failures.append(failed)
         self._alarm = None
-        self._stop = parts.Stop(GRACE.get(kind, 1), with_stacks=kind is FailureKind.TIMEOUT)
+        self._stop = parts.Stop(GRACE.get(failed.failure.kind, 1))
         self._order(self.members, self._stop)
 
     def _earliest(self) -> Failure | None:
@@ -233,10 +261,6 @@ class Attempt:
 
         for member in members:
             in_background(tell, member)
-
-    def _log_stacks(self, by_rank: dict[str, str]) -> None:
-        for rank, text in by_rank.items():
-            self.job.remark(f"Rank {rank} was here:\n{text.rstrip()}")
 
     # The rest runs in each node's own thread.
 
@@ -286,6 +310,7 @@ class Attempt:
             case parts.Log(body):
                 self.job.log(body)
             case parts.Usage():
+                self._inbox.put((member, report))
                 self.job.add_usage(member.name, report)
             case parts.Committed():
                 committer.on_committed(member.name, report)

@@ -153,6 +153,12 @@ class Committer:
             return str(error).rstrip(".")
         return None
 
+    @property
+    def holds_ranks(self) -> bool:
+        """Whether the ranks are waiting in `gp.runtime.commit()` for a state to be stored."""
+        current = self._round
+        return bool(current and current.order.is_called_for)
+
     def on_last_save(self, node: str, save: parts.LastSave) -> None:
         """Note what a node has left."""
         self._last_saves[node] = save

@@ -14,8 +14,6 @@ from dataclasses import replace
 from gpupool.errors import GpuPoolError
 from gpupool.node.head import queue_state as q
 from gpupool.node.head.active_job import ActiveJob
-from gpupool.node.head.allotment import Slots
-from gpupool.node.head.attempt import Attempt
 from gpupool.node.head.cloud.allocator import CloudAllocator
 from gpupool.node.head.cloud.allowance import Allowance
 from gpupool.node.head.cloud.api import api_for
@@ -26,16 +24,16 @@ from gpupool.node.head.event_log import EventLog
 from gpupool.node.head.fleet import Evict, ReleaseNodes, RequestNodes
 from gpupool.node.head.job_saves import JobSaves
 from gpupool.node.head.job_store import JobStore
-from gpupool.node.head.members import Member, Members
+from gpupool.node.head.members import Members
 from gpupool.node.head.queue import has_work
-from gpupool.node.head.record_changes import cause_of, ended, first_record, price_of, taken_over
+from gpupool.node.head.record_changes import cause_of, ended, first_record, taken_over
+from gpupool.node.head.runs import Runs
 from gpupool.node.head.scaling.allocator import Allocator
 from gpupool.node.head.scaling.builder import EnvironmentBuilder
 from gpupool.node.head.scaling.folders import folder_allocator_for
 from gpupool.node.head.scaling.scaler import Scaler
 from gpupool.node.head.scheduler import Scheduler
 from gpupool.node.host.worker import Worker
-from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.finished import settle_after_crash
 from gpupool.protocol.codec import read_stored, to_json
 from gpupool.protocol.events import EventKind
@@ -45,11 +43,10 @@ from gpupool.protocol.records import JobRecord, JobState
 from gpupool.protocol.request import JobRequest, JobSecrets
 from gpupool.protocol.rpc import Submit
 from gpupool.protocol.transfer import receive_files
-from gpupool.protocol.tree import flush_tree, scan
 from gpupool.protocol.wire import Link
 from gpupool.util.files import Corrupt, flush, write_whole
 from gpupool.util.log import ignoring
-from gpupool.util.threads import in_background, logging_faults, repeat
+from gpupool.util.threads import logging_faults, repeat
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +72,7 @@ class Head:
             lambda nodes: self._post(q.NodesChanged(nodes)),
         )
         self.saves = JobSaves(worker, self.members)
+        self.runs = Runs(worker, jobs, self.members, self.saves, events, self._post, self._finish)
         self._data_check = DataCheck(worker, self.members)
         self.dependencies = Dependencies(worker, jobs, self._data_check, self._settle)
         self.scaler: Scaler | None = None
@@ -88,8 +86,6 @@ class Head:
         """The jobs that are running, or whose end is still being recorded."""
         self._arriving: dict[str, ActiveJob] = {}
         """The jobs that the queue has not taken in yet."""
-        self._attempts: dict[str, Attempt] = {}
-        """Only the scheduler's thread uses it."""
         self._services: set[str] = set()
         self._last_submitted = 0.0
         self._admitting = threading.Lock()
@@ -136,7 +132,7 @@ class Head:
         failure = Failure(FailureKind.NODE, cause, record.head)
         cut_off = settle_after_crash(folder)
         request = _runnable_request(folder)
-        taken = taken_over(record, self.worker.name, folder, bool(self.worker.kept.folders(record.id)))
+        taken = taken_over(record, self.worker.name, folder, bool(self.worker.kept.folders(record.id)), failure)
         if request is None:
             lost = replace(failure, message=f"{cause}, and the job's files had not reached its disk. Submit it again")
             self._end_without_queue(taken, record.withdrawn or lost)
@@ -244,7 +240,7 @@ class Head:
                 return known
             # The queue's order is that of these times, so they must rise even if the clock is set back.
             self._last_submitted = max(time.time(), self._last_submitted + 1e-6)
-            record = first_record(submit.job, submit.request, self.worker.settings, self._last_submitted)
+            record = first_record(submit, self.worker.settings, self._last_submitted)
             job = ActiveJob(folder, record, submit.request, submit.secrets)
             for action in self._offer(job, q.Submitted(self._entry_of(job))):
                 if isinstance(action, q.Reject):
@@ -271,7 +267,7 @@ class Head:
     def _finish(self, job: ActiveJob, state: JobState, failure: Failure | None, now: float) -> None:
         if state is JobState.SUCCEEDED:
             try:
-                _flush_files(job)
+                job.flush_files()
             except OSError as error:
                 state, failure = JobState.FAILED, failure_of(error, self.worker.name)
         self.events.add(EventKind(state.value), job.id, cause_of(failure))
@@ -303,18 +299,19 @@ class Head:
                     (self.builder or self.dependencies).hold(job)
             case q.StartAttempt(job_id, slots):
                 self.under_way.add(job_id)
-                self._start(self.jobs.active[job_id], slots)
+                more_jobs = len(self.jobs.active) - len(self._services) > 1
+                self.runs.start(self.jobs.active[job_id], slots, more_jobs)
             case q.StopAttempt(job_id, why):
                 self.jobs.update(self.jobs.active[job_id], lambda record: replace(record, withdrawn=why))
-                self._attempts[job_id].interrupt(why)
+                self.runs.attempts[job_id].interrupt(why)
             case q.Requeue(job_id):
-                self._attempts.pop(job_id, None)
+                self.runs.attempts.pop(job_id, None)
                 self._requeue(self.jobs.active[job_id], action)
                 self.under_way.discard(job_id)
             case q.Finish(job_id):
                 self._services.discard(job_id)
                 self.under_way.add(job_id)
-                self._attempts.pop(job_id, None)
+                self.runs.attempts.pop(job_id, None)
                 if self.builder:
                     self.builder.drop(job_id)
             case q.ExplainWait(job_id, reason):
@@ -323,86 +320,16 @@ class Head:
             case RequestNodes() | ReleaseNodes() if self.scaler:
                 self.scaler.perform(action)
             case Evict(_, job_ids, why):
-                for attempt in filter(None, map(self._attempts.get, job_ids)):
+                for attempt in filter(None, map(self.runs.attempts.get, job_ids)):
                     attempt.interrupt(replace(why, node=attempt.members[0].name))
-
-    def _start(self, job: ActiveJob, slots: Slots) -> None:
-        try:
-            members = [self._member(name) for name in slots]
-            price = price_of(slots, job.request.slot, [member.info for member in members])
-            # With nowhere else to save to and no retry to come, a copy on the same disk would serve nothing.
-            in_place = self.worker.name in slots and not (self.worker.settings.storage or job.request.retries)
-            now, nodes = time.time(), list(slots)
-            job.change(
-                lambda was: replace(
-                    was, state=JobState.RUNNING, started=now, nodes=nodes, usd_per_hour=price, output_in_place=in_place
-                )
-            )
-            more_jobs = len(self.jobs.active) - len(self._services) > 1
-            attempt = self._attempts[job.id] = Attempt(
-                job, slots, members, self.worker.snapshots, self.saves, more_jobs
-            )
-            in_job_thread(self._run, attempt)
-        except Exception as error:
-            in_background(self._post, q.AttemptEnded(job.id, self._own_fault(job, error)))
-
-    def _member(self, name: str) -> Member:
-        if member := self.members.get(name):
-            return member
-        # The queue is about to hear of it.
-        raise Refused(f"has just lost {name} from its pool", FailureKind.BUSY)
 
     def _requeue(self, job: ActiveJob, requeue: q.Requeue) -> None:
         attempt, cause, retries = requeue.attempt, requeue.cause, job.record.retries + requeue.is_free
         if attempt > job.record.attempt:
-            text = f"Attempt {job.record.attempt} is over: {cause.node} {cause.message}."
+            text = f"Attempt {job.record.attempt} is over: {cause.node or 'it'} {cause.message}."
             job.remark(f"{text} Retrying.")
             self.events.add(EventKind.RETRYING, job.id, text)
         self.jobs.update(job, lambda record: replace(record, state=JobState.QUEUED, attempt=attempt, retries=retries))
-
-    # An attempt's own thread.
-
-    def _run(self, attempt: Attempt) -> None:
-        """Run an attempt. Whatever goes wrong, its slots are freed and the job does not stay running."""
-        job = attempt.job
-        started = job.record.started or 0
-        try:
-            failure = self._attempt(attempt)
-        except Refused as refusal:
-            failure = failure_of(refusal, self.worker.name)
-        except Exception as error:
-            attempt.abandon()
-            failure = self._own_fault(job, error)
-        seconds = max(time.time() - started, 0)
-        job.change(lambda record: replace(record, seconds=record.seconds + seconds))
-        try:
-            self._post(q.AttemptEnded(job.id, failure, attempt.fell_back, attempt.has_advanced))
-        except Exception as error:
-            fault = self._own_fault(job, error)
-            if not self._post(q.AttemptEnded(job.id, fault)):
-                self._finish(job, JobState.FAILED, fault, time.time())
-        if job.record.state is JobState.SUCCEEDED:
-            self.saves.after_success(job)
-
-    def _attempt(self, attempt: Attempt) -> Failure | None:
-        job = attempt.job
-        self.events.add(EventKind.STARTED, job.id, f"attempt {attempt.number} on {', '.join(job.record.nodes)}")
-        self.jobs.save(job)
-        failure = attempt.run()
-        kept_on, unsaved_on = sorted({*job.record.kept_on, *attempt.kept_on}), sorted(attempt.kept_on)
-        job.change(lambda record: replace(record, kept_on=kept_on, unsaved_on=unsaved_on))
-        if failure:
-            _flush_files(job)
-            # What the failure did to the nodes must be known before they get the next job.
-            for member in attempt.members:
-                if member.is_reachable and member.info.real_gpus:
-                    member.ping(self.worker.lifetime)
-        return failure
-
-    def _own_fault(self, job: ActiveJob, error: Exception) -> Failure:
-        """Log a fault of the head's own, and return it as the job's failure."""
-        log.exception("A fault in job %s", job.id)
-        return failure_of(error, self.worker.name)
 
 
 def _runnable_request(folder: JobFolder) -> JobRequest | None:
@@ -411,8 +338,3 @@ def _runnable_request(folder: JobFolder) -> JobRequest | None:
     with ignoring(f"reading {folder.request}", Corrupt):
         request = read_stored(JobRequest, folder.request)
     return request if request and (request.command or folder.has_call()) else None
-
-
-def _flush_files(job: ActiveJob) -> None:
-    """Put a job's files on the disk, which has to come before its record says that it has them."""
-    flush_tree(job.folder.path, scan(job.folder.path, ["results", "output"]))

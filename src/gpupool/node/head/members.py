@@ -54,7 +54,12 @@ class Member:
     """A node, as its head sees it."""
 
     def __init__(
-        self, info: MemberInfo, connect: Callable[[], Link], head: str, on_change: Callable[[Member], None]
+        self,
+        info: MemberInfo,
+        connect: Callable[[], Link],
+        head: str,
+        on_change: Callable[[Member], None],
+        events: EventLog,
     ) -> None:
         """`on_change` is called when what the queue knows of the node has changed."""
         self.info = info
@@ -63,6 +68,9 @@ class Member:
         self.links = LinkPool(connect)
         self.unavailable: str | None = None
         """Why it takes no work now."""
+        self.unfit: str | None = None
+        self.gpu_notes: list[str] = []
+        """These two are as in `NodeFacts`."""
         self.is_reachable = True
         self.is_a_head = False
         """It has jobs of its own, from a time when it was head."""
@@ -74,6 +82,7 @@ class Member:
         self._ping_links = LinkPool(connect)
         self._head = head
         self._on_change = on_change
+        self._events = events
         self._reporting = threading.RLock()
 
     @property
@@ -96,8 +105,16 @@ class Member:
             lifetime.renew(pong.idle_for)
             self.is_reachable = True
             self.is_a_head = pong.is_a_head
+            self._note_health(pong)
             self.report(_why_unavailable(pong), pong.occupied)
         self.checked.set()
+
+    def _note_health(self, pong: Pong) -> None:
+        with self._reporting:
+            known, self.gpu_notes, self.unfit = self.gpu_notes, pong.gpu_notes or [], pong.unfit
+            for note in self.gpu_notes:
+                if note not in known:
+                    self._events.add(EventKind.GPU, self.name, note)
 
     def survey(self) -> list[str]:
         """Have the node look at its GPUs now. Returns the slots that other programs are using."""
@@ -231,7 +248,7 @@ class Members:
         return max(PING_SECONDS, len(self) / MOST_PINGS_A_SECOND)
 
     def _new_member(self, info: MemberInfo, head: str) -> Member:
-        return Member(info, lambda: self._connect(info), head, self._on_change)
+        return Member(info, lambda: self._connect(info), head, self._on_change, self._events)
 
     def _on_change(self, member: Member) -> None:
         if member.is_removed:

@@ -156,7 +156,7 @@ def _conclude(
         return _finish_withdrawn(entry, entry.withdrawn)
     if failure.kind is FailureKind.BUSY:
         return Requeue(entry.id, entry.attempt, failure, not_before=now + BUSY_SECONDS)
-    is_retried = failure.kind in NODE_FAULTS or (entry.retry_on_error and failure.kind in JOB_FAULTS)
+    is_retried = failure.kind in (*NODE_FAULTS, FailureKind.HUNG, *(JOB_FAULTS if entry.retry_on_error else ()))
     if fell_back or (is_retried and entry.attempt <= entry.retries):
         return Requeue(entry.id, entry.attempt + 1, failure)
     return Finish(entry.id, failed_state, failure)

@@ -6,19 +6,24 @@ import time
 from dataclasses import replace
 
 from gpupool.node.head.allotment import Slots
-from gpupool.protocol.failures import Failure
+from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.job_folder import JobFolder, whole_length
 from gpupool.protocol.nodes import MemberInfo, NodeSettings
-from gpupool.protocol.records import RECORD_FORMAT, Artifact, JobRecord, JobState, UsageSummary
-from gpupool.protocol.request import JobRequest, SlotKind
+from gpupool.protocol.records import RECORD_FORMAT, Artifact, AttemptRecord, JobRecord, JobState, UsageSummary
+from gpupool.protocol.request import SlotKind
+from gpupool.protocol.rpc import Submit
 from gpupool.protocol.tree import scan
 
+LONGEST_CAUSE = 500
 
-def first_record(job: str, request: JobRequest, head: NodeSettings, submitted: float) -> JobRecord:
+
+def first_record(submit: Submit, head: NodeSettings, submitted: float) -> JobRecord:
     """The record of a job that has just arrived."""
+    request = submit.request
     return JobRecord(
-        id=job,
+        id=submit.job,
         name=request.name,
+        arguments=submit.arguments,
         kind=request.kind,
         service=request.kind.is_service,
         state=JobState.QUEUED,
@@ -43,9 +48,40 @@ def first_record(job: str, request: JobRequest, head: NodeSettings, submitted: f
     )
 
 
-def taken_over(record: JobRecord, head: str, folder: JobFolder, keeps_a_part: bool) -> JobRecord:
+def started(record: JobRecord, attempt: AttemptRecord, output_in_place: bool) -> JobRecord:
+    """The record of a job that has got its slots."""
+    return replace(
+        record,
+        state=JobState.RUNNING,
+        started=attempt.started,
+        nodes=attempt.nodes,
+        usd_per_hour=attempt.usd_per_hour,
+        output_in_place=output_in_place,
+        attempts=[*record.attempts, attempt],
+        slow_ranks=[],
+    )
+
+
+def with_ranks_started(record: JobRecord, now: float) -> JobRecord:
+    """The record of a job whose nodes have all got ready."""
+    return replace(record, attempts=[*record.attempts[:-1], replace(record.attempts[-1], ranks_started=now)])
+
+
+def after_attempt(record: JobRecord, failure: Failure | None, committed: float | None, now: float) -> JobRecord:
+    """The record of a job whose attempt is over. One whose slots were in use after all was none."""
+    attempts = record.attempts[:-1]
+    if record.attempts and not (failure and failure.kind is FailureKind.BUSY):
+        cause = cause_of(failure).partition("\n")[0][:LONGEST_CAUSE] or None
+        attempts.append(replace(record.attempts[-1], committed=committed, ended=now, cause=cause))
+    return replace(record, attempts=attempts, seems_hung=False)
+
+
+def taken_over(record: JobRecord, head: str, folder: JobFolder, keeps_a_part: bool, why: Failure) -> JobRecord:
     """The record of a job that a new agent takes up. `keeps_a_part` is true if this node has files of it."""
     was_running = record.state is JobState.RUNNING
+    if was_running and record.attempts and not record.attempts[-1].ended:
+        last_seen = max([record.attempts[-1].started, *(sample.at for sample in record.usage.now.values())])
+        record = after_attempt(record, why, committed=None, now=last_seen)
     kept_on = record.workers_with_files() if was_running else record.kept_on
     if keeps_a_part:
         kept_on = sorted({*kept_on, head})
@@ -53,6 +89,8 @@ def taken_over(record: JobRecord, head: str, folder: JobFolder, keeps_a_part: bo
         record = replace(record, has_saved=True)
     # The log may have lost its end, and followers must not go on from beyond it.
     log_size = whole_length(folder.log) if folder.log.exists() else 0
+    if record.log_tail > log_size:
+        record = replace(record, log_tail=0)
     return replace(
         record, format=RECORD_FORMAT, head=head, kept_on=kept_on, resumed=(time.time(), log_size), saved=None
     )

@@ -56,6 +56,8 @@ class States:
 
     def __init__(self, store: Store, attempt: int) -> None:
         self.kept: list[State] = []
+        self.changed_at: float | None = None
+        """When this attempt last committed a change that was not only to logs."""
         self._store = store
         self._attempt = attempt
         self._started_from: State | None = None
@@ -87,6 +89,8 @@ class States:
         written_bytes = sum(part.written_bytes for part in parts)
         size = written_bytes - self._written_bytes
         is_minor = not self._has_progressed(written_bytes)
+        if not (is_minor or (self.kept and self.kept[-1].fingerprint == fingerprint)):
+            self.changed_at = time.time()
         # A log that grows must not push whole checkpoints out.
         if kept and not is_minor and kept[-1].fingerprint == fingerprint:
             size += kept.pop().size

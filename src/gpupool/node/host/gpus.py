@@ -66,12 +66,17 @@ class GpuSurvey:
         }
 
 
-def survey() -> GpuSurvey:
-    """Ask the driver about this machine's GPUs, in a process of its own."""
-    code = "import sys; sys.path[0] = sys.argv[1]; from gpupool.node.host.nvml import main; main()"
+def nvml_command(module: str) -> list[str]:
+    """The command that runs the `main` of one of this package's modules, with pynvml at hand."""
+    code = f"import sys; sys.path[0] = sys.argv[1]; from gpupool.node.host.{module} import main; main()"
     # An agent's program holds pynvml, and a client has it among its packages.
     flags = ["-E", "-S"] if sys.flags.no_site else []
-    command = [sys.executable, *flags, "-c", code, PROGRAM]
+    return [sys.executable, *flags, "-c", code, PROGRAM]
+
+
+def survey() -> GpuSurvey:
+    """Ask the driver about this machine's GPUs, in a process of its own."""
+    command = nvml_command("nvml")
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace")
     try:
         output, errors = process.communicate(timeout=SURVEY_SECONDS)

@@ -10,6 +10,7 @@ from gpupool.node.data.cache_folder import cache_folder
 from gpupool.node.data.stores import Stores
 from gpupool.node.host.environments.manager import Environments
 from gpupool.node.host.gpus import GpuMonitor, GpuShare, share_of
+from gpupool.node.host.health import GpuHealth, drained_by
 from gpupool.node.host.kept import KeptParts
 from gpupool.node.host.lifetime import Lifetime
 from gpupool.node.host.resuming import SpareFiles
@@ -56,6 +57,8 @@ class Host:
         """What `lifetime.leaving` was when the agent last looked, which it does every second."""
         self.gpus = GpuMonitor(root, held_devices)
         self.gpus.refresh()
+        self.health = GpuHealth(root)
+        self._held_devices = held_devices
 
     @property
     def is_configured(self) -> bool:
@@ -115,6 +118,26 @@ class Host:
     def share(self) -> GpuShare:
         """The GPUs behind its slots, by the latest survey."""
         return share_of(self.settings, self.gpus.seen, self.gpus.most_seen)
+
+    @property
+    def unfit(self) -> str | None:
+        """Why its GPUs keep it from taking work."""
+        if not self.health.faults:
+            return self.share.unfit
+        evidence = drained_by(self.health.faults)
+        if self.settings.head or self.settings.launched_by:
+            return evidence
+        return f"{evidence}. Reset the card or reboot, or leave it out of the pool's `devices`. Then run `gpupool up`"
+
+    def check_health(self) -> None:
+        """Ask NVML how its GPUs are. A drained node watches only those on which jobs are still running."""
+        if self.is_configured:
+            self.health.look({*self._held_devices(), *([] if self.health.faults else self.share.devices)})
+
+    def undrain(self) -> None:
+        """Look at the GPUs anew, and take work again unless they still show a fault."""
+        self.gpus.refresh()
+        self.health.start_afresh(self.share.devices)
 
     @property
     def slots(self) -> SlotCounts:

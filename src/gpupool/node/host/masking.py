@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from urllib.parse import quote, quote_plus
 
+from gpupool.protocol.dumps import RankDump, Thread
 from gpupool.protocol.job_folder import log_entry, take_entries
-from gpupool.protocol.parts import Failed, Log, Stacks
+from gpupool.protocol.parts import Dumped, Failed, Log
 from gpupool.protocol.wire import Message
 
 # Masking a shorter value would mangle ordinary text, and so give the value away.
@@ -40,14 +41,30 @@ class Masker:
         match report:
             case Log(body):
                 return Log(self._mask_log(body))
-            case Stacks(by_rank):
-                return Stacks({rank: self._mask_text(text) for rank, text in by_rank.items()})
             case Failed(failure, exception):
                 traceback = failure.traceback and self._mask_text(failure.traceback)
                 failure = replace(failure, message=self._mask_text(failure.message), traceback=traceback)
                 exception = exception and base64.b64encode(self._mask(base64.b64decode(exception))).decode()
                 return replace(report, failure=failure, exception=exception)
         return report
+
+    def mask_dumps(self, dumped: Dumped) -> Dumped:
+        """The same, with no secret in the name of a file or a function."""
+
+        def masked(thread: Thread) -> Thread:
+            return [
+                replace(each, file=self._mask_text(each.file), function=self._mask_text(each.function))
+                for each in thread
+            ]
+
+        if not self._secrets:
+            return dumped
+        return Dumped(
+            [
+                RankDump(rank.progress, [*map(masked, rank.threads)], [*map(masked, rank.children)])
+                for rank in dumped.ranks
+            ]
+        )
 
     def rest_of_log(self) -> bytes:
         """The entries that were held back because they might have been the start of a secret."""

@@ -65,10 +65,17 @@ def read_cards() -> list[Card]:
             compute_use=rates.gpu if rates and programs else 0,
         )
 
+    def read_unless_lost(index: int, driver: int) -> Card:
+        """A lost card keeps its place, so that the others keep theirs. `nvml_watch` drains the node that has it."""
+        try:
+            return read(index, driver)
+        except pynvml.NVMLError_GpuIsLost:
+            return Card(index, "", "a lost card", driver, None, memory_used=0, memory_total=0, compute_use=0)
+
     try:
         pynvml.nvmlInit()
         driver = int(pynvml.nvmlSystemGetDriverVersion().split(".")[0])
-        return [read(index, driver) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [read_unless_lost(index, driver) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError_LibraryNotFound:
         # On WSL and NixOS the library can lie where only NVIDIA's own command finds it.
         return _read_through_command() if shutil.which("nvidia-smi") else []

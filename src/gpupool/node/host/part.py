@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from gpupool.errors import GpuPoolError
@@ -17,6 +18,7 @@ from gpupool.node.bootstrap import short_folder
 from gpupool.node.data.cache_folder import library_variables
 from gpupool.node.host.environments.build import Build
 from gpupool.node.host.environments.manager import Environment
+from gpupool.node.host.health import drained_by
 from gpupool.node.host.host import Host
 from gpupool.node.host.job_variables import JobVariables
 from gpupool.node.host.masking import Masker
@@ -27,7 +29,7 @@ from gpupool.node.storage.bulk import Stopped
 from gpupool.node.storage.finished import LOOK_SECONDS, Ending
 from gpupool.node.storage.manifests import WORK
 from gpupool.protocol import parts
-from gpupool.protocol.failures import FailureKind, Refused, failure_of
+from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
 from gpupool.protocol.job_folder import JobFolder, remark
 from gpupool.protocol.nodes import Device
 from gpupool.protocol.request import JobKind, SlotKind
@@ -36,6 +38,9 @@ from gpupool.protocol.wire import BEAT_SECONDS, SILENCE_SECONDS, Empty, Link, Li
 from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
+
+# Less than the head waits for an answer.
+DUMP_SECONDS = SILENCE_SECONDS - 3
 
 
 class Part:
@@ -49,6 +54,7 @@ class Part:
         self.request = order.request
         self.devices = devices
         self._host = host
+        self._began = time.monotonic()
         self.files: PartFiles | None = None
         """Once its folders and its data are ready, and until its ranks are gone."""
         self._is_on_head = order.head == host.name
@@ -66,6 +72,8 @@ class Part:
         self._job_succeeded = False
         self._is_saved = True
         self._supervisor: Link | None = None
+        self._dumps: queue.SimpleQueue[parts.Dumped] = queue.SimpleQueue()
+        self._dumping = threading.Lock()
         self._lock = threading.Lock()
 
     def obey(self, order: parts.Order) -> None:
@@ -81,6 +89,21 @@ class Part:
                     saving.commit_over(order)
             case _:
                 self._tell_supervisor(order)
+
+    def dump(self, keep: bool) -> parts.Dumped:
+        """Where its ranks are. With `keep`, that goes into the job's output too."""
+        dumped = parts.Dumped([])
+        with self._dumping, ignoring("asking a supervisor for a dump", LinkLost, queue.Empty):
+            with self._lock:
+                if not self._supervisor:
+                    return dumped
+                # A new queue, so that an answer which came too late is not taken for this one.
+                self._dumps = queue.SimpleQueue()
+                self._supervisor.send(parts.Dump())
+            dumped = self._masker.mask_dumps(self._dumps.get(timeout=DUMP_SECONDS))
+        if keep and (files := self.files):
+            files.keep_dumps(dumped.ranks)
+        return dumped
 
     def after_signal(self) -> None:
         """Note that its ranks may have had SIGTERM from outside, so that a file which they closed may be cut off."""
@@ -143,7 +166,7 @@ class Part:
     def _relay(self, head: Link) -> None:
         """Pass reports on until the part is over."""
         last_heartbeat = time.monotonic()
-        has_told_of_leaving = False
+        has_told_of_leaving = has_told_of_gpu = False
         while not isinstance(report := self._next_report(LOOK_SECONDS), Empty):
             files, has_called = self.files, False
             if files and (report is None or isinstance(report, parts.Log | parts.Usage)):
@@ -154,6 +177,9 @@ class Part:
             if not has_told_of_leaving and (leaving := self._host.leaving):
                 has_told_of_leaving = True
                 head.send(parts.Failed(leaving))
+            if not has_told_of_gpu and (failed := self._gpu_failure()):
+                has_told_of_gpu = True
+                head.send(failed)
             if has_called or time.monotonic() - last_heartbeat > BEAT_SECONDS:
                 head.send(files.saving.heartbeat(is_done=not self._ending) if files else parts.Heartbeat())
                 head.receive(Empty)
@@ -277,22 +303,43 @@ class Part:
         has_failed = self._follow(supervisor, files)
         with self._lock:
             self._supervisor = None
+            self._dumps.put(parts.Dumped([]))
         if has_failed and self.devices:
-            # A lost GPU may be why.
-            self._host.gpus.refresh()
-            if unfit := self._host.share.unfit:
-                self._remark(f"Node {self._host.name} {unfit}.")
+            self._look_for_gpu_fault()
+
+    def _look_for_gpu_fault(self) -> None:
+        """See whether a GPU is why a rank has failed."""
+        host = self._host
+        host.check_health()
+        for note in host.health.notes(self.devices, since=self._began):
+            self._remark(f"On node {host.name}, {note}.")
+        host.gpus.refresh()
+        if failed := self._gpu_failure():
+            self._report(failed)
+        elif unfit := host.share.unfit:
+            self._report(parts.Failed(Failure(FailureKind.NODE, unfit), is_gpu_fault=True))
+
+    def _gpu_failure(self) -> parts.Failed | None:
+        """The report of a fault in one of its own GPUs, if there is one."""
+        faults = self._host.health.faults_of(self.devices)
+        if not (faults and self._ending):
+            return None
+        return parts.Failed(Failure(FailureKind.NODE, drained_by(faults)), is_gpu_fault=True, symptom=faults[0].name)
 
     def _follow(self, supervisor: Link, files: PartFiles) -> bool:
         """Pass the supervisor's reports on until its ranks are gone. Returns whether one failed."""
         has_failed = False
-        kinds = (*parts.SUPERVISOR_REPORTS, parts.RanksGone)
+        changes = files.saving.all_changes
+        kinds = (*parts.SUPERVISOR_REPORTS, parts.Dumped, parts.RanksGone)
         while not isinstance(report := supervisor.receive(*kinds), parts.RanksGone):
             if isinstance(report, parts.Done):
                 self._ending = None
-            elif isinstance(report, parts.Stacks):
-                masked = self._masker.mask(report)
-                files.keep_stacks(masked.by_rank if isinstance(masked, parts.Stacks) else {})
+            elif isinstance(report, parts.Dumped):
+                self._dumps.put(report)
+                continue
+            elif isinstance(report, parts.Usage) and changes != files.saving.all_changes:
+                changes = files.saving.all_changes
+                report = replace(report, has_progressed=True)
             elif isinstance(report, parts.Failed) and report.failure.kind is FailureKind.PREEMPTED:
                 self.after_signal()
                 has_failed = True

@@ -21,6 +21,7 @@ from gpupool.node.storage.manifests import OUTPUT
 from gpupool.node.storage.saver import Saver
 from gpupool.node.storage.store import StoreError
 from gpupool.protocol import parts
+from gpupool.protocol.dumps import RankDump
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.job_folder import STORAGE, UNFINISHED, JobFolder, remark
 from gpupool.protocol.stored import Listing
@@ -122,15 +123,16 @@ class PartFiles:
         self._has_used_storage = (self._scratch / STORAGE_USED).exists()
         return self._has_used_storage
 
-    def keep_stacks(self, by_rank: dict[str, str]) -> None:
+    def keep_dumps(self, dumps: list[RankDump]) -> None:
         """Put in the output where each rank was."""
         if not self.folders.has_own:
             return
         folder = self.folders.real[OUTPUT] / "stacks"
         with ignoring("storing the ranks' stacks", OSError):
             folder.mkdir(exist_ok=True)
-            for rank, text in by_rank.items():
-                (folder / f"rank-{rank}.txt").write_text(text, "utf-8")
+            for dump in dumps:
+                if text := dump.as_text():
+                    (folder / f"rank-{dump.progress.rank}.txt").write_text(f"{text}\n", "utf-8", "backslashreplace")
 
     def finish(self, ending: Ending | None, ended_by_itself: bool) -> None:
         """Save what the ranks have left. `ending` is None if they all succeeded."""

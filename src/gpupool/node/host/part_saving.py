@@ -155,6 +155,11 @@ class PartSaving:
             self._changes_at_stop = self._changes
             self._due = 0
 
+    @property
+    def all_changes(self) -> int:
+        """A number that rises whenever a file in the job's folders changes, a log too."""
+        return self._changes + self._log_changes
+
     def heartbeat(self, is_done: bool) -> parts.Heartbeat:
         """What the head needs to know to commit a state."""
         # Once ranks are being killed, silence no longer means that a checkpoint is whole.

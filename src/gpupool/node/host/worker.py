@@ -15,7 +15,7 @@ from gpupool.node.host.part import Part
 from gpupool.node.job.plan import PROGRAM
 from gpupool.protocol.failures import NOTICE, FailureKind, Refused
 from gpupool.protocol.nodes import Device, NodeFacts
-from gpupool.protocol.parts import Order, PartOver, RunPart, Stop
+from gpupool.protocol.parts import Dumped, Order, PartOver, RunPart, Stop
 from gpupool.protocol.rpc import NodeRoom
 from gpupool.protocol.stored import Listing, Place
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, PROTOCOL, Link
@@ -31,7 +31,7 @@ class Worker(Host):
     def __init__(self, root: Path, connect: Callable[[Place], Link]) -> None:
         self.parts: dict[str, Part] = {}
         """By their attempt's token."""
-        super().__init__(root, self._held_devices, connect)
+        super().__init__(root, self._devices_of_parts, connect)
         self.is_stopping = False
         self.is_closed = (root / "closed").exists()
         """It takes no new job, because it is about to be removed."""
@@ -57,7 +57,7 @@ class Worker(Host):
         for part in list(self.parts.values()):
             part.after_signal()
 
-    def _held_devices(self) -> set[Device]:
+    def _devices_of_parts(self) -> set[Device]:
         return {device for part in list(self.parts.values()) for device in part.devices}
 
     def occupied_slots(self, older_than: float | None = None) -> list[str]:
@@ -86,7 +86,8 @@ class Worker(Host):
             capability=own[0].capability if own else None,
             driver=own[0].driver if own else None,
             driver_fault=seen.fault,
-            unfit=share.unfit,
+            unfit=self.unfit,
+            gpu_notes=self.health.notes(share.devices) or None,
             leaving=self.leaving,
             closed=self.is_closed,
         )
@@ -95,6 +96,9 @@ class Worker(Host):
         numbers = [int(slot.removeprefix("gpu")) for slot in order.slots if slot.startswith("gpu")]
         if numbers and not order.request.runs_in_place and set(order.slots) & set(self.occupied_slots(FRESH_SECONDS)):
             raise Refused("has these cards in use by others", FailureKind.BUSY)
+        if self.health.faults:
+            # The head has not heard yet. The job has met no fault, so it uses up no retry.
+            raise Refused("is drained", FailureKind.BUSY)
         share = self.share
         if share.unfit:
             raise Refused(share.unfit)
@@ -121,6 +125,11 @@ class Worker(Host):
         """Pass an order to a part, if that is still running."""
         if part := self.parts.get(token):
             part.obey(order)
+
+    def dump_part(self, token: str, keep: bool) -> Dumped:
+        """Where a part's ranks are, if it is still running."""
+        part = self.parts.get(token)
+        return part.dump(keep) if part else Dumped([])
 
     def live_listing(self, job: str) -> Listing | None:
         """The finished files of a job that is writing in place here, if it is."""

@@ -19,7 +19,8 @@ import types
 from gpupool.node import libraries, values
 from gpupool.node.by_value import DEFINITIONS
 from gpupool.node.compat import cpython
-from gpupool.node.job.plan import STACK_SIGNAL, LaunchPlan
+from gpupool.node.job import instruments
+from gpupool.node.job.plan import LaunchPlan
 from gpupool.protocol.job_folder import STDERR, STDOUT
 from gpupool.protocol.request import Launcher
 from gpupool.util.files import is_installed
@@ -52,7 +53,7 @@ def begin(plan: LaunchPlan, local: int) -> None:
         signal.signal(signum, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, os.open(plan.stack_file(local), os.O_WRONLY | os.O_CREAT, 0o600))
+    instruments.install(plan.rank_prefix(local))
     _reseed()
     libraries.forget()
     plan.expose_code()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import signal
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,8 +18,7 @@ from gpupool.protocol.wire import Message
 PROGRAM = str(Path(__file__).parents[3])
 REPORT = 3
 """The number of a rank's pipe for reports, after those of its standard streams."""
-STACK_SIGNAL = signal.SIGVTALRM
-"""Makes a rank write the stacks of its threads."""
+STARTUP = str(Path(__file__).with_name("startup"))
 
 
 def python_command(executable: str, module: str, *arguments: str, function: str = "main") -> list[str]:
@@ -101,9 +99,9 @@ class LaunchPlan(Message):
         """The path of a rank's pipe to the supervisor."""
         return f"{self.scratch}/{local}.{stream}"
 
-    def stack_file(self, local: int) -> Path:
-        """The file to which a rank writes its stacks."""
-        return Path(self.scratch, f"{local}.stack")
+    def rank_prefix(self, local: int) -> str:
+        """The start of the paths of the files that a rank's `instruments` write."""
+        return f"{self.scratch}/{local}"
 
     def report(self, local: int, report: RankStarted | Done | Failed) -> None:
         """Tell the supervisor that a rank has started, or how it ended."""
@@ -124,7 +122,7 @@ class LaunchPlan(Message):
     def expose_code(self) -> None:
         """Make the user's modules importable, here and in child processes. Only a rank does this."""
         sys.path[:1] = self.path
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*self.path, os.environ.get("PYTHONPATH")]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*self.path, STARTUP, os.environ.get("PYTHONPATH")]))
         importlib.invalidate_caches()
         # The last entry is gpupool's own.
         for folder in filter(os.path.isdir, self.path[:-1]):

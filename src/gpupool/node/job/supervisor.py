@@ -15,12 +15,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from gpupool.node.job import launchers, processes, rank, store_proxy
-from gpupool.node.job.plan import REPORT, STACK_SIGNAL, LaunchPlan
+from gpupool.node.job import dumping, instruments, launchers, processes, rank, store_proxy
+from gpupool.node.job.plan import REPORT, LaunchPlan
+from gpupool.node.job.progress import ProgressWatch
 from gpupool.node.job.standard_streams import StandardStreams
 from gpupool.node.job.usage import UsageSampler
 from gpupool.protocol import parts
 from gpupool.protocol.codec import decode_one_of
+from gpupool.protocol.dumps import Activity
 from gpupool.protocol.failures import NOTICE, Failure, FailureKind
 from gpupool.protocol.job_folder import STDERR, STDOUT, log_entry, remark
 from gpupool.protocol.request import Launcher
@@ -34,6 +36,7 @@ SAMPLE_SECONDS = 2
 FIRST_SAMPLE_SECONDS = 0.5
 # Slurm leaves 30 s by default, and the files have to be saved too.
 NOTICE_SECONDS = 20
+ORDERS = (parts.Go, parts.Stop, parts.Dump)
 RANK_REPORTS = (parts.RankStarted, parts.Done, parts.Failed)
 
 
@@ -49,7 +52,9 @@ class Supervisor:
         self._selector = selectors.PollSelector()
         self._reports: dict[int, bytes] = {}
         self._pids: dict[int, int] = {}
-        self._settled: set[int] = set()
+        self._settled: dict[int, Activity] = {}
+        """The ranks that have finished or failed."""
+        self._progress = ProgressWatch(plan)
         self._launcher: int | None = None
         self._stop_at: float | None = None
         self._failed = False
@@ -97,8 +102,9 @@ class Supervisor:
             return
         self.agent.send(parts.Ready(plan.port))
         if len(plan.ranks) > 1:
-            order = self.agent.receive(parts.Go, parts.Stop)
-            if isinstance(order, parts.Stop):
+            while isinstance(order := self.agent.receive(*ORDERS), parts.Dump):
+                self.agent.send(parts.Dumped([]))
+            if not isinstance(order, parts.Go):
                 if listener:
                     listener.close()
                 return
@@ -187,10 +193,12 @@ class Supervisor:
             if time.monotonic() < sample_at:
                 continue
             if sampler:
-                self.agent.send(sampler.sample())
+                has_progressed, ranks = self._progress.read(self._pids, self._settled)
+                self.agent.send(replace(sampler.sample(), has_progressed=has_progressed, ranks=ranks))
                 sample_at = time.monotonic() + SAMPLE_SECONDS
             else:
                 sampler = UsageSampler(self.plan.devices)
+                self._open_pipe(f"{self.plan.scratch}/{instruments.PULSES}", self._progress.on_pulses)
                 sample_at = time.monotonic() + FIRST_SAMPLE_SECONDS
 
     def _ranks_live(self) -> bool:
@@ -213,6 +221,7 @@ class Supervisor:
 
     def _on_data(self, local: int, stream: int, data: bytes) -> None:
         if stream != REPORT:
+            self._progress.on_output()
             self.agent.send(parts.Log(log_entry(self.plan.first_rank + local, stream, data)))
             return
         *lines, unfinished = (self._reports.get(local, b"") + data).split(b"\n")
@@ -229,7 +238,7 @@ class Supervisor:
             return
         if local in self._settled:
             return
-        self._settled.add(local)
+        self._settled[local] = Activity.FAILED if isinstance(report, parts.Failed) else Activity.FINISHED
         was_killed = isinstance(report, parts.Failed) and report.failure.was_killed
         if self._stop_at is not None and not was_killed:
             self._graceful = True
@@ -256,26 +265,15 @@ class Supervisor:
             self.agent.send(parts.Failed(Failure(FailureKind.DIED, f"lost torch's elastic agent. {said}".strip())))
 
     def _on_order(self, _: int) -> None:
-        order = self.agent.receive(parts.Go, parts.Stop)
+        order = self.agent.receive(*ORDERS)
+        if isinstance(order, parts.Dump):
+            self.agent.send(parts.Dumped(dumping.dump_ranks(self.plan, self._progress, self._pids, self._settled)))
         if not isinstance(order, parts.Stop) or self._stop_at is not None:
             return
-        if order.with_stacks:
-            self._send_stacks()
         log.info("Job %s: stopping its ranks", self.plan.job)
         self._stop_at = time.monotonic() + order.grace
         if order.grace:
             processes.send_signal([pid for pid in processes.descendants() if pid != self._launcher], signal.SIGTERM)
-
-    def _send_stacks(self) -> None:
-        live = {local: pid for local, pid in self._pids.items() if local not in self._settled}
-        processes.send_signal(live.values(), STACK_SIGNAL)
-        for _ in range(30):
-            time.sleep(0.1)
-            if all(self.plan.stack_file(local).stat().st_size for local in live):
-                break
-        first = self.plan.first_rank
-        stacks = {str(first + local): self.plan.stack_file(local).read_text(errors="replace") for local in live}
-        self.agent.send(parts.Stacks(stacks))
 
 
 def run(stream: Stream) -> None:
@@ -285,7 +283,7 @@ def run(stream: Stream) -> None:
     wake = processes.wake_on_child()
     try:
         while True:
-            message = agent.receive(LaunchPlan, parts.Go, parts.Stop)
+            message = agent.receive(LaunchPlan, *ORDERS)
             # An order for the last job may have crossed with its end.
             if isinstance(message, LaunchPlan):
                 Supervisor(agent, message, wake).run()

@@ -1,4 +1,4 @@
-"""Measures how busy the CPU and a job's GPUs are."""
+"""Measures how busy the CPU and a job's GPUs are, and how full the memory is."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from types import ModuleType
 from gpupool.node.job.processes import load_psutil
 from gpupool.protocol.nodes import Device
 from gpupool.protocol.parts import Usage
-from gpupool.protocol.records import GpuSample
+from gpupool.protocol.records import GpuSample, HostMemory
+from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,13 @@ def _cpu_percent() -> float:
     except Exception as error:  # such as in a container whose C library psutil was not built for
         log.debug("Taking the load average for the CPU's use: %r", error)
         return round(100 * min(os.getloadavg()[0] / (os.cpu_count() or 1), 1), 1)
+
+
+def _host_memory() -> HostMemory | None:
+    with ignoring("reading the machine's memory", Exception):
+        memory = load_psutil().virtual_memory()
+        return HostMemory(memory.total - memory.available, memory.total)
+    return None
 
 
 def _read_gpu(index: int) -> GpuSample:
@@ -55,4 +63,4 @@ class UsageSampler:
         except Exception as error:
             log.debug("Cannot read the GPUs' use: %r", error)
             gpus = []
-        return Usage(_cpu_percent(), gpus)
+        return Usage(_cpu_percent(), gpus, _host_memory())

@@ -18,13 +18,14 @@ from gpupool.protocol.failures import NODE_FAULTS, Failure, FailureKind
 from gpupool.protocol.pickles import StoredUnpickler
 from gpupool.protocol.records import Artifact, JobRecord, JobState, UsageSample
 from gpupool.protocol.request import JobKind
+from gpupool.protocol.rpc import DumpJob
 from gpupool.protocol.wire import LinkLost
 from gpupool.runner.jobs.fetching import Fetch, Fetched
 from gpupool.runner.jobs.finder import FoundJob, JobFinder
 from gpupool.runner.jobs.following import OutputFollower
 from gpupool.runner.jobs.hooks import client_hooks
 from gpupool.runner.jobs.printing import Printer
-from gpupool.runner.jobs.sources import Nowhere
+from gpupool.runner.jobs.sources import Nowhere, OnNode
 from gpupool.runner.jobs.summary import failure_text, summary
 from gpupool.runner.jobs.tracker import JobTracker
 from gpupool.runner.packing.hints import missing_file_hint
@@ -61,7 +62,7 @@ class Job(Generic[R]):
     def _repr_html_(self) -> str:
         from gpupool.runner.jobs.report import job_html
 
-        return job_html(self.record, self.usage(), whole_page=False)
+        return job_html(self.record, self.usage(), leavings=None)
 
     @property
     def record(self) -> JobRecord:
@@ -103,6 +104,17 @@ class Job(Generic[R]):
         state = self.tracker.follow(printer, wait)
         self._log_tail = printer.tail.decode(errors="replace")
         return state.value
+
+    def dump(self) -> str:
+        """Return where each rank of a running job is, with like ranks grouped and the smallest group first."""
+        state, source = self.status(), self.tracker.source
+        if state != JobState.RUNNING or not isinstance(source, OnNode):
+            raise SpecError(f"Job {self.id} is not running, so it has no ranks. Its state is: {state}.")
+        if not source.agent.facts.is_current:
+            raise NodeError(f"Job {self.id} runs under an earlier release of gpupool, which cannot dump it.")
+        if text := source.agent.ask(DumpJob(self.id)).text:
+            return printable(text, keep="\n")
+        raise NodeError(f"Job {self.id} has no ranks now: they are still to start, or have just ended. See its log.")
 
     def cancel(self) -> None:
         """End it, and return when its processes are gone. Cancelling a job that is over does nothing."""
@@ -169,20 +181,21 @@ class Job(Generic[R]):
         self.tracker.record = record.after_fetching(list(Artifact))
 
     def usage(self) -> list[UsageSample]:
-        """Return its nodes' readings of their CPUs and GPUs."""
+        """Return its nodes' readings of their CPUs, memory and GPUs."""
         self.tracker.refresh()
         found = self._read("usage.jsonl", lambda file: file.read())
         return [decode(UsageSample, json.loads(line)) for text in found.values() for line in text.split(b"\n")[:-1]]
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Write a self-contained page that plots the job's use of its nodes."""
-        from gpupool.runner.jobs.report import default_path, job_html
+        """Write a self-contained page of the job's attempts, its use of its nodes, its log's end and its files."""
+        from gpupool.runner.jobs.report import default_path, job_html, leavings_of
 
         samples = self.usage()
+        page = job_html(self.record, samples, leavings_of(self._finder, self.tracker))
         target = Path(path) if path else default_path(Path(RUNS, self.id))
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(job_html(self.record, samples, whole_page=True), encoding="utf-8")
+            target.write_text(page, encoding="utf-8")
         except OSError as error:
             raise GpuPoolError(f"Cannot write to {target}: {error.strerror}. Name another file.") from None
         return target

@@ -1,52 +1,71 @@
-"""A job's use of its nodes over time, as a page that needs no script and no network."""
+"""A job's report: a page that needs no script and no network."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import datetime
+import io
+import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
+from gpupool.errors import GpuPoolError
 from gpupool.protocol.records import JobRecord, UsageSample
-from gpupool.runner.jobs.summary import cost, failure_text, seconds_run
+from gpupool.runner.jobs.charts import HEIGHT, WIDTH, Axis, charts_of
+from gpupool.runner.jobs.finder import JobFinder
+from gpupool.runner.jobs.outputs import open_output
+from gpupool.runner.jobs.printing import Printer
+from gpupool.runner.jobs.sources import bucket_errors
+from gpupool.runner.jobs.summary import cost, failure_text, seconds_run, warnings_of
+from gpupool.runner.jobs.timeline import timeline_of
+from gpupool.runner.jobs.tracker import JobTracker
 from gpupool.util.terminal import printable
-from gpupool.util.units import show_duration, show_usd
+from gpupool.util.units import count, show_bytes, show_duration, show_usd
 
-WIDTH, HEIGHT, MOST_POINTS = 720, 160, 360
 SIGNATURE = b'<meta name="generator" content="gpupool">'
-Series = dict[str, list[tuple[float, float]]]
+LOG_LINES, LONGEST_LINE = 40, 500
+MOST_FILES = 50
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-@dataclass
-class Chart:
-    """One plot, whose vertical axis runs from 0 to `top`."""
+@dataclass(frozen=True)
+class Leavings:
+    """What a job has printed and written."""
 
-    title: str
-    unit: str
-    top: float
-    lines: dict[str, str]
-    """Each series' SVG points."""
-
-
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    stride = -(-len(points) // MOST_POINTS)
-    runs = [points[start : start + stride] for start in range(0, len(points), stride)]
-    return [(run[-1][0], sum(value for _, value in run) / len(run)) for run in runs]
+    log_end: str
+    files: list[tuple[str, int]]
+    """The first of its output's, each with its size."""
+    files_summary: str
 
 
-def _chart(title: str, unit: str, top: float, series: Series, span: float) -> Chart:
-    def place(at: float, value: float) -> str:
-        return f"{at / span * WIDTH:.1f},{HEIGHT - value / top * HEIGHT:.1f}"
+def leavings_of(finder: JobFinder, tracker: JobTracker) -> Leavings:
+    """Read the end of a job's log, and list its output."""
+    log = io.BytesIO()
+    printer = Printer(log)
+    printer.offset = tracker.record.log_tail
+    tracker.refresh(printer)
+    log_end = _last_lines(log.getvalue())
+    try:
+        with bucket_errors():
+            opened = tracker.use(lambda source: open_output(finder, tracker.record, source))
+    except GpuPoolError as error:
+        return Leavings(log_end, [], f"They could not be listed: {error}")
+    if not opened:
+        return Leavings(log_end, [], "They cannot be listed from here. `gpupool fetch` brings them.")
+    listing = opened[1].listing
+    summary = f"{count(len(listing.files), 'file')}, {show_bytes(listing.size)}."
+    if len(listing.files) > MOST_FILES:
+        summary += f" These are the first {MOST_FILES}."
+    files = [(name, listing.files[name].size) for name in sorted(listing.files)[:MOST_FILES]]
+    return Leavings(log_end, files, summary)
 
-    # The first point is given twice, so that a single reading still shows.
-    lines = {
-        name: " ".join(place(*point) for point in [points[0], *_thinned(points)])
-        for name, points in sorted(series.items())
-    }
-    return Chart(title, unit, top, lines)
+
+def _last_lines(log: bytes) -> str:
+    """The end of a log as a terminal would leave it: with no colours, and a progress bar only as it last stood."""
+    lines = _COLOUR.sub("", log.decode(errors="replace")).rstrip().split("\n")[-LOG_LINES:]
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2][:LONGEST_LINE] for line in lines)
 
 
 def default_path(folder: Path) -> Path:
@@ -64,37 +83,41 @@ def _is_ours(path: Path) -> bool:
         return SIGNATURE in file.read(1000)
 
 
-def job_html(record: JobRecord, samples: list[UsageSample], whole_page: bool) -> str:
-    """A job's report: a whole page, or a fragment for a notebook."""
-    use: Series = collections.defaultdict(list)
-    memory: Series = collections.defaultdict(list)
-    cpu: Series = collections.defaultdict(list)
-    start = min([sample.at for sample in samples] + [record.started or record.submitted])
-    span = max([sample.at - start for sample in samples] + [1])
-    for sample in samples:
-        cpu[sample.node].append((sample.at - start, sample.cpu))
-        for gpu in sample.gpus:
-            use[f"{sample.node} GPU {gpu.index}"].append((sample.at - start, gpu.use))
-            memory[f"{sample.node} GPU {gpu.index}"].append((sample.at - start, gpu.memory / 2**30))
-    gib = max((gpu.memory_total for sample in samples for gpu in sample.gpus), default=0) / 2**30
-    wanted = [("GPU use", "%", 100.0, use), ("GPU memory", " GiB", gib, memory), ("CPU use", "%", 100.0, cpu)]
+def _show_cost(usd: float | None) -> str:
+    return "none" if usd == 0 else show_usd(usd)
+
+
+def _printable(value: object) -> object:
+    return printable(value, keep="\n\t") if type(value) is str else value
+
+
+def job_html(record: JobRecord, samples: list[UsageSample], leavings: Leavings | None) -> str:
+    """A job's report. With no `leavings`, it is a fragment for a notebook."""
+    timeline = timeline_of(record, time.time())
+    moments = [sample.at for sample in samples] + [each.since + sum(each.stretches.values()) for each in timeline]
+    start = min([*moments, record.submitted])
+    axis = Axis.of_time(max([*moments, start]) - start)
     facts = {
         "State": record.state,
         "Time": show_duration(seconds_run(record)),
-        "Cost": "none" if record.usd_per_hour == 0 else show_usd(cost(record)),
+        "Cost": _show_cost(cost(record)),
         "Mean GPU use": f"{record.usage.mean_gpu:.0f}%" if record.usage.mean_gpu is not None else "no readings",
         "Pool": record.pool,
         "GPUs": record.gpus,
         "Submitted": f"{datetime.datetime.fromtimestamp(record.submitted):%Y-%m-%d %H:%M}",
     }
-    template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text(), autoescape=True)
-    return template.render(
-        record=dataclasses.replace(record, name=printable(record.name)),
+    environment = jinja2.Environment(autoescape=True, finalize=_printable)
+    environment.filters |= {"duration": show_duration, "bytes": show_bytes, "cost": _show_cost}
+    return environment.from_string(Path(__file__).with_name("report.html.j2").read_text()).render(
+        record=record,
         facts=facts,
         failure=record.error and failure_text(record.id, record.error),
-        charts=[_chart(title, unit, top, series, span) for title, unit, top, series in wanted if series],
-        ticks=[(WIDTH * quarter / 4, show_duration(span * quarter / 4)) for quarter in range(5)],
+        warnings=warnings_of(record),
+        timeline=timeline,
+        charts=charts_of(samples, start, axis, [attempt.started for attempt in record.attempts]),
+        leavings=leavings,
+        start=start,
+        time=axis,
         width=WIDTH,
         height=HEIGHT,
-        whole_page=whole_page,
     )

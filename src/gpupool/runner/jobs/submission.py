@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import IO
 
 from gpupool.errors import NodeError
+from gpupool.node.job.script import Call
 from gpupool.protocol.records import JobRecord
 from gpupool.protocol.request import SlotKind
 from gpupool.protocol.rpc import Accepted, Submit
 from gpupool.protocol.transfer import offer_snapshot, send_file
 from gpupool.protocol.wire import Empty, Link
+from gpupool.runner.jobs import arguments
 from gpupool.runner.jobs.finder import JobFinder
 from gpupool.runner.jobs.hooks import JobAdditions, OutgoingJob, client_hooks
 from gpupool.runner.jobs.request import Work, build_request
@@ -64,28 +66,32 @@ class Submission:
             own = replace(own, buckets=resolver.keys)
         self.prepared = replace(prepared, request=request, secrets=own)
 
-    def send(self, call: IO[bytes] | None, detached: bool, secret_env: dict[str, str] | None = None) -> JobRecord:
-        """Submit one job, with the file of its pickled `call`, which this closes. Returns the job's first record."""
+    def send(
+        self, call: Call | None, pickled: IO[bytes] | None, detached: bool, secret_env: dict[str, str] | None = None
+    ) -> JobRecord:
+        """Submit one job, with its `call` and the file of that, which this closes. Returns the job's first record."""
         job = f"{time.strftime('%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         additions = JobAdditions()
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(call or io.BytesIO())
+            file = stack.enter_context(pickled or io.BytesIO())
             outgoing = OutgoingJob(job, self.prepared, self._options, self.group, detached)
             for hooks in client_hooks():
                 stack.enter_context(hooks.before_submit(outgoing, additions))
-            submit = self._message(job, additions, secret_env or {})
+            submit = self._message(job, call, additions, secret_env or {})
             try:
                 return self._deliver(submit, file, additions.files)
             except Misfit as error:
                 log.info("Sizing job %s again: %s", job, error)
                 return self._deliver(self._resized(submit), file, additions.files)
 
-    def _message(self, job: str, additions: JobAdditions, secret_env: dict[str, str]) -> Submit:
+    def _message(self, job: str, call: Call | None, additions: JobAdditions, secret_env: dict[str, str]) -> Submit:
         request, own = self.prepared.request, self.prepared.secrets
         hidden = additions.secrets | own.job | secret_env
         masked = [*additions.secrets, *request.masked, *secret_env]
         request = replace(request, node_env=additions.node_env, has_secrets=bool(hidden or own.buckets), masked=masked)
-        return Submit(job, request, replace(own, job=hidden))
+        values = [hidden[name] for name in masked if name in hidden]
+        shown = arguments.of_call(call, values) if call else arguments.of_command(request.command or [], values)
+        return Submit(job, request, replace(own, job=hidden), shown or None)
 
     def _resized(self, submit: Submit) -> Submit:
         """The same job, for the nodes that work now."""

@@ -6,13 +6,17 @@ import time
 
 from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.records import JobRecord, JobState
+from gpupool.runner.jobs.timeline import timeline_of
 from gpupool.util.terminal import printable
 from gpupool.util.units import show_duration, show_usd
 
+_STACKS = " Each rank's stack is in the log, and under stacks/ in its output."
 _HINTS = {
-    FailureKind.TIMEOUT: " Each rank's stack is in the log, and under stacks/ in its output.",
+    FailureKind.TIMEOUT: _STACKS,
+    FailureKind.HUNG: f"{_STACKS} With retries=, a job runs again after a hang.",
     FailureKind.NODE: " With retries=, a job runs again after such a fault.",
 }
+MOST_SLOW_RANKS = 8
 
 
 def seconds_run(record: JobRecord) -> float:
@@ -24,6 +28,11 @@ def seconds_run(record: JobRecord) -> float:
 
 def cost(record: JobRecord) -> float | None:
     """The list price of a job's share of the nodes, for as long as it ran."""
+    timeline = timeline_of(record, time.time())
+    if timeline and timeline[0].number == 1:
+        # Its attempts may have had nodes of different prices.
+        costs = [attempt.usd for attempt in timeline]
+        return None if None in costs else sum(filter(None, costs))
     return None if record.usd_per_hour is None else record.usd_per_hour * seconds_run(record) / 3600
 
 
@@ -35,6 +44,20 @@ def summary(record: JobRecord) -> str:
     if record.usage.mean_gpu is not None:
         facts.append(f"mean GPU use {record.usage.mean_gpu:.0f}%")
     return f"Job {record.id} ({printable(record.name)}) {', '.join(facts)}."
+
+
+def warnings_of(record: JobRecord) -> list[str]:
+    """A sentence on each rank that holds a job up, and one if it seems hung."""
+    slowest = sorted(record.slow_ranks, key=lambda slow: -slow.share)
+    warnings = [
+        f"Rank {slow.rank} on {slow.node} is slow: the others wait for it {slow.share:.0%} of the time."
+        for slow in slowest[:MOST_SLOW_RANKS]
+    ]
+    if len(slowest) > MOST_SLOW_RANKS:
+        warnings.append(f"So are {len(slowest) - MOST_SLOW_RANKS} more.")
+    if record.seems_hung:
+        warnings.append("It seems hung. `gpupool dump` shows where each rank is.")
+    return warnings
 
 
 def failure_text(job: str, failure: Failure) -> str:

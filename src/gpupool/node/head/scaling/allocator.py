@@ -82,6 +82,9 @@ class Allocator(abc.ABC):
         """The tokens of the allocations that have said that they end."""
         return set()
 
+    def avoid(self, record: AllocationRecord, node: str, why: str) -> None:  # noqa: B027
+        """Do not get this node's machine again, since its GPUs have failed. A cloud lets nobody choose."""
+
     def advice_on(self, record: AllocationRecord) -> str | None:
         """What to do about an allocation that ended before it took a job, if its report does not say."""
         return None

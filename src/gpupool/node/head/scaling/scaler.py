@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from gpupool.node.head import fleet
 from gpupool.node.head.event_log import EventLog
-from gpupool.node.head.members import Members
+from gpupool.node.head.members import Member, Members
 from gpupool.node.head.scaling.allocator import Allocator, AllocatorError, Report
 from gpupool.node.head.scaling.records import AllocationRecord, load_records, save_records, template_of
 from gpupool.node.head.scaling.tracking import ENDED, Tracked
@@ -99,7 +99,18 @@ class Scaler:
 
     def statuses(self) -> list[AllocationStatus]:
         """The allocations that the pool holds or waits for."""
-        return [each.status(self._worker.settings.pool, time.monotonic()) for each in self._held()]
+        return [self._status_of(each) for each in self._held()]
+
+    def _status_of(self, tracked: Tracked) -> AllocationStatus:
+        members = self._members_of(tracked)
+        return replace(
+            tracked.status(self._worker.settings.pool, time.monotonic()),
+            unfit={each.name: each.unfit for each in members if each.unfit},
+            gpu_notes={each.name: each.gpu_notes for each in members if each.gpu_notes},
+        )
+
+    def _members_of(self, tracked: Tracked) -> list[Member]:
+        return [member for name in tracked.members if (member := self._members.get(name))]
 
     @property
     def is_empty(self) -> bool:
@@ -272,11 +283,14 @@ class Scaler:
     def _judge(self, tracked: Tracked) -> None:
         """Work out an allocation's phase, and tell the queue if anything is new."""
         now, record = time.monotonic(), tracked.record
-        members = [member for name in tracked.members if (member := self._members.get(name))]
+        members = self._members_of(tracked)
         unavailable = next((f"node {each.name} {each.unavailable}" for each in members if each.unavailable), None)
         if unavailable and tracked.troubled_since is None:
             self._look_soon()
         fault = tracked.fault(unavailable, now, self.allocator.start_seconds)
+        for each in members:
+            if fault and each.unfit:
+                self.allocator.avoid(record, each.name, each.unfit)
         is_ready = tracked.has_joined and all(each.for_queue.is_available for each in members)
         is_current = record.template == self._template and set(record.nodes) <= set(self._scaling.names)
         if fault and tracked.phase is Phase.PENDING:

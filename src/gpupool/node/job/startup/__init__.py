@@ -1,0 +1,1 @@
+"""A folder on a job's PYTHONPATH. Python imports its `sitecustomize` as it starts."""
