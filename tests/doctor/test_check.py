@@ -13,6 +13,7 @@ def test_it_times_every_node_and_every_link_of_a_pool(project):
         # A machine that runs other tests too may make any rank an outlier.
         done = subprocess.run(["gpupool", "check", "lab.yaml", "--json"], capture_output=True, text=True, check=False)
         assert "no pool 'mian'" in gpupool("check", "lab.yaml", "--pool", "mian", code=2).stderr
+    assert done.stdout, done.stderr
     (found,) = json.loads(done.stdout)
     assert (done.returncode, found["backend"]) == (int(bool(found["problems"])), "gloo")
     assert [(node["node"], node["ranks"]) for node in found["nodes"]] == [(f"main-{index}", 2) for index in range(3)]

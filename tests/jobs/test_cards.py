@@ -72,8 +72,8 @@ def test_a_card_that_is_lost_during_a_job_makes_the_node_unfit(host):
     state = cards.folder / "state"
     with machines.runner():
         job = gp.function(lambda: (state.write_text("0\n0 0 0\n"), 1 / 0)).submit()
-        job.wait()
-        assert "Node main-0 shows 1 of its 2 GPUs" in job.logs()
+        with pytest.raises(gp.NodeError, match="main-0 shows 1 of its 2 GPUs"):
+            job.result()
         with pytest.raises(gp.NodeError, match="main-0 shows 1 of its 2 GPUs"):
             visible()
 

@@ -173,6 +173,11 @@ class TestRanks:
         assert job.logs().count("goodbye") == 4
         assert (job.fetch() / "total-3.txt").read_text() == "60 ['a b', '$(x)'] __main__"
 
+    @pytest.mark.parametrize("torch", [True, False])
+    def test_a_script_that_leaves_by_os_exit_with_0_has_succeeded(self, pool, project, torch):
+        (project / "leave.py").write_text("import os\nos._exit(0)")
+        assert pool.launch("leave.py", torch=torch).wait() == "succeeded"
+
     def test_archives_that_a_script_and_its_module_left_open_are_whole(self, pool, project):
         (project / "journal.py").write_text("import gzip\nfile = gzip.open('journal.gz', 'wt')")
         (project / "train.py").write_text(

@@ -28,7 +28,7 @@ def _report_deaths(plan: LaunchPlan, ranks: dict[int, BaseProcess]) -> None:
         ended = {local: process.exitcode for local, process in ranks.items() if process.exitcode is not None}
         # The agent itself sends SIGTERM to the survivors.
         for local in sorted(ended, key=lambda local: ended[local] == -signal.SIGTERM):
-            plan.report(local, rank.death_report(ended[local]))
+            plan.report(local, rank.death_report(plan, ended[local]))
             del ranks[local]
 
 

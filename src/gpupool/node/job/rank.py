@@ -37,8 +37,10 @@ _PEER_WENT_AWAY = re.compile(
 _NEEDS_CUDA = re.compile(r"CUDA|NCCL|NVIDIA|torch\._C.*_cuda", re.IGNORECASE)
 
 
-def death_report(code: int) -> Failed:
-    """The report for a rank that ended without giving one."""
+def death_report(plan: LaunchPlan, code: int) -> Done | Failed:
+    """The report for a rank that ended without giving one. A script may leave by `os._exit(0)`, as under torchrun."""
+    if code == 0 and plan.command:
+        return Done()
     if code >= 0:
         message = f"exited with code {code} before it had finished"
     else:

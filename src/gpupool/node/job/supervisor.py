@@ -258,7 +258,7 @@ class Supervisor:
         self._drain()
         for local, pid in [*self._pids.items()]:
             if pid in ended:
-                self._on_report(local, rank.death_report(ended[pid]))
+                self._on_report(local, rank.death_report(self.plan, ended[pid]))
         if self._launcher in ended and len(self._settled) < self.plan.local_ranks:
             said = self.plan.elastic_log.read_text(errors="replace")[-3000:]
             self._pids.clear()

@@ -82,7 +82,7 @@ def monitor_rank() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     pid = processes.fork(lambda: rank.run_in_new_interpreter(plan, None))
     _, status = os.waitpid(pid, 0)
-    plan.report(int(os.environ["LOCAL_RANK"]), rank.death_report(os.waitstatus_to_exitcode(status)))
+    plan.report(int(os.environ["LOCAL_RANK"]), rank.death_report(plan, os.waitstatus_to_exitcode(status)))
     # torchrun would end with its children, and other nodes may still need its store. The supervisor ends us all.
     while True:
         signal.pause()

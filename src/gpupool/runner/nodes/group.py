@@ -262,9 +262,10 @@ class NodeGroup:
 
     def has_real_gpus(self) -> bool:
         """Whether its GPU slots are cards. Where they are not, ranks run on the CPU."""
+        head = self.head()
         if not (scaling := self.pool.scaling):
             return all(member.real_gpus or member.unavailable for member in self.members)
-        return not self.pool.is_local or len(self.head().facts.devices) >= scaling.most * scaling.gpus
+        return not self.pool.is_local or len(head.facts.devices) >= scaling.most * scaling.gpus
 
     def available_slots(self) -> dict[str, SlotCounts]:
         """The slots of each node that can take work, or that the head would launch for it."""
