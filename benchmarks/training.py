@@ -1,16 +1,18 @@
 """Training speed inside a job, against the same script under torchrun.
 
-A shared machine's speed drifts by a tenth from one run to the next, which would drown a target of 2%. So both sides
+A shared machine's speed drifts by a tenth from one run to the next, which would drown a target of 1%. So both sides
 train at once, and take turns of a quarter second, in which every process of the other side is suspended.
 """
 
 import contextlib
+import os
 import statistics
 import time
 
 import psutil
 
 from benchmarks.measure import Row
+from tests.support.cards import IDLE, Cards
 from tests.support.pools import Machines
 from tests.support.processes import wait_for
 
@@ -64,7 +66,7 @@ def one_pair(folder, machines, runner):
     command = ["torchrun", "--standalone", "--nproc-per-node=2", "train.py", counters[1]]
     torchrun = psutil.Popen(command)
     theirs = Side(torchrun, counters[1])
-    job = runner.launch("train.py", [counters[0]])
+    job = runner.launch("train.py", [counters[0]], hang_timeout="10m")
     ours = Side(machines.agent(0), counters[0])
     for _ in range(TURNS):
         ours.take_turn(), theirs.take_turn()
@@ -73,15 +75,22 @@ def one_pair(folder, machines, runner):
     return ours.steps / ours.seconds, theirs.steps / theirs.seconds
 
 
+def watched_node(folder):
+    """A node with two stand-in cards, so that their health is read as a real one's is."""
+    os.environ["LD_LIBRARY_PATH"] = str(Cards(folder.parent / "cards", [IDLE] * 2).folder)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return Machines(folder.parent / "machines", "local", nodes=1)
+
+
 def steps(folder):
     (folder / "train.py").write_text(SCRIPT)
-    machines = Machines(folder.parent / "machines", "local", nodes=1)
+    machines = watched_node(folder)
     with machines.runner() as runner:
         pairs = [one_pair(folder, machines, runner) for _ in range(PAIRS)]
     ratios = [ours / theirs for ours, theirs in pairs]
     (ours, theirs), ratio = map(statistics.median, zip(*pairs, strict=True)), statistics.median(ratios)
     figure = f"{ours:.0f}; torchrun {theirs:.0f}; {ratio:.3f}x, from {min(ratios):.3f} to {max(ratios):.3f}"
-    return [Row("Training steps a second", figure, "0.98x or more", ratio >= 0.98)]
+    return [Row("Training steps a second", figure, "0.99x or more", ratio >= 0.99)]
 
 
 ROWS = {"steps": steps}
