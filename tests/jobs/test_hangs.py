@@ -237,6 +237,11 @@ class TestDump:
         assert "stopped by a signal" in job.dump()
         wait_for(lambda: rank.status() == psutil.STATUS_STOPPED, 5)
 
+    def test_a_secret_in_it_is_masked(self, runner, monkeypatch):
+        monkeypatch.setenv("TOKEN", "hunter22hunter22")
+        write("""exec(compile("time.sleep(600)", os.environ["TOKEN"], "exec"))""")
+        assert f'File "{"*" * 16}"' in dump_with(runner.launch("train.py", gpus=1, secrets=["TOKEN"]), "line 1 in")
+
     def test_a_job_that_is_over_has_none(self, runner):
         job = gp.function(abs).submit(1)
         job.wait()

@@ -113,6 +113,15 @@ class TestHardwareFaults:
 
         assert train.distributed() == [0, 2]
 
+    def test_status_shows_no_old_reading_for_the_node_that_a_job_has_left(self, runner, cards):
+        job = gp.function(time.sleep, retries=1).submit(600)
+        wait_for(job.usage)
+        cards.raise_xid(0, 140)
+        wait_for(lambda: job.status() and "main-1" in job.record.usage.now)
+        readings = list(job.record.usage.now)
+        job.cancel()
+        assert readings == ["main-1"]
+
     def test_a_node_stays_drained_when_its_agent_is_restarted(self, shared, runner, cards):
         cards.raise_xid(1, 79)
         wait_for(lambda: drained(runner))

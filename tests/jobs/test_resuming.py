@@ -1,11 +1,14 @@
 """A retry starts from the last state that all the job's nodes committed together."""
 
 import os
+import re
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import gpupool as gp
@@ -68,6 +71,19 @@ def test_a_retry_on_another_node_has_the_same_paths(project):
         holder.cancel()
         machines.lose(1)
         assert job.result() == ("main-0", True)
+
+
+def test_a_retry_is_forked_from_the_same_warm_process(pool):
+    @gp.distributed(gpus=1, retries=1, retry_on_error=True)
+    def train():
+        # Above a rank are torch's agent and the supervisor.
+        print(psutil.Process().parents()[2].pid, "torch" in sys.modules)
+        assert attempt() == 2
+
+    job = train.submit()
+    job.result()
+    first, second = re.findall(r"(?m)^(\d+) True$", job.logs(rank=0))
+    assert first == second and "warm" in " ".join(psutil.Process(int(first)).cmdline())
 
 
 def test_a_retry_that_fails_on_its_state_gets_the_one_before(pool):

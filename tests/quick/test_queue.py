@@ -135,6 +135,9 @@ def lose(state, name):
         (FailureKind.RAISED, {"retries": 1}, q.Finish),
         (FailureKind.RAISED, {"retries": 1, "retry_on_error": True}, q.Requeue),
         (FailureKind.TIMEOUT, {"retries": 1, "retry_on_error": True}, q.Finish),
+        (FailureKind.HUNG, {"retries": 1}, q.Requeue),
+        (FailureKind.HUNG, {}, q.Finish),
+        (FailureKind.FOLLOWED, {"retries": 1, "retry_on_error": True}, q.Finish),
         (FailureKind.BUSY, {}, q.Requeue),
     ],
 )

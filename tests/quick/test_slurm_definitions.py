@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import gpupool as gp
+from gpupool.clouds.slurm.allocator import exclusion
 from gpupool.clouds.slurm.checking import sbatch_arguments
 from gpupool.clouds.slurm.commands import gpus_in, seconds_in
 from gpupool.clouds.slurm.wording import plain_reason, refusal
@@ -192,3 +193,8 @@ def test_a_job_on_a_range_is_retried_unless_it_says_otherwise(project):
 )
 def test_with_no_node_to_ask_torch_is_built_for_cuda_12_unless_the_image_knows_better(project, image, build):
     assert request_for("", pool={"python": None}, image=image).environment["torch_build"] == build
+
+
+@pytest.mark.parametrize("own", [["--exclude=a[1-3]"], ["-x", "a[1-3]"], ["--time=5", "--exclude", "a[1-3]"]])
+def test_a_bad_machine_is_excluded_beside_those_of_the_definition(own):
+    assert exclusion(own, ["b7"]) == ["--exclude=a[1-3],b7"]

@@ -165,6 +165,8 @@ def measure(backend: str, log_folder: Path) -> Speeds:
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
+    # Threads that wait for each other on shared cores would time the scheduler.
+    torch.set_num_threads(1)
     own = _own_speed(device)
     dist.init_process_group(backend)
     bandwidths = _bandwidths(_gathered(own.node_rank), device)

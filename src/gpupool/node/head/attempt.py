@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import logging
 import math
 import os
 import queue
@@ -12,7 +11,6 @@ import shutil
 import time
 from dataclasses import dataclass
 
-from gpupool.errors import GpuPoolError
 from gpupool.node.head.active_job import ActiveJob
 from gpupool.node.head.allotment import Slots
 from gpupool.node.head.committer import Committer
@@ -20,28 +18,21 @@ from gpupool.node.head.event_log import EventLog
 from gpupool.node.head.job_saves import JobSaves
 from gpupool.node.head.lookout import Lookout
 from gpupool.node.head.members import Member
+from gpupool.node.head.part_driver import Inbox, PartDriver
 from gpupool.node.head.record_changes import with_ranks_started
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol import parts
-from gpupool.protocol.failures import JOB_FAULTS, NODE_FAULTS, Failure, FailureKind, Refused, failure_of
+from gpupool.protocol.failures import JOB_FAULTS, NODE_FAULTS, Failure, FailureKind
 from gpupool.protocol.stored import Place
-from gpupool.protocol.transfer import receive_files, send_files
-from gpupool.protocol.wire import Empty, Link, LinkLost, Message
+from gpupool.protocol.wire import LinkLost, Message
 from gpupool.util.log import ignoring
 from gpupool.util.threads import in_background
-
-log = logging.getLogger(__name__)
 
 # Seconds between SIGTERM and SIGKILL. After any other failure it is 1.
 GRACE = {FailureKind.PREEMPTED: 20, FailureKind.ENDED: 20, FailureKind.CANCELLED: 2, FailureKind.TIMEOUT: 2}
 # How long a broken connection between ranks waits for the failure that caused it.
 CAUSE_SECONDS = 1.0
-
-_FROM_WORKER = (
-    *parts.SUPERVISOR_REPORTS,
-    *(parts.Heartbeat, parts.Committed, parts.HasOutput, parts.LastSave, parts.SendingResults, parts.PartOver),
-)
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ class _Alarm:
 class Attempt:
     """Starts a part on each node, and follows them to their end.
 
-    A thread for each node talks to its worker, and puts what concerns the whole attempt in the inbox of `run`.
+    A `PartDriver` for each node talks to its worker, and puts what concerns the whole attempt in the inbox of `run`.
     """
 
     def __init__(
@@ -72,8 +63,6 @@ class Attempt:
         self.job = job
         self.members = members
         self.number = job.record.attempt
-        self.kept_on: set[str] = set()
-        """The nodes that may hold files of this attempt which the store lacks."""
         self.fell_back = False
         """It failed on the state that it started from, which has been dropped."""
         self.has_advanced = False
@@ -85,18 +74,23 @@ class Attempt:
         self._saves = saves
         self._slots = slots
         self._head = job.record.head
-        self._snapshots = snapshots
         self._more_jobs = more_jobs
         self._token = os.urandom(32).hex()
         self._ranks = [job.request.ranks_for(len(names)) for names in slots.values()]
         self._hosts = [member.info.host for member in members] if len(members) > 1 else ["127.0.0.1"]
         self.lookout = Lookout(job, members, self._ranks, self._token, events)
-        self._inbox: queue.SimpleQueue[tuple[Member | None, Message]] = queue.SimpleQueue()
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._drivers = [PartDriver(job, member, snapshots, self._inbox) for member in members]
         self._failures: list[parts.Failed] = []
         self._stop: parts.Stop | None = None
         self._alarm: _Alarm | None = None
         self._port = self._ready = self._done = self._over = 0
         self._ranks_started = math.inf
+
+    @property
+    def kept_on(self) -> set[str]:
+        """The nodes that may hold files of this attempt which the store lacks."""
+        return {driver.member.name for driver in self._drivers if driver.may_keep_files}
 
     def interrupt(self, why: Failure) -> None:
         """Stop the attempt, from any thread."""
@@ -110,8 +104,8 @@ class Attempt:
         by_name = {member.name: member for member in self.members}
         committer = Committer(self.job, list(by_name), states, lambda node, order: self._order([by_name[node]], order))
         resume_from = states.kept[-1].manifests if states.kept else []
-        for node_rank, member in enumerate(self.members):
-            in_job_thread(self._drive, member, self._run_part(member, node_rank, store, resume_from), committer)
+        for node_rank, driver in enumerate(self._drivers):
+            in_job_thread(driver.run, self._run_part(driver.member, node_rank, store, resume_from), committer)
         while self._over < len(self.members):
             timeout = max(self._alarm.at - time.monotonic(), 0) if self._alarm else None
             try:
@@ -261,69 +255,3 @@ class Attempt:
 
         for member in members:
             in_background(tell, member)
-
-    # The rest runs in each node's own thread.
-
-    def _drive(self, member: Member, order: parts.RunPart, committer: Committer) -> None:
-        failure = None
-        try:
-            with member.links.conversation() as link:
-                self._start(member, order, link)
-                self._follow(member, link, committer)
-        except LinkLost as lost:
-            member.lose(str(lost))
-            failure = Failure(FailureKind.NODE, f"was lost: {lost}", member.name)
-        except (Refused, GpuPoolError) as refusal:
-            failure = failure_of(refusal, member.name)
-        except Exception as error:
-            log.exception("A fault in job %s", self.job.id)
-            failure = failure_of(error, self._head)
-        finally:
-            committer.on_part_over(member.name)
-            if failure:
-                self._inbox.put((member, parts.Failed(failure)))
-            self._inbox.put((member, parts.PartOver(kept=member.name in self.kept_on)))
-
-    def _start(self, member: Member, order: parts.RunPart, link: Link) -> None:
-        link.send(order)
-        self._inbox.put((member, link.receive(parts.Claimed)))
-        if not order.in_place:
-            self.kept_on.add(member.name)
-        if member.name != self._head:
-            self._snapshots.offer(link)
-            send_files(link, self.job.folder.path, [self.job.folder.call.name])
-
-    def _follow(self, member: Member, link: Link, committer: Committer) -> None:
-        while not isinstance(report := link.receive(*_FROM_WORKER), parts.PartOver):
-            try:
-                self._answer(member, link, committer, report)
-            except OSError as error:
-                self._inbox.put((member, parts.Failed(failure_of(error, self._head))))
-        if not report.kept:
-            self.kept_on.discard(member.name)
-
-    def _answer(self, member: Member, link: Link, committer: Committer, report: Message) -> None:
-        match report:
-            case parts.Heartbeat():
-                link.send(Empty())
-                committer.on_heartbeat(member.name, report)
-            case parts.Log(body):
-                self.job.log(body)
-            case parts.Usage():
-                self._inbox.put((member, report))
-                self.job.add_usage(member.name, report)
-            case parts.Committed():
-                committer.on_committed(member.name, report)
-            case parts.LastSave():
-                committer.on_last_save(member.name, report)
-            case parts.HasOutput():
-                self.job.change(lambda record: dataclasses.replace(record, has_saved=True))
-            case parts.SendingResults():
-                receive_files(link, self.job.folder.path)
-            case parts.Failed(failure):
-                if failure.kind in (FailureKind.PREEMPTED, FailureKind.ENDED):
-                    member.report(failure.message)
-                located = dataclasses.replace(failure, node=member.name)
-                self._inbox.put((member, dataclasses.replace(report, failure=located)))
-            case _:
-                self._inbox.put((member, report))

@@ -59,6 +59,7 @@ def started(record: JobRecord, attempt: AttemptRecord, output_in_place: bool) ->
         output_in_place=output_in_place,
         attempts=[*record.attempts, attempt],
         slow_ranks=[],
+        usage=replace(record.usage, now={}),
     )
 
 

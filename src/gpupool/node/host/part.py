@@ -18,18 +18,18 @@ from gpupool.node.bootstrap import short_folder
 from gpupool.node.data.cache_folder import library_variables
 from gpupool.node.host.environments.build import Build
 from gpupool.node.host.environments.manager import Environment
-from gpupool.node.host.health import drained_by
 from gpupool.node.host.host import Host
 from gpupool.node.host.job_variables import JobVariables
 from gpupool.node.host.masking import Masker
 from gpupool.node.host.part_files import PartFiles
+from gpupool.node.host.part_health import PartHealth
 from gpupool.node.job.plan import PROGRAM, LaunchPlan
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.bulk import Stopped
 from gpupool.node.storage.finished import LOOK_SECONDS, Ending
 from gpupool.node.storage.manifests import WORK
 from gpupool.protocol import parts
-from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
+from gpupool.protocol.failures import FailureKind, Refused, failure_of
 from gpupool.protocol.job_folder import JobFolder, remark
 from gpupool.protocol.nodes import Device
 from gpupool.protocol.request import JobKind, SlotKind
@@ -54,7 +54,7 @@ class Part:
         self.request = order.request
         self.devices = devices
         self._host = host
-        self._began = time.monotonic()
+        self._health = PartHealth(host, devices)
         self.files: PartFiles | None = None
         """Once its folders and its data are ready, and until its ranks are gone."""
         self._is_on_head = order.head == host.name
@@ -177,7 +177,7 @@ class Part:
             if not has_told_of_leaving and (leaving := self._host.leaving):
                 has_told_of_leaving = True
                 head.send(parts.Failed(leaving))
-            if not has_told_of_gpu and (failed := self._gpu_failure()):
+            if not has_told_of_gpu and self._ending and (failed := self._health.failure()):
                 has_told_of_gpu = True
                 head.send(failed)
             if has_called or time.monotonic() - last_heartbeat > BEAT_SECONDS:
@@ -305,26 +305,8 @@ class Part:
             self._supervisor = None
             self._dumps.put(parts.Dumped([]))
         if has_failed and self.devices:
-            self._look_for_gpu_fault()
-
-    def _look_for_gpu_fault(self) -> None:
-        """See whether a GPU is why a rank has failed."""
-        host = self._host
-        host.check_health()
-        for note in host.health.notes(self.devices, since=self._began):
-            self._remark(f"On node {host.name}, {note}.")
-        host.gpus.refresh()
-        if failed := self._gpu_failure():
-            self._report(failed)
-        elif unfit := host.share.unfit:
-            self._report(parts.Failed(Failure(FailureKind.NODE, unfit), is_gpu_fault=True))
-
-    def _gpu_failure(self) -> parts.Failed | None:
-        """The report of a fault in one of its own GPUs, if there is one."""
-        faults = self._host.health.faults_of(self.devices)
-        if not (faults and self._ending):
-            return None
-        return parts.Failed(Failure(FailureKind.NODE, drained_by(faults)), is_gpu_fault=True, symptom=faults[0].name)
+            for report in self._health.after_failure():
+                self._report(report)
 
     def _follow(self, supervisor: Link, files: PartFiles) -> bool:
         """Pass the supervisor's reports on until its ranks are gone. Returns whether one failed."""

@@ -119,10 +119,10 @@ def _children_from_psutil() -> Callable[[int], list[int]]:
     return lambda pid: children[pid]
 
 
-def descendants(spare: Collection[int] = ()) -> list[int]:
-    """The ids of this process's descendants, except the children in `spare` and theirs."""
+def descendants(spare: Collection[int] = (), of: int | None = None) -> list[int]:
+    """The ids of a process's descendants, by default this one's, except the children in `spare` and theirs."""
     children_of = _children_from_kernel if _KERNEL_LISTS_CHILDREN else _children_from_psutil()
-    found = [pid for pid in children_of(os.getpid()) if pid not in spare]
+    found = [pid for pid in children_of(of or os.getpid()) if pid not in spare]
     for pid in found:  # the list grows on the way
         found += children_of(pid)
     return found

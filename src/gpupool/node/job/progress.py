@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpupool.node.job.instruments import LOOKS_A_PULSE
 from gpupool.node.job.plan import LaunchPlan
-from gpupool.node.job.processes import load_psutil
+from gpupool.node.job.processes import descendants, load_psutil
 from gpupool.protocol.dumps import Activity, RankProgress
 from gpupool.protocol.request import Launcher
 from gpupool.util.log import ignoring
@@ -35,10 +35,12 @@ class _Pulses:
 
 def family_of(pid: int) -> list[psutil.Process]:
     """A process and its descendants, the oldest generation first. Empty if they cannot be read."""
+    family = []
     with ignoring("listing a rank's processes", Exception):
-        process = load_psutil().Process(pid)
-        return [process, *process.children(recursive=True)]
-    return []
+        for member in (pid, *descendants(of=pid)):
+            with ignoring("looking at a process that has just ended", load_psutil().NoSuchProcess):
+                family.append(load_psutil().Process(member))
+    return family
 
 
 def is_stopped(process: psutil.Process) -> bool:
