@@ -30,7 +30,8 @@ for step in itertools.count():
     if dist.get_rank() == 0:
         os.pwrite(counter, b"%12d" % step, 0)
 """
-PAIRS, TURNS, TURN_SECONDS, WARM_UP_STEPS = 7, 30, 0.25, 50
+# One pair's ratio is still off by about 3%.
+PAIRS, TURNS, TURN_SECONDS, WARM_UP_STEPS = 50, 16, 0.25, 400
 
 
 class Side:
@@ -88,8 +89,9 @@ def steps(folder):
     with machines.runner() as runner:
         pairs = [one_pair(folder, machines, runner) for _ in range(PAIRS)]
     ratios = [ours / theirs for ours, theirs in pairs]
-    (ours, theirs), ratio = map(statistics.median, zip(*pairs, strict=True)), statistics.median(ratios)
-    figure = f"{ours:.0f}; torchrun {theirs:.0f}; {ratio:.3f}x, from {min(ratios):.3f} to {max(ratios):.3f}"
+    ours, theirs = map(statistics.mean, zip(*pairs, strict=True))
+    ratio, error = statistics.geometric_mean(ratios), statistics.stdev(ratios) / PAIRS**0.5
+    figure = f"{ours:.0f}; torchrun {theirs:.0f}; {ratio:.3f}x, with a standard error of {error:.3f}"
     return [Row("Training steps a second", figure, "0.99x or more", ratio >= 0.99)]
 
 
