@@ -261,10 +261,12 @@ class NodeGroup:
         return self.on_head(lambda head: head.ask(rpc))
 
     def has_real_gpus(self) -> bool:
-        """Whether its GPU slots are cards. Where they are not, ranks run on the CPU."""
+        """Whether it has GPU slots, and they are cards. Where they are not, ranks run on the CPU."""
         head = self.head()
         if not (scaling := self.pool.scaling):
             return all(member.real_gpus or member.unavailable for member in self.members)
+        if not scaling.gpus:
+            return False
         return not self.pool.is_local or len(head.facts.devices) >= scaling.most * scaling.gpus
 
     def available_slots(self) -> dict[str, SlotCounts]:
