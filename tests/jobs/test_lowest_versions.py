@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -39,9 +40,21 @@ def square():
     ray.init(namespace="mine")
     return ray.get(ray.remote(num_gpus=1)(lambda x: x * x).remote(3)), ray.cluster_resources()["GPU"]
 
+@gp.distributed(gpus=2, hang_timeout=15)
+def skip():
+    import time, torch.distributed as dist
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 1:
+        time.sleep(600)
+    dist.barrier()
+
 with gp.Stack("lab.yaml"):
     gradients = [each.item() for each in train.distributed()]
     found = {"function": versions(), "problems": warm_start_problems(), "ddp": gradients, "ray": square.distributed()}
+    try:
+        skip.distributed()
+    except gp.JobError as error:
+        found["hang"] = str(error)
     print(json.dumps(found))
 """
 
@@ -75,6 +88,11 @@ def test_torch_and_ray_start_warm(results):
 
 def test_ddp_averages_over_two_hosts(results):
     assert results["ddp"] == [1.5, 1.5]
+
+
+def test_the_rank_that_skips_a_collective_is_named(results):
+    line = SCRIPT.splitlines().index("        time.sleep(600)") + 1
+    assert re.search(rf"waited for rank 1, at \S*jobs.py:{line} in skip", results["hang"])
 
 
 def test_ray_spans_two_hosts(results):
