@@ -58,9 +58,9 @@ def test_ranks_are_named_in_runs():
 def test_a_dump_is_read_with_its_own_thread_first_and_its_names_as_they_are():
     text = (
         'Thread 0x1 (most recent call first):\n  File "/v/site-packages/a/b.py", line 2 in g\n\n'
-        'Current thread 0x2 (most recent call first):\n  File "/work/donn\\xe9es.py", line 7 in <module>\n'
+        'Current thread 0x2 (most recent call first):\n  File "/code/donn\\xe9es.py", line 7 in <module>\n'
     )
-    assert read_threads(text, "/work") == [[Frame("données.py", 7, "<module>", True)], [Frame("a/b.py", 2, "g", False)]]
+    assert read_threads(text, "/code") == [[Frame("données.py", 7, "<module>", True)], [Frame("a/b.py", 2, "g", False)]]
 
 
 class TestStalls:

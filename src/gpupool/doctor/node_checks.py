@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
 from dataclasses import replace
 
 from gpupool.doctor.check import finding_of, finish_check, start_check, time_allowed
@@ -16,6 +14,7 @@ from gpupool.runner.jobs.job import Job
 from gpupool.runner.jobs.sources import bucket_errors
 from gpupool.runner.nodes.group import NodeGroup
 from gpupool.runner.runner import Runner
+from gpupool.util.polling import holds_within
 from gpupool.util.units import count, show_duration
 
 QUEUE_SECONDS = 60
@@ -23,15 +22,7 @@ ALLOCATION_SECONDS = 30 * 60
 BUCKET_SECONDS = 60
 # Shorter than the watchdog keeps trying to delete a GCP node. After that it only powers off, and the disk bills on.
 WATCHDOG_SECONDS = 180
-
-
-def _within(seconds: float, condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.5)
-    return True
+PAUSE_SECONDS = 0.5
 
 
 class NodeChecks:
@@ -102,7 +93,7 @@ class NodeChecks:
                 records = [load_record(bucket.read_json(key), key) for bucket in self.runner.finder.buckets]
             return any(record and not record.state.is_active for record in records)
 
-        if not _within(BUCKET_SECONDS, is_saved):
+        if not holds_within(BUCKET_SECONDS, is_saved, PAUSE_SECONDS):
             raise NodeError(
                 f"The node saved no job to the bucket in {show_duration(BUCKET_SECONDS)}. "
                 "Check that its identity may write there, and that its network reaches the bucket."
@@ -117,7 +108,7 @@ class NodeChecks:
         held = self.agent.ask(GetLimits())
         self.agent.ask(replace(SetLimits.keeping(held), deadline=held.started, extension=0))
         self.agent.close()
-        if not _within(WATCHDOG_SECONDS, lambda: self.group.gone(self.agent)):
+        if not holds_within(WATCHDOG_SECONDS, lambda: self.group.gone(self.agent), PAUSE_SECONDS):
             raise NodeError(
                 f"The node still ran {show_duration(WATCHDOG_SECONDS)} past its deadline. A node waits up to 10m to "
                 "save its jobs, so mend the bucket first if that failed. Otherwise its limits cannot be relied on."
@@ -150,7 +141,8 @@ class NodeChecks:
     def _once_started(self, job: Job[None]) -> Job[None]:
         scaling = self.pool.scaling
         self._last_job = job.id
-        if not _within(ALLOCATION_SECONDS if scaling else QUEUE_SECONDS, lambda: job.status() != "queued"):
+        seconds = ALLOCATION_SECONDS if scaling else QUEUE_SECONDS
+        if not holds_within(seconds, lambda: job.status() != "queued", PAUSE_SECONDS):
             job.cancel()
             if scaling:
                 raise NodeError(f"The job got no node in {show_duration(ALLOCATION_SECONDS)}. Its log:\n{job.logs()}")

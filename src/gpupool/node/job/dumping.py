@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from gpupool.node.job.progress import ProgressWatch, family_of, is_stopped
 from gpupool.protocol.dumps import Activity, Frame, RankDump, RankProgress, Thread, own_line
 from gpupool.util.files import is_installed
 from gpupool.util.log import ignoring
+from gpupool.util.polling import holds_within
 
 if TYPE_CHECKING:
     import psutil
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # A process that takes longer to answer is in C code.
 ANSWER_SECONDS = 0.5
 FORCED_ANSWER_SECONDS = 2
+PAUSE_SECONDS = 0.001
 MOST_PROCESSES = 64
 """Of one rank."""
 
@@ -81,7 +83,7 @@ def _ask(prefix: str, pids: list[int], are_stopped: bool) -> dict[int, str]:
     processes.send_signal(pids, instruments.DUMP_SIGNAL)
     try:
         processes.send_signal(pids if are_stopped else [], signal.SIGCONT)
-        _wait_until(lambda: all(path.exists() for path in paths.values()), ANSWER_SECONDS)
+        holds_within(ANSWER_SECONDS, lambda: all(path.exists() for path in paths.values()), PAUSE_SECONDS)
         return {pid: path.read_text("ascii") if path.exists() else _force(prefix, pid) for pid, path in paths.items()}
     finally:
         processes.send_signal(pids if are_stopped else [], signal.SIGSTOP)
@@ -91,19 +93,13 @@ def _force(prefix: str, pid: int) -> str:
     with open(instruments.forced_dump_path(prefix), encoding="ascii") as file:
         start = file.seek(0, os.SEEK_END)
         processes.send_signal([pid], instruments.FORCED_DUMP_SIGNAL)
-        _wait_until(lambda: os.fstat(file.fileno()).st_size > start, FORCED_ANSWER_SECONDS)
+        holds_within(FORCED_ANSWER_SECONDS, lambda: os.fstat(file.fileno()).st_size > start, PAUSE_SECONDS)
         text = ""
         # It comes in many small writes.
         while more := file.read():
             text += more
             time.sleep(0.05)
         return text
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.001)
 
 
 def read_threads(text: str, cwd: str) -> list[Thread]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpupool.node.job.plan import LaunchPlan
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.util import hardware
+from gpupool.util.polling import holds_within
 
 JOIN_SECONDS = 180
 
@@ -45,10 +45,5 @@ def _address_of(host: str) -> str:
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
     """Wait for a step of the cluster's start, and fail the job if it does not come."""
-    deadline = time.monotonic() + JOIN_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise Refused(
-                f"waited {JOIN_SECONDS}s for {what}. Check that the nodes reach each other", FailureKind.SETUP
-            )
-        time.sleep(0.02)
+    if not holds_within(JOIN_SECONDS, condition, pause=0.02):
+        raise Refused(f"waited {JOIN_SECONDS}s for {what}. Check that the nodes reach each other", FailureKind.SETUP)
