@@ -20,7 +20,7 @@ from benchmarks.measure import seconds
 from gpupool.protocol.inventory import Storage, Volume
 from gpupool.runner.nodes import wheels
 from tests.support.pools import Machines
-from tests.support.processes import wait_for
+from tests.support.processes import having, wait_for
 from tests.support.watchdogs import metadata_server
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -186,7 +186,7 @@ class Lab:
     def processes(self, index):
         """A node's agent, and then its buckets' processes."""
         agent = self.machines.agent(index)
-        return [agent, *(child for child in agent.children() if "object_store" in " ".join(child.cmdline()))]
+        return [agent, *having("object_store", agent.children())]
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import psutil
 
 from tests.chaos.loss import Loss
 from tests.chaos.plan import JUMP_SECONDS
-from tests.chaos.pools import fill_disk, having, on_each
+from tests.chaos.pools import fill_disk
+from tests.support.processes import having, on_each
 
 LAUNCH_SECONDS = 30
 WATCHDOG_SECONDS = 2.2

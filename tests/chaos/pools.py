@@ -15,7 +15,7 @@ import psutil
 from tests.chaos.plan import IDLE_TIMEOUT, SLOTS_PER_NODE, TTL
 from tests.support import cloud_ranges
 from tests.support.commands import run
-from tests.support.processes import processes_under, wait_for
+from tests.support.processes import commands_of, having, on_each, processes_under, wait_for
 from tests.support.sshd import Sshd, new_key
 
 HOST_NAMES = ["host-0", "host-1"]
@@ -43,22 +43,6 @@ def fill_disk(folder):
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-
-
-def on_each(processes, step):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            step(process)
-
-
-def having(text, processes):
-    """The processes whose command line holds `text`."""
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if text in " ".join(process.cmdline()):
-                found.append(process)
-    return found
 
 
 class Clock:
@@ -108,9 +92,8 @@ class Hosts:
     def still_running(self):
         found = []
         for index, name in enumerate(HOST_NAMES):
-            for process in self.processes(index):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    found.append(f"{name}: {' '.join(process.cmdline())[:200]}")
+            for command in commands_of(self.processes(index)).values():
+                found.append(f"{name}: {' '.join(command)[:200]}")
         return found
 
     def stop_ssh(self, index):

@@ -29,7 +29,7 @@ from gpupool.util.hardware import free_port
 from tests.emulators.gcp import USER_TOKEN
 from tests.support.commands import run
 from tests.support.packages import write_files
-from tests.support.processes import wait_for
+from tests.support.processes import having, wait_for
 from tests.support.watchdogs import metadata_server
 
 
@@ -55,8 +55,7 @@ def unfinished_uploads(cloud):
 
 def process_of(bucket):
     """The running process that makes the requests of the only bucket with this URL, or None."""
-    children = [each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE]
-    return next((each for each in children if bucket.url in " ".join(each.cmdline())), None)
+    return next(iter(having(bucket.url, psutil.Process().children())), None)
 
 
 def test_objects_of_any_name_and_size_go_and_come_back(cloud, project):

@@ -224,7 +224,9 @@ def test_forked_clients_get_their_own_answers_although_a_lock_was_held(pool):
         with multiprocessing.get_context("fork").Pool(3) as children:
             forked.set()
             assert children.map_async(call, range(12), chunksize=1).get(120) == list(range(12))
-    assert echo("still") == "still" and psutil.Process().children() == helpers
+    assert echo("still") == "still"
+    # No helper was replaced. One that an earlier test started may have left for being idle.
+    assert set(psutil.Process().children()) <= set(helpers)
 
 
 def test_a_forked_child_holds_none_of_its_parents_sockets(machines):

@@ -20,7 +20,7 @@ from gpupool.node.job.store_proxy import STORE_ADDRESS
 from gpupool.runner.options import Options
 from tests.support.altered_libraries import altered
 from tests.support.pools import Machines
-from tests.support.processes import alive, wait_for
+from tests.support.processes import alive, commands_of, on_each, wait_for
 
 LATER_TORCH = {
     "torch.distributed.elastic.agent.server.local_elastic_agent": {"_pcontext": "_workers_context"},
@@ -63,11 +63,7 @@ def test_the_installed_version_starts_warm(library):
 
 def listening_addresses(processes):
     found = set()
-    for process in processes:
-        try:
-            sockets = process.net_connections()
-        except psutil.NoSuchProcess:
-            continue
+    for sockets in on_each(processes, psutil.Process.net_connections):
         found |= {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
     return found
 
@@ -202,7 +198,7 @@ def status_with_no_token(url):
 
 
 def client_servers_answer_with_no_token(processes):
-    (command,) = [each.cmdline() for each in processes if "ray.util.client.server" in each.cmdline()]
+    (command,) = [words for words in commands_of(processes).values() if "ray.util.client.server" in words]
     (port,) = [word.removeprefix("--port=") for word in command if word.startswith("--port=")]
     no_proxy = [("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(f"127.0.0.1:{port}", no_proxy) as channel, pytest.raises(grpc.RpcError) as refusal:
@@ -222,7 +218,8 @@ class TestRay:
             dashboard = job.logs().split("the dashboard is at ")[1].split()[0]
             processes = hosts.job_processes()
             assert listening_addresses(processes) == {"127.0.0.1"}
-            assert [each.environ()["RAY_AUTH_MODE"] for each in processes if each.name() == "raylet"] == ["token"] * 2
+            raylets = [each for each, name in on_each(processes, lambda each: (each, each.name())) if name == "raylet"]
+            assert [each.environ()["RAY_AUTH_MODE"] for each in raylets] == ["token"] * 2
             assert status_with_no_token(f"http://{dashboard}/api/v0/nodes") == 401
             assert client_servers_answer_with_no_token(processes) == grpc.StatusCode.UNAUTHENTICATED
             (signals / "go").touch()

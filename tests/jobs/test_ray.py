@@ -27,7 +27,9 @@ def drive():
     seen["effect"] = ray.get_runtime_context().namespace, ray.get(colour)
     seen["late"] = refusal(namespace="other")
     seen["cpus"] = ray.cluster_resources()["CPU"]
-    seen["commands"] = [child.cmdline() for child in psutil.Process().children()]
+    # `process_iter` passes over a process that ends while it is being read.
+    listed = [process.info for process in psutil.process_iter(["ppid", "cmdline"])]
+    seen["commands"] = [each["cmdline"] or [] for each in listed if each["ppid"] == os.getpid()]
     return seen
 
 

@@ -22,7 +22,7 @@ import pytest
 
 import gpupool as gp
 from tests.support.pools import Machines, client
-from tests.support.processes import alive, wait_for
+from tests.support.processes import alive, on_each, wait_for
 from tests.support.sshd import listening
 
 
@@ -566,7 +566,7 @@ class TestData:
         job = use.submit()
         wait_for(lambda: job.logs().count("ready") == 4)
         seen = everything_under(pool.machines.root(0), pool.machines.root(1), project.parent)
-        seen += repr([(each.cmdline(), each.environ()) for each in pool.machines.job_processes()]).encode()
+        seen += repr(on_each(pool.machines.job_processes(), lambda each: (each.cmdline(), each.environ()))).encode()
         (signals / "go").touch()
         assert token.encode() not in seen and job.id.encode() in seen
         assert job.result() == [token[::-1]] * 4

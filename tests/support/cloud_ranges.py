@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError
 from gpupool.clouds.tags import LAUNCH_TAG
 from tests.emulators.gcp_discovery import Refusal
 from tests.emulators.gcp_rules import capacity_of
-from tests.support.processes import wait_for
+from tests.support.processes import having, wait_for
 
 LAUNCH = {"aws": "ec2:RunInstances", "gcp": "compute.instances.bulkInsert"}
 NODE_ROOT = "/var/lib/gpupool/node"
@@ -53,12 +53,7 @@ def having_file(fleet, name):
 
 
 def agents_on(host):
-    found = []
-    for process in psutil.Process(host.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if "gpupool.node.agent" in " ".join(process.cmdline()):
-                found.append(process)
-    return found
+    return having("gpupool.node.agent", psutil.Process(host.process.pid).children(recursive=True))
 
 
 @contextlib.contextmanager

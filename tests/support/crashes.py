@@ -1,6 +1,5 @@
 """Kills `up` or `down` at a chosen request to the cloud, then has the user run one of them again."""
 
-import contextlib
 import itertools
 import json
 import random
@@ -14,6 +13,7 @@ import psutil
 
 from tests.support.clouds import definition
 from tests.support.commands import run
+from tests.support.processes import on_each
 
 # No host boots here, so the nodes cannot be asked what they hold.
 COMMANDS = {"up": "apply()", "down": "destroy(force=True)"}
@@ -38,9 +38,7 @@ def interrupt(cloud, verb, point, how):
             family = psutil.Process(process.pid).children(recursive=True) if how == "kill all" else []
             process.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGKILL)
             struck.append(request.action)
-            for member in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+            on_each(family, psutil.Process.kill)
 
     cloud.on_request = strike
     process.wait()

@@ -23,6 +23,27 @@ def alive(pid):
         return False
 
 
+def on_each(processes, step):
+    """What `step` returns for each process. Any may end after it was listed, and is then left out."""
+    results = []
+    for process in processes:
+        try:
+            results.append(step(process))
+        except psutil.NoSuchProcess:
+            continue
+    return results
+
+
+def commands_of(processes):
+    """The command line of each process that has not ended, by process."""
+    return dict(on_each(processes, lambda process: (process, process.cmdline())))
+
+
+def having(text, processes):
+    """The processes whose command line holds `text`."""
+    return [process for process, command in commands_of(processes).items() if text in " ".join(command)]
+
+
 def processes_under(folder):
     """Live processes whose command, working directory or environment names `folder`, and their descendants."""
     mine = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
@@ -46,14 +67,6 @@ def kill_under(folder):
     doomed = set()
     while running := set(processes_under(folder)) - doomed:
         doomed |= running
-        _on_each(running, psutil.Process.suspend)
-    _on_each(doomed, psutil.Process.kill)
+        on_each(running, psutil.Process.suspend)
+    on_each(doomed, psutil.Process.kill)
     wait_for(lambda: not any(alive(process.pid) for process in doomed), what="killed processes to end")
-
-
-def _on_each(processes, step):
-    for process in processes:
-        try:
-            step(process)
-        except psutil.NoSuchProcess:
-            continue

@@ -20,7 +20,7 @@ from tests.provision import REPOSITORY
 from tests.support.cards import IDLE, Cards
 from tests.support.commands import run
 from tests.support.pools import trust
-from tests.support.processes import wait_for
+from tests.support.processes import on_each, wait_for
 from tests.support.sshd import LOGIN_FILES, listening, new_key
 
 USERS = {"ada": 61001, "eve": 61002}
@@ -235,9 +235,7 @@ class Cluster:
 
     def close(self):
         everyone = [process for user in [*USERS, "root"] for process in self.processes_of(user)]
-        for process in everyone:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        on_each(everyone, psutil.Process.kill)
         for process in [*self._daemons, *self._machines.values()]:
             process.wait()
         run("ip", "link", "delete", self._bridge)
