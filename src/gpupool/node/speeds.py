@@ -142,7 +142,8 @@ def _bandwidths(node_of: list[int], device: torch.device) -> list[Bandwidth]:
         for nodes, ranks, group in zip(sets, members, groups, strict=True):
             if own in ranks and len(ranks) > 1:
                 speed = _time_all_reduce(group, device)
-                found += [Bandwidth(nodes, speed)] * (own == ranks[0])
+                if own == ranks[0]:
+                    found.append(Bandwidth(nodes, speed))
         dist.barrier()
     return found
 

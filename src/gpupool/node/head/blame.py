@@ -63,7 +63,9 @@ def _place(dump: RankDump) -> str:
 def _places(dumps: Iterable[RankDump]) -> str:
     groups = _grouped(dumps, _place)
     named = [f"{_named(group)}, {_place(group[0])}" for group in groups[:MOST_LINES_NAMED]]
-    return "; ".join(named + ["and others"] * (len(groups) > MOST_LINES_NAMED))
+    if len(groups) > MOST_LINES_NAMED:
+        named.append("and others")
+    return "; ".join(named)
 
 
 def explain_hang(dumps: Sequence[RankDump]) -> tuple[int | None, str]:

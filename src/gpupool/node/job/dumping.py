@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpupool.node.job import instruments, processes
 from gpupool.node.job.plan import PROGRAM, LaunchPlan
-from gpupool.node.job.progress import ProgressWatch, family_of, is_stopped
+from gpupool.node.job.progress import ProgressWatch, is_stopped, processes_of_rank
 from gpupool.protocol.dumps import Activity, Frame, RankDump, RankProgress, Thread, own_line
 from gpupool.util.files import is_installed
 from gpupool.util.log import ignoring
@@ -39,7 +39,7 @@ def dump_ranks(
     """Where each of a node's ranks is. They go on as they were. Both mappings go by local rank."""
 
     def dump(local: int) -> RankDump:
-        family = family_of(pids[local]) if local in pids and local not in over else []
+        family = processes_of_rank(local, pids, over)
         progress = watch.of_rank(local, family, over)
         with ignoring("dumping a rank", OSError):
             return _dump_rank(plan, local, progress, family)

@@ -33,9 +33,11 @@ class _Pulses:
     waits: int = 0
 
 
-def family_of(pid: int) -> list[psutil.Process]:
-    """A process and its descendants, the oldest generation first. Empty if they cannot be read."""
-    family = []
+def processes_of_rank(local: int, pids: Mapping[int, int], over: Mapping[int, Activity]) -> list[psutil.Process]:
+    """A rank's process and its descendants, the oldest generation first. Empty unless it runs, and they can be read."""
+    if local not in pids or local in over:
+        return []
+    pid, family = pids[local], []
     with ignoring("listing a rank's processes", Exception):
         for member in (pid, *descendants(of=pid)):
             with ignoring("looking at a process that has just ended", load_psutil().NoSuchProcess):
@@ -77,7 +79,7 @@ class ProgressWatch:
         """Whether there was progress since the last reading, and how each rank is. Both mappings go by local rank."""
         ranks = []
         for local in range(self._plan.local_ranks):
-            family = family_of(pids[local]) if local in pids and local not in over else []
+            family = processes_of_rank(local, pids, over)
             ranks.append(self.of_rank(local, family, over))
             self._pulses[local].looks = self._pulses[local].waits = 0
             # Ray's own processes write their logs whatever the job does.
