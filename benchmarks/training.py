@@ -4,7 +4,6 @@ A shared machine's speed drifts by a tenth from one run to the next, which would
 train at once, and take turns of a quarter second, in which every process of the other side is suspended.
 """
 
-import contextlib
 import os
 import statistics
 import time
@@ -14,7 +13,7 @@ import psutil
 from benchmarks.measure import Row
 from tests.support.cards import IDLE, Cards
 from tests.support.pools import Machines
-from tests.support.processes import wait_for
+from tests.support.processes import on_each, wait_for
 
 SCRIPT = """
 import itertools, os, sys, torch, torch.distributed as dist
@@ -47,9 +46,7 @@ class Side:
         return int(self.counter.read_text() or 0)
 
     def each(self, action):
-        for process in self.processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                action(process)
+        on_each(self.processes, action)
 
     def take_turn(self):
         self.each(psutil.Process.resume)

@@ -1,6 +1,5 @@
 """Baking for real: the engine, the providers, and builders that boot from their user-data."""
 
-import contextlib
 import json
 import os
 import subprocess
@@ -16,7 +15,7 @@ from tests.support.files import files_with
 from tests.support.fleet import GATEWAY, Fleet
 from tests.support.images import all_but_images, baked_images, blueprint_of, ddp_step, package_index, write_stack
 from tests.support.packages import source_files, write_files
-from tests.support.processes import wait_for
+from tests.support.processes import on_each, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -69,9 +68,8 @@ def kill_a_bake(cloud, actions):
 
     def strike(request):
         if request.action in actions:
-            for process in [*psutil.Process(bake.pid).children(recursive=True), psutil.Process(bake.pid)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+            family = [*psutil.Process(bake.pid).children(recursive=True), psutil.Process(bake.pid)]
+            on_each(family, psutil.Process.kill)
 
     cloud.on_request = strike
     assert bake.wait() == -9

@@ -1,6 +1,5 @@
 """Plain `pulumi up` does what `gpupool up` does, or names the command that can."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from tests.support.clouds import emulated
 from tests.support.commands import gpupool, run
 from tests.support.fleet import Fleet
 from tests.support.images import write_stack
-from tests.support.processes import wait_for
+from tests.support.processes import on_each, wait_for
 
 UP = ("up", "--yes", "--skip-preview")
 OWN_PROGRAM = """
@@ -129,9 +128,8 @@ def test_after_a_kill_it_leaves_no_second_instance(aws, monkeypatch):
 
     def strike(request):
         if request.action == "ec2:RunInstances":
-            for process in [psutil.Process(engine.pid), *psutil.Process(engine.pid).children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+            family = [psutil.Process(engine.pid), *psutil.Process(engine.pid).children(recursive=True)]
+            on_each(family, psutil.Process.kill)
 
     aws.on_request = strike
     engine.wait()
