@@ -28,7 +28,6 @@ optimizer = torch.optim.Adam(model.parameters())
 model(torch.ones(8)).sum().backward()
 optimizer.step()
 """
-DRIVER = "import ray\nray.init()\nray.get([ray.remote(num_gpus=1)(lambda n: n).remote(n) for n in range(2)])\n"
 LEAVE = "dist.barrier()\ndist.destroy_process_group()\n"
 # Under torchrun, a gloo rank sometimes aborts while its interpreter shuts down. Skipping that favours torchrun.
 PEER_LEAVES = LEAVE + "import os\nos._exit(0)\n"
@@ -141,19 +140,6 @@ def empty(folder):
     ]
 
 
-def ray(folder):
-    def peer():
-        began = time.perf_counter()
-        with ray_cluster(2) as env:
-            subprocess.run([sys.executable, "-c", DRIVER], env=env, **QUIET)
-            return time.perf_counter() - began
-
-    with local_pool(folder, nodes=2, gpus=1).runner():
-        (call := gp.ray_launch(gpus=2)(running(DRIVER)).distributed)()
-        ours, theirs = (sorted(times)[1] for times in zip(*[(seconds(call), peer()) for _ in range(3)], strict=True))
-    return [faster("Second Ray call on 2 nodes", ours, "`ray start` and a driver", theirs, 1)]
-
-
 def stopping(folder):
     failed = signals_folder() / "failed"
 
@@ -186,6 +172,5 @@ ROWS = {
     "ssh": over_ssh,
     "new-client": new_client,
     "empty": empty,
-    "ray": ray,
     "stop": stopping,
 }
