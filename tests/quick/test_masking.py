@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpupool.node.host.masking import Masker
+from gpupool.node.masking import Masker
 from gpupool.protocol.failures import Failure, FailureKind
 from gpupool.protocol.job_folder import STDOUT, log_entry, take_entries
 from gpupool.protocol.parts import Failed, Log

@@ -20,12 +20,12 @@ from gpupool.node.host.environments.build import Build
 from gpupool.node.host.environments.manager import Environment
 from gpupool.node.host.host import Host
 from gpupool.node.host.job_variables import JobVariables
-from gpupool.node.host.masking import Masker
 from gpupool.node.host.part_files import PartFiles
 from gpupool.node.host.part_health import PartHealth
 from gpupool.node.host.part_terminals import PartTerminals
 from gpupool.node.job.plan import PROGRAM, LaunchPlan
 from gpupool.node.job_threads import in_job_thread
+from gpupool.node.masking import Masker
 from gpupool.node.storage.bulk import Stopped
 from gpupool.node.storage.finished import LOOK_SECONDS, Ending
 from gpupool.node.storage.manifests import WORK

@@ -55,7 +55,7 @@ def begin(plan: LaunchPlan, local: int) -> None:
     faulthandler.enable()
     instruments.install(plan.rank_prefix(local))
     breakpoints.install(plan.rank_prefix(local))
-    _reseed()
+    reseed()
     libraries.forget()
     plan.expose_code()
     sys.argv = [""]
@@ -72,7 +72,7 @@ def _unbuffered(descriptor: int) -> io.TextIOWrapper:
     return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
 
 
-def _reseed() -> None:
+def reseed() -> None:
     """Reseed NumPy and torch, or every rank would draw alike. Python's own generator reseeds itself at a fork."""
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed()

@@ -41,6 +41,11 @@ def death_report(plan: LaunchPlan, code: int) -> Done | Failed:
     """The report for a rank that ended without giving one. A script may leave by `os._exit(0)`, as under torchrun."""
     if code == 0 and plan.command:
         return Done()
+    return Failed(death_failure(code))
+
+
+def death_failure(code: int) -> Failure:
+    """The failure of a process that ended in the middle of its work. A negative code is a signal."""
     if code >= 0:
         message = f"exited with code {code} before it had finished"
     else:
@@ -48,7 +53,7 @@ def death_report(plan: LaunchPlan, code: int) -> Done | Failed:
         message = f"was killed by {names.get(-code, f'signal {-code}')}"
         if -code == signal.SIGKILL:
             message += ". That is usually the kernel, when memory runs out"
-    return Failed(Failure(FailureKind.DIED, message, exit_code=code if code >= 0 else 128 - code))
+    return Failure(FailureKind.DIED, message, exit_code=code if code >= 0 else 128 - code)
 
 
 def main(plan: LaunchPlan, local: int | None = None) -> NoReturn:
@@ -199,19 +204,28 @@ def _exception_report(plan: LaunchPlan, local: int, error: BaseException) -> Fai
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename in (__file__, cpython.__file__):
         frames = frames.tb_next
-    summary = "".join(traceback.format_exception_only(error)).splitlines()
-    # A SyntaxError's place comes first, indented.
-    headline = next((line for line in summary if line[:1].strip()), type(error).__name__)
-    text = "".join(traceback.format_exception(type(error), error, frames))
-    if plan.slots and not plan.devices and _NEEDS_CUDA.search("".join(summary)):
-        text += "This node has too few GPUs, so its ranks run on the CPU, where CUDA and NCCL cannot work.\n"
-    if len(text) >= 2 * LONGEST_TEXT:
-        text = f"{text[:LONGEST_TEXT]}\n...\n{text[-LONGEST_TEXT:]}"
-    failure = Failure(FailureKind.RAISED, f"raised {headline[:500]}", exit_code=1, traceback=text, at=at)
-    is_secondary = sum(plan.ranks) > 1 and bool(_PEER_WENT_AWAY.search("".join(summary)))
+    summary = "".join(traceback.format_exception_only(error))
+    note = ""
+    if plan.slots and not plan.devices and _NEEDS_CUDA.search(summary):
+        note = "This node has too few GPUs, so its ranks run on the CPU, where CUDA and NCCL cannot work.\n"
+    failure = raised_failure(error, frames, note, at)
+    is_secondary = sum(plan.ranks) > 1 and bool(_PEER_WENT_AWAY.search(summary))
     if not is_secondary:
         breakpoints.on_exception(plan.rank_prefix(local), error, frames)
     return Failed(failure, _pickled(error), is_secondary)
+
+
+def raised_failure(
+    error: BaseException, frames: types.TracebackType | None, note: str = "", at: float | None = None
+) -> Failure:
+    """The failure of code that raised. Its traceback starts at `frames`, and ends with `note`."""
+    summary = "".join(traceback.format_exception_only(error)).splitlines()
+    # A SyntaxError's place comes first, indented.
+    headline = next((line for line in summary if line[:1].strip()), type(error).__name__)
+    text = "".join(traceback.format_exception(type(error), error, frames)) + note
+    if len(text) >= 2 * LONGEST_TEXT:
+        text = f"{text[:LONGEST_TEXT]}\n...\n{text[-LONGEST_TEXT:]}"
+    return Failure(FailureKind.RAISED, f"raised {headline[:500]}", exit_code=1, traceback=text, at=at)
 
 
 def _pickled(error: BaseException) -> str | None:

@@ -10,12 +10,15 @@ from dataclasses import replace
 from urllib.parse import quote, quote_plus
 
 from gpupool.protocol.dumps import RankDump, Thread
+from gpupool.protocol.failures import Failure
 from gpupool.protocol.job_folder import log_entry, take_entries
 from gpupool.protocol.parts import Dumped, Failed, Log
 from gpupool.protocol.wire import Message
 
 # Masking a shorter value would mangle ordinary text, and so give the value away.
 SHORTEST = 4
+VARIABLE = "GPUPOOL_MASKED"
+"""Names a job's secrets, for an item server, whose errors go straight to its caller."""
 
 
 def _spellings(secret: str) -> set[bytes]:
@@ -42,11 +45,16 @@ class Masker:
             case Log(body):
                 return Log(self._mask_log(body))
             case Failed(failure, exception):
-                traceback = failure.traceback and self._mask_text(failure.traceback)
-                failure = replace(failure, message=self._mask_text(failure.message), traceback=traceback)
-                exception = exception and base64.b64encode(self._mask(base64.b64decode(exception))).decode()
-                return replace(report, failure=failure, exception=exception)
+                failure, pickled = self.mask_error(failure, base64.b64decode(exception or ""))
+                return replace(report, failure=failure, exception=exception and base64.b64encode(pickled).decode())
         return report
+
+    def mask_error(self, failure: Failure, exception: bytes) -> tuple[Failure, bytes]:
+        """A failure and its pickled exception, with no secret in them."""
+        if not self._secrets:
+            return failure, exception
+        traceback = failure.traceback and self._mask_text(failure.traceback)
+        return replace(failure, message=self._mask_text(failure.message), traceback=traceback), self._mask(exception)
 
     def mask_dumps(self, dumped: Dumped) -> Dumped:
         """The same, with no secret in the name of a file or a function."""
