@@ -87,6 +87,9 @@ class Remote(Generic[P, R, Out]):
     def map(self, /, *iterables: Iterable[object], return_exceptions: bool = False, **kwargs: object) -> list[Out]:
         """Run one job for each item, and return the results in order.
 
+        With the option `reuse=True`, each slot has one job, and one process for all its items. Globals and caches then
+        last from item to item, and `timeout` and `retries` apply to each item.
+
         Args:
             iterables: One for each positional argument, all of the same length.
             return_exceptions: Put a failed call's error in the list. Otherwise an error is raised, and its `.results`
@@ -96,11 +99,15 @@ class Remote(Generic[P, R, Out]):
         calls = [(self.local, args, kwargs) for args in zip(*iterables, strict=True)]
         if not calls:
             return []
-        return self._runner().map(self.kind, self.local, calls, self._options, return_exceptions)
+        runner = self._runner(may_reuse=self.kind is JobKind.FUNCTION)
+        return runner.map(self.kind, self.local, calls, self._options, return_exceptions)
 
-    def _runner(self) -> Runner:
+    def _runner(self, may_reuse: bool = False) -> Runner:
         from gpupool.api.targets import runner_for
 
+        # Before a temporary stack is made for it.
+        if not may_reuse:
+            self._options.refuse_reuse()
         return runner_for(self.kind, self._options, is_function=True)
 
 

@@ -40,6 +40,7 @@ def run_command(command: list[str], ray: bool, options: Options) -> int:
     """Run a command as a job, show its output, and return its exit code."""
     from gpupool.api.targets import runner_for
 
+    options.refuse_reuse()
     runner = runner_for(JobKind.RAY if ray else JobKind.DISTRIBUTED, options, is_function=False)
     try:
         runner.submit_command(command, ray, options, detached=False).attend()

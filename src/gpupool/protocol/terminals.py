@@ -2,6 +2,7 @@
 
 A terminal is a Unix socket in the job's scratch folder on a node. A link reaches it through the head and the worker,
 which only pass bytes on. Whatever waits for the user does so for as long as `Attend` keeps coming.
+A map with `reuse=True` reaches its jobs in the same way, with the messages of `protocol/items.py`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,11 @@ from gpupool.protocol.wire import Empty, Message, Rpc
 ATTEND_SECONDS = 2
 PATIENCE_SECONDS = 20
 """After so long with no `Attend`, a rank goes on and a shell ends."""
+
+ITEMS_SOCKET = "items"
+"""The terminal of an item server."""
+START_SECONDS = 10
+"""How long the head, and then the worker, waits for that one before it refuses, so that its caller need not poll."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,10 @@ class OpenTerminal(Rpc[Empty]):
 
     op = "open_terminal"
     job: str
-    node: str
+    node: str | None
+    """None is the job's first node, once it has one."""
     socket: str | None
-    """That of a `Pause`. None starts a shell."""
+    """That of a `Pause`, or `ITEMS_SOCKET`. None starts a shell."""
 
 
 @dataclass(frozen=True)

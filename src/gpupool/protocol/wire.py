@@ -26,7 +26,7 @@ PROTOCOL = 3
 """A client follows, cancels and fetches the jobs of an agent that has this version or an earlier one."""
 OUTPUT_PROTOCOL = 3
 """From this version on, an agent lists a job's output. An earlier one only sends its folder."""
-LAUNCH_PROTOCOL = 7
+LAUNCH_PROTOCOL = 8
 """A client and the nodes must also agree on this one to start a job."""
 
 CHUNK = 1 << 20

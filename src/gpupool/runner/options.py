@@ -61,6 +61,7 @@ class JobOptions(TypedDict, total=False):
     retry_on_error: bool | None
     torch: bool | None
     warm: bool | None
+    reuse: bool | None
     mlflow: bool | None
     pdb: bool | None
 
@@ -290,6 +291,9 @@ class Options:
         _switch,
         Flag("--cold", bool, help="Import nothing ahead of the script.", convert=lambda cold: not cold),
     )
+    reuse: bool = _option(
+        False, "Have `map` run all of a slot's items in one process, so that a cached model loads once.", _switch
+    )
     mlflow: bool | None = _option(
         None,
         "Whether to make one MLflow run that all ranks join. Default: if the job's code imports mlflow.",
@@ -318,6 +322,14 @@ class Options:
     def makes_a_stack(self) -> bool:
         """Whether they describe machines, for a temporary stack."""
         return bool(self.cloud or self.vm_type or self.compute)
+
+    def refuse_reuse(self) -> None:
+        """Raise SpecError if `reuse` is set. It is for callers that run anything but a map of a plain function."""
+        if self.reuse:
+            raise SpecError(
+                "reuse=True is only for the `map` of a @gp.function, since every other job gets new processes. "
+                "Leave it out here, and write f.options(reuse=True).map(items) where you map."
+            )
 
     def but(self, **changes: Unpack[JobOptions]) -> Options:
         """Return a copy with these options changed. An unknown name or a bad value raises SpecError."""

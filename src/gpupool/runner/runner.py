@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -199,6 +197,7 @@ class Runner:
         self, command: list[str], ray: bool, options: Options, detached: bool, group: NodeGroup | None = None
     ) -> Job[None]:
         """Submit a command line, to `group` if that is given. A `detached` job must not depend on this process."""
+        options.refuse_reuse()
         work = Work.of_command(command, ray)
         fitting = choose_groups([group], work.kind, options, True) if group else self._groups_for(work.kind, options)
         submission = Submission.of(self.finder, fitting[0], work, options, self.in_place)
@@ -208,6 +207,7 @@ class Runner:
         self, kind: JobKind, call: Call, options: Options, detached: bool, secret_env: dict[str, str] | None = None
     ) -> Job[Any]:
         """Submit a function's call. The decorators do this, and give the job's result its type."""
+        options.refuse_reuse()
         pickled = pack(call)
         work = Work(kind, _name_of(call[0]), code=pickled.code)
         submission = Submission.of(self.finder, self._groups_for(kind, options)[0], work, options, self.in_place)
@@ -221,26 +221,26 @@ class Runner:
         options: Options,
         return_exceptions: bool,
     ) -> list[Any]:
-        """Run a job for each of a function's calls, in every zone of the pool. The decorators do this."""
-        from gpupool.runner.jobs.mapping import MOST_IN_FLIGHT, run_all
+        """Run a function's calls, which share their keywords, in every zone of the pool. The decorators do this."""
+        from gpupool.runner.jobs import mapping
 
-        def send(submission: Submission, call: Call) -> Job[object]:
-            return self._job_of(submission.send(call, pack(call).file, Caller.WAITS))
+        calls, name = list(calls), _name_of(function)
+        groups = self._groups_for(kind, options)
 
+        def zones(work: Work, options: Options) -> list[mapping.Zone]:
+            submissions = [Submission.of(self.finder, group, work, options, self.in_place) for group in groups]
+            return [mapping.Zone(submission, self._job_of) for submission in submissions]
+
+        # Not a line for each job, which would slow the map down. The head's events have those.
+        log.info("Mapping %s in %d zones.", name, len(groups))
+        if options.reuse and kind is JobKind.FUNCTION and calls:
+            from gpupool.runner.jobs.reuse import run_reusing
+
+            return run_reusing(zones, calls, name, options, return_exceptions)
+        options.refuse_reuse()
         sample = pack((function, (), {}))
         sample.file.close()
-        work = Work(kind, _name_of(function), code=sample.code)
-        lanes_by_zone = []
-        for group in self._groups_for(kind, options):
-            submission = Submission.of(self.finder, group, work, options, self.in_place)
-            shape = submission.prepared.request.shape
-            slots = sum(counts.of(shape.slot) for counts in group.available_slots().values())
-            # Twice what fits, so that the head always has the next job at hand.
-            lanes_by_zone.append([functools.partial(send, submission)] * (2 * slots // shape.count))
-        lanes = [lane for turn in itertools.zip_longest(*lanes_by_zone) for lane in turn if lane]
-        # Not a line for each job, which would slow the map down. The head's events have those.
-        log.info("Mapping %s in %d zones.", work.name, len(lanes_by_zone))
-        return run_all(lanes[:MOST_IN_FLIGHT], list(calls), work.name, return_exceptions)
+        return mapping.run_all(zones(Work(kind, name, code=sample.code), options), calls, name, return_exceptions)
 
     def _groups_for(self, kind: JobKind, options: Options) -> list[NodeGroup]:
         self._require_nodes()

@@ -21,14 +21,15 @@ from gpupool.node.head.suspicion import Suspicion
 from gpupool.node.host.part_terminals import NO_RANKS
 from gpupool.node.host.worker import Worker
 from gpupool.node.job_threads import in_job_thread
-from gpupool.node.tunnel import pass_tunnel_on
+from gpupool.node.tunnel import pass_tunnel_on, serve_tunnel
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused, failure_of
 from gpupool.protocol.records import AttemptRecord, JobState
 from gpupool.protocol.rpc import Undrain
-from gpupool.protocol.terminals import OpenPartTerminal, OpenTerminal
+from gpupool.protocol.terminals import START_SECONDS, OpenPartTerminal, OpenTerminal
 from gpupool.protocol.wire import Link, LinkLost
 from gpupool.util.log import ignoring
+from gpupool.util.polling import holds_soon
 from gpupool.util.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -70,11 +71,28 @@ class Runs:
 
     def open_terminal(self, link: Link, request: OpenTerminal) -> NoReturn:
         """Join a client's link to a terminal on one of a job's nodes."""
+        node = request.node or self._wait_for_first_node(request.job)
         attempt = self.attempts.get(request.job)
-        member = self._members.get(request.node)
+        member = self._members.get(node)
         if not (attempt and member):
             raise Refused(NO_RANKS)
+        if node == self._worker.name:
+            # A second relay in this process would only copy every byte again.
+            serve_tunnel(link, self._worker.connect_terminal(attempt.token, request.socket))
         pass_tunnel_on(link, member.connect, OpenPartTerminal(attempt.token, request.socket))
+
+    def _wait_for_first_node(self, job: str) -> str:
+        """The first node of a job, when its ranks have started. Raises Refused if they do not soon."""
+
+        def first_node() -> str | None:
+            attempt = self.attempts.get(job)
+            attempts = attempt.job.record.attempts if attempt else []
+            return attempts[-1].nodes[0] if attempts and attempts[-1].ranks_started else None
+
+        holds_soon(START_SECONDS, lambda: first_node() or job not in self._jobs.active)
+        if node := first_node():
+            return node
+        raise Refused(NO_RANKS)
 
     def start(self, job: ActiveJob, slots: Slots, more_jobs: bool) -> None:
         """Begin an attempt on these slots. `more_jobs` says that others are in the queue."""

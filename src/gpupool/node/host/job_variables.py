@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from gpupool.node import masking
 from gpupool.node.data.cache_folder import LOCAL_DISK
 from gpupool.node.job import breakpoints
 from gpupool.protocol.nodes import Device, NodeSettings
@@ -72,6 +73,8 @@ class JobVariables:
         }
         if self.request.launcher is Launcher.RAY:
             variables["RAY_AUTH_TOKEN"] = self.order.token
+        if self.request.masked:
+            variables[masking.VARIABLE] = ",".join(self.request.masked)
         return variables
 
     def _stops_at(self) -> str:

@@ -10,8 +10,10 @@ from pathlib import Path
 from gpupool.node.job.attendance import ATTENDED
 from gpupool.protocol.failures import Refused
 from gpupool.protocol.parts import StartShell
+from gpupool.protocol.terminals import ITEMS_SOCKET, START_SECONDS
 from gpupool.util.files import inside
 from gpupool.util.log import ignoring
+from gpupool.util.polling import holds_soon
 
 SHELL_SECONDS = 60
 NO_RANKS = "runs no rank of the job now"
@@ -32,10 +34,16 @@ class PartTerminals:
                 (scratch / ATTENDED).touch()
 
     def connect(self, name: str | None) -> socket.socket:
-        """A connection to the paused process whose socket has this name, or with None to a new shell."""
+        """A connection to the process whose socket has this name, or with None to a new shell."""
         if not (scratch := self.scratch):
             raise Refused(NO_RANKS)
-        return _connect_debugger(inside(scratch, name)) if name else self._connect_shell(scratch)
+        if not name:
+            return self._connect_shell(scratch)
+        path = inside(scratch, name)
+        if name == ITEMS_SOCKET:
+            holds_soon(START_SECONDS, lambda: path.exists() or not self.scratch)
+            return _connect(path, "has no item server of the job now")
+        return _connect(path, "no longer has that rank in the debugger")
 
     def _connect_shell(self, scratch: Path) -> socket.socket:
         path = scratch / f"shell-{os.urandom(6).hex()}"
@@ -53,11 +61,11 @@ class PartTerminals:
                 path.unlink(missing_ok=True)
 
 
-def _connect_debugger(path: Path) -> socket.socket:
+def _connect(path: Path, refusal: str) -> socket.socket:
     stream = socket.socket(socket.AF_UNIX)
     try:
         stream.connect(str(path))
     except OSError:
         stream.close()
-        raise Refused("no longer has that rank in the debugger") from None
+        raise Refused(refusal) from None
     return stream

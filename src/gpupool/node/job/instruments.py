@@ -113,6 +113,11 @@ def _send_pulses(prefix: str, looking: _thread.LockType) -> None:
         before = counts
 
 
+def note_progress(prefix: str) -> None:
+    """Tell the supervisor of progress that it cannot see, with an empty pulse."""
+    _write(f"{os.path.dirname(prefix)}/{PULSES}", "")
+
+
 def _write(path: str, line: str) -> None:
     try:
         pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)

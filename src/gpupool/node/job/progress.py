@@ -68,6 +68,9 @@ class ProgressWatch:
     def on_pulses(self, data: bytes) -> None:
         """Take the lines that `instruments` has written. Each is one write, so none is ever split."""
         for line in data.splitlines():
+            if not line:
+                self._has_progressed = True
+                continue
             local, begun, has_moved, is_waiting, waits = map(int, line.split())
             pulses = self._pulses[local]
             pulses.begun, pulses.is_waiting, pulses.at = begun, bool(is_waiting), time.monotonic()

@@ -109,8 +109,7 @@ def build_request(work: Work, options: Options, pool: Pool, hardware: PoolHardwa
     if not (pool.trusts_network or work.is_shell):
         refuse_open_ports(pool, work.kind, launcher, shape, analysis)
     policy = {each.name: getattr(options, each.name) for each in dataclasses.fields(JobPolicy)}
-    if options.retries is None:
-        policy["retries"] = DEFAULT_RETRIES if pool.scaling and not work.kind.is_service else 0
+    policy["retries"] = retries_for(work.kind, options, pool)
     request = JobRequest(
         name=work.name,
         kind=work.kind,
@@ -137,6 +136,13 @@ def build_request(work: Work, options: Options, pool: Pool, hardware: PoolHardwa
     )
     commit = commit_of(project_root(), layout.snapshot.digest) if layout.snapshot else None
     return PreparedJob(request, JobSecrets(secrets, build_secrets), layout.snapshot, analysis, commit)
+
+
+def retries_for(kind: JobKind, options: Options, pool: Pool) -> int:
+    """The `retries` that the options give, or else the pool's default."""
+    if options.retries is not None:
+        return options.retries
+    return DEFAULT_RETRIES if pool.scaling and not kind.is_service else 0
 
 
 def named_secrets(options: Options) -> dict[str, str]:

@@ -57,14 +57,14 @@ def attending(tracker: JobTracker) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_terminal(tracker: JobTracker, node: str, socket: str | None) -> Iterator[Link]:
-    """A link to a paused process of a job's, or with no `socket` to a new shell. Raises NodeError if that is lost."""
-    job = tracker.record.id
+def open_terminal(tracker: JobTracker, node: str | None, socket: str | None) -> Iterator[Link]:
+    """A link to a process of a job's, as `OpenTerminal` names it. Raises NodeError if that is lost."""
+    job, name = tracker.record.id, node or tracker.record.head
     try:
         with contextlib.closing(_head_of(tracker).open().connection.link(ANSWER_SECONDS)) as link:
             begin_tunnel(link, OpenTerminal(job, node, socket)).settimeout(None)
             yield link
     except Refused as refusal:
-        raise NodeError(f"Node {node} {refusal}.") from None
+        raise NodeError(f"Node {name} {refusal}.") from None
     except LinkLost:
-        raise NodeError(f"Lost the terminal of job {job} on {node}: the job has ended, or the line dropped.") from None
+        raise NodeError(f"Lost the terminal of job {job} on {name}: the job has ended, or the line dropped.") from None
