@@ -37,7 +37,7 @@ def record_programs(commit, sample):
     for page, text in pages.items():
         blocks = re.findall(r"(?ms)^```(python|sh|yaml)\n(.*?)^```", text)
         for number, (language, code) in enumerate(blocks, 1):
-            if not code.startswith("make"):
+            if not code.startswith(("make", "pip install")):
                 (sample / "blocks" / f"{page}-{number}{SUFFIXES[language]}").write_text(code)
     texts = [*pages.values(), *(path.read_text() for path in sample.rglob("*.py"))]
     (sample / "names.txt").write_text("".join(f"{name}\n" for name in sorted(names_in("\n".join(texts)))))

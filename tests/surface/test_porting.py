@@ -1,6 +1,8 @@
 """The porting page's own SkyPilot and dstack files, given to the `gpupool` command."""
 
+import ast
 import re
+import shlex
 
 import pytest
 
@@ -53,3 +55,15 @@ def test_a_slip_in_a_definition_keeps_its_suggestion(project):
 def test_the_pages_links_to_its_own_sections_lead_somewhere():
     anchors = set(re.findall(r"\]\(#([^)]+)\)", PAGE))
     assert anchors == set(SECTIONS)
+
+
+@pytest.mark.parametrize("tool", [tool for tool, text in SECTIONS.items() if "```text" in text and tool not in FILES])
+def test_the_other_tools_program_is_well_formed(tool):
+    """The other tools are not installed, so this is all that can be checked. torchrun is, and reads its own line."""
+    (program,) = re.findall(r"(?ms)^```text\n(.*?)^```", SECTIONS[tool])
+    if tool == "torchrun":
+        from torch.distributed.run import parse_args
+
+        assert parse_args(shlex.split(program, comments=True)[1:]).training_script == "train.py"
+    else:
+        ast.parse(program)

@@ -9,9 +9,10 @@ import shutil
 import pytest
 
 import gpupool as gp
+from tests.support.commands import gpupool
 from tests.support.examples import PRINTED, run_example, run_own_program
+from tests.support.manual import EXAMPLES, Example, follow
 from tests.support.releases import SUFFIXES, is_unchanged, label, programs_of, recorded, shown_names
-from tests.surface import test_manual
 
 LANGUAGES = {suffix: language for language, suffix in SUFFIXES.items()}
 
@@ -39,10 +40,14 @@ def test_the_examples_project_is_todays_or_still_comes_up(path, project):
 
 
 @pytest.mark.parametrize("path", recorded("blocks/*"), ids=label)
-def test_a_block_of_the_manual_is_todays_or_still_runs(path, project, monkeypatch):
-    block = (LANGUAGES[path.suffix], path.read_text())
-    if block not in [snippet.values for snippet in test_manual.SNIPPETS]:
-        test_manual.test_a_snippet_runs(project, monkeypatch, *block)
+def test_a_block_of_the_manual_is_todays_or_still_runs(path, project):
+    block = Example(path.stem, 1, LANGUAGES[path.suffix], path.read_text())
+    if block.text in [example.text for example in EXAMPLES]:
+        return
+    gpupool("init")
+    (project / "train.py").write_text("print('training')")
+    follow(block)
+    assert not list(project.parent.glob("home/nodes/*"))
 
 
 @pytest.mark.parametrize("name", shown_names(need_torch=True))
