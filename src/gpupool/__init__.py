@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gpupool.errors import CouldNotLook, GpuPoolError, JobError, NodeError, ProvisionError, SpecError
+from gpupool.util.lazy import lazy_names
 
 if TYPE_CHECKING:
     from gpupool import pytorch as pytorch
@@ -53,13 +54,13 @@ _NAMES_BY_MODULE = {
 }
 
 
+_load_name = lazy_names(__name__, _NAMES_BY_MODULE)
+
+
 def _load(name: str) -> object:
     if name in ("runtime", "pytorch"):
         return importlib.import_module(f"gpupool.{name}")
-    for module, names in _NAMES_BY_MODULE.items():
-        if name in names:
-            return getattr(importlib.import_module(f"gpupool.{module}"), name)
-    raise AttributeError(f"module 'gpupool' has no attribute {name!r}")
+    return _load_name(name)
 
 
 # Type checkers must not see this, or they would accept any name.

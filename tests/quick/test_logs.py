@@ -5,8 +5,8 @@ import logging
 import os
 from pathlib import Path
 
+import click
 import pytest
-import typer.main
 
 import gpupool as gp
 from gpupool.cli import app
@@ -56,12 +56,14 @@ def test_a_log_that_cannot_be_written_stops_nothing_and_prints_nothing(log_file,
 
 def test_every_command_has_the_verbose_flag():
     def lacking(command, name):
-        if inner := getattr(command, "commands", None):
+        context = click.Context(command)
+        if isinstance(command, click.Group):
+            inner = {key: command.get_command(context, key) for key in command.list_commands(context)}
             return [each for key, sub in inner.items() for each in lacking(sub, key)]
-        return [] if any("-v" in parameter.opts for parameter in command.params) else [name]
+        return [] if any("-v" in parameter.opts for parameter in command.get_params(context)) else [name]
 
     # The engine has a `-v` of its own.
-    assert lacking(typer.main.get_command(app), "gpupool") == ["pulumi"]
+    assert lacking(app, "gpupool") == ["pulumi"]
 
 
 @pytest.mark.parametrize("arguments", [["-v", "plan"], ["plan", "-v"], ["plan"]])

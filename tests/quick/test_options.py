@@ -5,19 +5,15 @@ import pickle
 from pathlib import Path
 
 import pytest
-import typer
 
 import gpupool as gp
-from gpupool.cli import app
-from gpupool.cli.run import options_from
+from gpupool.cli.run import options_from, run
 from gpupool.runner.options import OPTIONS, Options
 
 
 def parsed(*flags):
-    command = typer.main.get_command(app).commands["run"]
-    values = command.make_context("run", ["lab", *flags, "--", "train.py"]).params
-    # typer hands a command None for a repeatable flag that was not given.
-    return options_from({name: None if value == () else value for name, value in values.items() if name in OPTIONS})
+    values = run.make_context("run", ["lab", *flags, "--", "train.py"]).params
+    return options_from({name: value for name, value in values.items() if name in OPTIONS})
 
 
 def test_the_typed_keywords_are_the_options():

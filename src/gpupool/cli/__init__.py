@@ -1,65 +1,54 @@
-"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+"""The command line. A command imports what it needs when it runs, since importing is most of a short one's time."""
 
 from __future__ import annotations
 
 import gc
 import io
 import sys
-from collections.abc import Callable
-from typing import Annotated
 
-import typer
+import click
 
 import gpupool
-from gpupool.cli import (
-    catalog,
-    check,
-    doctor,
-    events,
-    images,
-    jobs,
-    listing,
-    nodes,
-    run,
-    shell,
-    stacks,
-    status,
-    sweep,
-    volumes,
-)
-from gpupool.cli.verbose import with_verbose_flag
+from gpupool.cli.parsing import Group
 from gpupool.util.proxy import exempt_loopback
 from gpupool.util.terminal import say
 
-_PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-_COMMANDS: list[Callable[..., None]] = [
-    *(stacks.init, stacks.plan, stacks.up, status.status, events.events, stacks.extend, stacks.down, sweep.stacks),
-    *(run.run, run.rerun, listing.jobs, jobs.logs, jobs.dump, jobs.cancel, jobs.fetch, jobs.dismiss, jobs.report),
-    *(shell.shell, nodes.ssh, nodes.ssh_config, nodes.forward, nodes.notebook),
-    *(catalog.gpus, catalog.schema, doctor.doctor, check.check, sweep.sweep),
-]
-for command in _COMMANDS:
-    app.command()(with_verbose_flag(command))
-# Its `-v` is the engine's own. `gpupool -v pulumi` gives gpupool's.
-app.command(context_settings=_PASSES_ON, add_help_option=False)(stacks.pulumi)
-app.add_typer(images.app, name="image")
-app.add_typer(volumes.app, name="volume")
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"gpupool {gpupool.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-@with_verbose_flag
-def _top(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """GPU clusters as code. STACK is a definition's path, the name of one under stacks/, or an id."""
+# In the order of `--help`.
+_MODULES = {
+    "init": "stacks",
+    "plan": "stacks",
+    "up": "stacks",
+    "status": "status",
+    "events": "events",
+    "extend": "stacks",
+    "down": "stacks",
+    "stacks": "sweep",
+    "run": "run",
+    "rerun": "run",
+    "jobs": "listing",
+    "logs": "jobs",
+    "dump": "jobs",
+    "cancel": "jobs",
+    "fetch": "jobs",
+    "dismiss": "jobs",
+    "report": "jobs",
+    "shell": "shell",
+    "ssh": "nodes",
+    "ssh-config": "nodes",
+    "forward": "nodes",
+    "notebook": "nodes",
+    "gpus": "catalog",
+    "schema": "catalog",
+    "doctor": "doctor",
+    "check": "check",
+    "sweep": "sweep",
+    "pulumi": "stacks",
+    "image": "images",
+    "volume": "volumes",
+}
+_HELP = "GPU clusters as code. STACK is a definition's path, the name of one under stacks/, or an id."
+_with_version = click.version_option(gpupool.__version__, message="gpupool %(version)s", help="Show the version.")
+app = _with_version(Group("gpupool", _HELP, _MODULES))
 
 
 def _log_failure() -> None:

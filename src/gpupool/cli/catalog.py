@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, print_json, print_table
+from gpupool.cli.common import json_flag, print_json, print_table
+from gpupool.cli.parsing import Command
 from gpupool.util.units import show_usd
 
 if TYPE_CHECKING:
@@ -28,13 +29,13 @@ def _cells(machine: InstanceType) -> list[object]:
     ]
 
 
-def gpus(
-    gpu: Annotated[str | None, typer.Argument(help="Only this GPU type.")] = None,
-    cloud: Annotated[str | None, typer.Option(help="Only this cloud. Default: all.")] = None,
-    region: Annotated[str | None, typer.Option(help="A region or a city code.")] = None,
-    count: Annotated[int | None, typer.Option(help="GPUs in one machine.")] = None,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@click.argument("gpu", required=False, help="Only this GPU type.")
+@click.option("--cloud", help="Only this cloud. Default: all.")
+@click.option("--region", help="A region or a city code.")
+@click.option("--count", type=int, help="GPUs in one machine.")
+@json_flag
+def gpus(gpu: str | None, cloud: str | None, region: str | None, count: int | None, as_json: bool) -> None:
     """List GPU machines and their prices."""
     from gpupool.catalog.kinds import CLOUDS
     from gpupool.catalog.listing import list_instance_types
@@ -53,7 +54,9 @@ def gpus(
     print(f"\nList prices are of {dates}. ~ marks another region's.")
 
 
-def schema(image: Annotated[bool, typer.Option("--image", help="That of an image's file.")] = False) -> None:
+@click.command(cls=Command)
+@click.option("--image", is_flag=True, help="That of an image's file.")
+def schema(image: bool) -> None:
     """Print the JSON Schema of a definition, for editors."""
     from gpupool.spec.schema import json_schema
 

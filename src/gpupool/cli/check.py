@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Local, OptionalStack, attach, print_json, print_table
+from gpupool.cli.common import attach, json_flag, local_flag, optional_stack_argument, print_json, print_table
+from gpupool.cli.parsing import Command
 from gpupool.errors import SpecError, suggest
 from gpupool.util.terminal import printable, say
 
@@ -17,13 +19,13 @@ if TYPE_CHECKING:
     from gpupool.runner.runner import Runner
 
 
-def check(
-    stack: OptionalStack = None,
-    pool: Annotated[str | None, typer.Option(help="Default: every pool.")] = None,
-    nodes: Annotated[int | None, typer.Option(min=1, help="How many of a pool's. Default: those that are up.")] = None,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@optional_stack_argument
+@click.option("--pool", help="Default: every pool.")
+@click.option("--nodes", type=click.IntRange(min=1), help="How many of a pool's. Default: those that are up.")
+@local_flag
+@json_flag
+def check(stack: str | None, pool: str | None, nodes: int | None, local: bool, as_json: bool) -> None:
     """Time each GPU and the network between them, and name the outliers."""
     from gpupool.protocol.codec import encode
 
@@ -39,7 +41,7 @@ def check(
                 _print_check(checks[-1])
     if as_json:
         print_json([encode(each) for each in checks])
-    raise typer.Exit(int(any(each.problems for each in checks)))
+    sys.exit(int(any(each.problems for each in checks)))
 
 
 def _check(runner: Runner, group: NodeGroup, nodes: int | None) -> PoolCheck:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from gpupool.errors import GpuPoolError
 from gpupool.util.terminal import printable
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from gpupool.runner.runner import Runner
 
 STACK_HELP = "A definition's path, or its name under stacks/."
-StackArgument = Annotated[str, typer.Argument(metavar="STACK", help=STACK_HELP)]
-OptionalStack = Annotated[
-    str | None, typer.Argument(metavar="[STACK]", help="Default: GPUPOOL_STACK, or the last one brought up.")
-]
-Local = Annotated[bool, typer.Option("--local", help="The rehearsal on this machine.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-PoolOption = Annotated[str | None, typer.Option(help="Default: the first that fits.")]
+stack_argument = click.argument("stack", help=STACK_HELP)
+optional_stack_argument = click.argument(
+    "stack", required=False, help="Default: GPUPOOL_STACK, or the last one brought up."
+)
+local_flag = click.option("--local", is_flag=True, help="The rehearsal on this machine.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_flag = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+pool_option = click.option("--pool", help="Default: the first that fits.")
 Repeated = list[str] | None
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Yes, confirm, print_json, print_table
+from gpupool.cli.common import confirm, json_flag, print_json, print_table, yes_flag
+from gpupool.cli.parsing import Command
 from gpupool.errors import SpecError
 from gpupool.util.units import show_duration
 
@@ -18,12 +19,12 @@ if TYPE_CHECKING:
     from gpupool.spec import ClusterSpec
 
 
-def doctor(
-    stack: Annotated[str | None, typer.Argument(metavar="[STACK]", help="Also check its quotas.")] = None,
-    live: Annotated[bool, typer.Option("--live", help="Also try one real node of each pool. It costs money.")] = False,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@click.argument("stack", required=False, help="Also check its quotas.")
+@click.option("--live", is_flag=True, help="Also try one real node of each pool. It costs money.")
+@yes_flag
+@json_flag
+def doctor(stack: str | None, live: bool, yes: bool, as_json: bool) -> None:
     """Check the engine, ssh, credentials and quotas, and with --live a real node."""
     from gpupool.doctor.basics import check_credentials, check_tools
     from gpupool.doctor.quotas import check_quotas
@@ -38,12 +39,12 @@ def doctor(
     if chosen and credentials and all(each.passed for each in credentials):
         results += check_quotas(chosen)
     if live and chosen:
-        raise typer.Exit(_live(chosen.spec, results, can_start, yes, as_json))
+        sys.exit(_live(chosen.spec, results, can_start, yes, as_json))
     if as_json:
         print_json([{"check": each.check, "state": each.state, "detail": each.detail} for each in results])
     else:
         print_table(["CHECK", "STATE", "DETAIL"], ([each.check, each.state, each.detail] for each in results))
-    raise typer.Exit(int(any(each.failed for each in results)))
+    sys.exit(int(any(each.failed for each in results)))
 
 
 def _live(spec: ClusterSpec, results: list[CheckResult], can_start: bool, yes: bool, as_json: bool) -> int:

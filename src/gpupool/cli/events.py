@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import datetime
-from typing import Annotated
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Local, OptionalStack, print_json, print_table
+from gpupool.cli.common import json_flag, local_flag, optional_stack_argument, print_json, print_table
+from gpupool.cli.parsing import Command
 from gpupool.errors import CouldNotLook, NodeError
 
 
-def events(
-    stack: OptionalStack = None,
-    subject: Annotated[
-        str | None, typer.Argument(metavar="[JOB_OR_NODE]", help="A job's name or id, or a node's name. Default: all.")
-    ] = None,
-    last: Annotated[int, typer.Option(min=1, help="How many to show.")] = 200,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@optional_stack_argument
+@click.argument(
+    "subject", required=False, metavar="[JOB_OR_NODE]", help="A job's name or id, or a node's name. Default: all."
+)
+@click.option("--last", type=click.IntRange(min=1), default=200, show_default=True, help="How many to show.")
+@local_flag
+@json_flag
+def events(stack: str | None, subject: str | None, last: int, local: bool, as_json: bool) -> None:
     """Show what has happened to nodes and jobs, and why."""
     from gpupool.protocol.codec import encode
     from gpupool.runner.jobs.events import gather_events

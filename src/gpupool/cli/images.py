@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from gpupool.cli import stored_images
-from gpupool.cli.common import StackArgument
-from gpupool.cli.verbose import with_verbose_flag
+from gpupool.cli.common import stack_argument
+from gpupool.cli.parsing import Command, Group
 from gpupool.errors import GpuPoolError, argument
 from gpupool.util.names import label
 from gpupool.util.terminal import say
@@ -24,16 +24,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(
-    help="Render, build, push and bake images, and list and remove those in your accounts.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
-Image = Annotated[
-    str, typer.Argument(metavar="IMAGE", help="An image's file or saved name, or a file that pip or conda takes.")
-]
-Base = Annotated[str | None, typer.Option(help="The image to start from. Default: Ubuntu's.")]
-Engine = Annotated[str | None, typer.Option(help="docker or podman. Default: the first on PATH.")]
+image_argument = click.argument("image", help="An image's file or saved name, or a file that pip or conda takes.")
+base_option = click.option("--base", help="The image to start from. Default: Ubuntu's.")
+engine_option = click.option("--engine", help="docker or podman. Default: the first on PATH.")
 
 
 def _load(image: str) -> ImageSpec:
@@ -58,13 +51,11 @@ def _copy_packages(image: ImageSpec, context: Path) -> None:
             shutil.copy(source / name, target)
 
 
-@app.command()
-@with_verbose_flag
-def render(
-    image: Image,
-    base: Base = None,
-    cloud_init: Annotated[str | None, typer.Option(metavar="MACHINE_TYPE", help="A VM's user-data instead.")] = None,
-) -> None:
+@click.command(cls=Command)
+@image_argument
+@base_option
+@click.option("--cloud-init", metavar="MACHINE_TYPE", help="A VM's user-data instead.")
+def render(image: str, base: str | None, cloud_init: str | None) -> None:
     """Print the Dockerfile."""
     from gpupool.images.dockerfile import render_dockerfile
     from gpupool.images.user_data import render_setup
@@ -103,14 +94,12 @@ def _build(spec: ImageSpec, files: dict[str, str], tag: str, program: str, *opti
             raise GpuPoolError(f"{program} could not build {tag}. Its output above says why.")
 
 
-@app.command()
-@with_verbose_flag
-def build(
-    image: Image,
-    tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: gpupool- and the image's name.")] = None,
-    base: Base = None,
-    engine: Engine = None,
-) -> None:
+@click.command(cls=Command)
+@image_argument
+@click.option("--tag", "-t", help="Default: gpupool- and the image's name.")
+@base_option
+@engine_option
+def build(image: str, tag: str | None, base: str | None, engine: str | None) -> None:
     """Build the container with docker or podman."""
     from gpupool.images.dockerfile import build_context
 
@@ -120,15 +109,13 @@ def build(
     print(tag)
 
 
-@app.command()
-@with_verbose_flag
-def push(
-    image: Image,
-    stack: StackArgument,
-    pool: Annotated[str | None, typer.Option(help="Whose account and region. Default: the first on a cloud.")] = None,
-    base: Base = None,
-    engine: Engine = None,
-) -> None:
+@click.command(cls=Command)
+@image_argument
+@stack_argument
+@click.option("--pool", help="Whose account and region. Default: the first on a cloud.")
+@base_option
+@engine_option
+def push(image: str, stack: str, pool: str | None, base: str | None, engine: str | None) -> None:
     """Build the container, put it in the account's own registry, and print its name there."""
     from gpupool.images.dockerfile import build_context
     from gpupool.stack.images.pushing import Destination
@@ -147,5 +134,8 @@ def push(
     )
 
 
-for command in (stored_images.bake, stored_images.ls, stored_images.rm):
-    app.command()(with_verbose_flag(command))
+image = Group(
+    "image",
+    "Render, build, push and bake images, and list and remove those in your accounts.",
+    dict.fromkeys(["render", "build", "push"], "images") | dict.fromkeys(["bake", "ls", "rm"], "stored_images"),
+)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from gpupool.cli.common import (
-    Local,
     Repeated,
-    StackArgument,
     attach,
+    local_flag,
+    stack_argument,
 )
-from gpupool.cli.listing import NamePattern, is_called
+from gpupool.cli.listing import is_called, name_pattern_option
+from gpupool.cli.parsing import Command, as_list
 from gpupool.errors import SpecError
 from gpupool.util.terminal import say
 
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
     from gpupool.runner.runner import Runner
 
 _NAMED = "A name, an id, or the end of an id."
-JobArgument = Annotated[str | None, typer.Argument(metavar="[JOB]", help=f"{_NAMED} Default: your latest.")]
-Jobs = Annotated[list[str], typer.Argument(metavar="JOB...", help=_NAMED)]
+job_argument = click.argument("job", required=False, help=f"{_NAMED} Default: your latest.")
+jobs_argument = click.argument("job", nargs=-1, callback=as_list, required=True, metavar="JOB...", help=_NAMED)
 
 
 def _job(stack: str, job: str | None, local: bool) -> Job[object]:
@@ -55,13 +57,13 @@ def _own_latest(oldest_first: list[Job[object]]) -> Job[object]:
     return next((job for job in reversed(oldest_first) if is_own(job.record)), oldest_first[-1])
 
 
-def logs(
-    stack: StackArgument,
-    job: JobArgument = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job is over.")] = False,
-    rank: Annotated[int | None, typer.Option(help="Only this rank, byte for byte.")] = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@job_argument
+@click.option("--follow", "-f", is_flag=True, help="Until the job is over.")
+@click.option("--rank", type=int, help="Only this rank, byte for byte.")
+@local_flag
+def logs(stack: str, job: str | None, follow: bool, rank: int | None, local: bool) -> None:
     """Print a job's log."""
     from gpupool.runner.jobs.summary import failure_text
 
@@ -69,16 +71,14 @@ def logs(
     found.follow(rank, wait=follow)
     if found.record.error:
         say(failure_text(found.record, found.record.error))
-        raise typer.Exit(int(follow))
+        sys.exit(int(follow))
 
 
-def dump(
-    stack: StackArgument,
-    job: Annotated[
-        str | None, typer.Argument(metavar="[JOB]", help=f"{_NAMED} Default: your latest that runs.")
-    ] = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("job", required=False, help=f"{_NAMED} Default: your latest that runs.")
+@local_flag
+def dump(stack: str, job: str | None, local: bool) -> None:
     """Show where each rank of a running job is, with like ranks grouped."""
     runner = attach(stack, local)
     running = [runner.job(job)] if job else [each for each in runner.jobs() if each.record.state == "running"]
@@ -87,14 +87,14 @@ def dump(
     print(_own_latest(running).dump())
 
 
-def cancel(
-    stack: StackArgument,
-    job: Annotated[Repeated, typer.Argument(metavar="[JOB]...", help=_NAMED)] = None,
-    all_jobs: Annotated[bool, typer.Option("--all", help="All of yours that are queued or running.")] = False,
-    name: NamePattern = None,
-    everyone: Annotated[bool, typer.Option("--everyone", help="With --all: other people's too.")] = False,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("job", nargs=-1, callback=as_list, metavar="[JOB]...", help=_NAMED)
+@click.option("--all", "all_jobs", is_flag=True, help="All of yours that are queued or running.")
+@name_pattern_option
+@click.option("--everyone", is_flag=True, help="With --all: other people's too.")
+@local_flag
+def cancel(stack: str, job: Repeated, all_jobs: bool, name: str | None, everyone: bool, local: bool) -> None:
     """End jobs, with every process that they started."""
     from gpupool.runner.jobs.naming import is_own, titles_of
 
@@ -126,22 +126,26 @@ def _cancel(jobs: list[Job[object]]) -> None:
         print(f"{job.id} {job.record.state}")
 
 
-def fetch(
-    stack: StackArgument,
-    job: JobArgument = None,
-    to: Annotated[Path | None, typer.Option(help="Default: gpupool_runs/JOB.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep it current until the job is over.")] = False,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@job_argument
+@click.option("--to", type=Path, help="Default: gpupool_runs/JOB.")
+@click.option("--follow", "-f", is_flag=True, help="Keep it current until the job is over.")
+@local_flag
+def fetch(stack: str, job: str | None, to: Path | None, follow: bool, local: bool) -> None:
     """Copy a job's output folder here."""
     folder, fetched = _job(stack, job, local).copy_output(to, follow)
     for line in fetched.lines():
         say(line)
     print(folder)
-    raise typer.Exit(1 if fetched.unseen else 0)
+    sys.exit(1 if fetched.unseen else 0)
 
 
-def dismiss(stack: StackArgument, job: Jobs, local: Local = False) -> None:
+@click.command(cls=Command)
+@stack_argument
+@jobs_argument
+@local_flag
+def dismiss(stack: str, job: list[str], local: bool) -> None:
     """Give up the results of jobs, so that nothing is kept for their sake."""
     from gpupool.stack.attachment import attach_for_results
 
@@ -150,11 +154,11 @@ def dismiss(stack: StackArgument, job: Jobs, local: Local = False) -> None:
         print(f"{found.id} dismissed")
 
 
-def report(
-    stack: StackArgument,
-    job: JobArgument = None,
-    to: Annotated[Path | None, typer.Option(help="Default: gpupool_runs/JOB/report.html.")] = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@job_argument
+@click.option("--to", type=Path, help="Default: gpupool_runs/JOB/report.html.")
+@local_flag
+def report(stack: str, job: str | None, to: Path | None, local: bool) -> None:
     """Write a page of a job's attempts, its use of its nodes, its log and its files."""
     print(_job(stack, job, local).report(to))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import datetime
 import fnmatch
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Local, OptionalStack, Repeated, print_json, table_lines
+from gpupool.cli.common import Repeated, json_flag, local_flag, optional_stack_argument, print_json, table_lines
+from gpupool.cli.parsing import Command, as_list
 from gpupool.errors import SpecError, suggest
 from gpupool.util.terminal import shortened
 from gpupool.util.units import show_duration, show_usd
@@ -18,21 +19,23 @@ if TYPE_CHECKING:
     from gpupool.protocol.records import JobRecord
 
 LONGEST_ARGUMENTS = 40
-NamePattern = Annotated[
-    str | None, typer.Option("--name", metavar="PATTERN", help="Only jobs of this name. * and ? are wildcards.")
-]
+name_pattern_option = click.option("--name", metavar="PATTERN", help="Only jobs of this name. * and ? are wildcards.")
 
 
-def jobs(
-    stack: OptionalStack = None,
-    state: Annotated[
-        Repeated, typer.Option("--state", metavar="STATE", help="Only jobs in this state, as in failed. Repeat it.")
-    ] = None,
-    name: NamePattern = None,
-    mine: Annotated[bool, typer.Option("--mine", help="Only your own jobs.")] = False,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@optional_stack_argument
+@click.option(
+    "--state",
+    multiple=True,
+    callback=as_list,
+    metavar="STATE",
+    help="Only jobs in this state, as in failed. Repeat it.",
+)
+@name_pattern_option
+@click.option("--mine", is_flag=True, help="Only your own jobs.")
+@local_flag
+@json_flag
+def jobs(stack: str | None, state: Repeated, name: str | None, mine: bool, local: bool, as_json: bool) -> None:
     """List the stack's jobs, oldest first, and what the queued ones wait for."""
     from gpupool.protocol.codec import encode
     from gpupool.runner.jobs.naming import is_own

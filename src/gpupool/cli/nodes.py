@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import subprocess
+import sys
 import time
-from typing import Annotated
 
-import typer
+import click
 
 from gpupool.cli.common import (
-    Local,
-    PoolOption,
     Repeated,
-    StackArgument,
     attach,
+    local_flag,
+    pool_option,
+    stack_argument,
 )
+from gpupool.cli.parsing import Command, as_list
 from gpupool.cli.shell import gpus_for_one
 from gpupool.errors import NodeError, SpecError
 from gpupool.util.terminal import say
 
-NodeOption = Annotated[str | None, typer.Option(help="A name or an index. Default: the head.")]
+node_option = click.option("--node", help="A name or an index. Default: the head.")
 
 
-def ssh(
-    stack: StackArgument,
-    command: Annotated[Repeated, typer.Argument(metavar="[-- COMMAND]")] = None,
-    node: NodeOption = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("command", nargs=-1, callback=as_list, metavar="[-- COMMAND]")
+@node_option
+@local_flag
+def ssh(stack: str, command: Repeated, node: str | None, local: bool) -> None:
     """Open a shell on a node, or run a command there. The pool is not idle meanwhile.
 
     Several words are a program and its arguments. One word alone is a line for the node's shell: "pwd; ls".
@@ -55,10 +56,13 @@ def ssh(
             shell.wait(2)
         except (subprocess.TimeoutExpired, KeyboardInterrupt):
             continue  # the shell goes on, and a Ctrl-C is its own business
-    raise typer.Exit(shell.returncode)
+    sys.exit(shell.returncode)
 
 
-def ssh_config(stack: StackArgument, local: Local = False) -> None:
+@click.command("ssh-config", cls=Command)
+@stack_argument
+@local_flag
+def ssh_config(stack: str, local: bool) -> None:
     """Print entries for ~/.ssh/config, with which plain ssh, rsync and VS Code reach each node as STACK-NODE."""
     from gpupool.runner.nodes import ssh_config as config
     from gpupool.runner.nodes.tunnels import launched_nodes
@@ -71,16 +75,14 @@ def ssh_config(stack: StackArgument, local: Local = False) -> None:
     print(config.ssh_config(runner.inventory, nodes))
 
 
-def forward(
-    stack: StackArgument,
-    port: Annotated[int, typer.Argument(min=1, max=65535, help="On the node's loopback.")],
-    local_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: a free one.")] = None,
-    node: NodeOption = None,
-    job: Annotated[
-        str | None, typer.Option("--job", metavar="JOB", help="The first node of this job, once it runs.")
-    ] = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("port", type=click.IntRange(min=1, max=65535), help="On the node's loopback.")
+@click.option("--local-port", type=click.IntRange(min=1, max=65535), help="Default: a free one.")
+@node_option
+@click.option("--job", metavar="JOB", help="The first node of this job, once it runs.")
+@local_flag
+def forward(stack: str, port: int, local_port: int | None, node: str | None, job: str | None, local: bool) -> None:
     """Tunnel a node's port to this machine, until Ctrl-C."""
     from gpupool.protocol.rpc import GetLimits
     from gpupool.runner.jobs.watching import wait_for_ranks
@@ -103,13 +105,13 @@ def forward(
                 agent.ask(GetLimits())
 
 
-def notebook(
-    stack: StackArgument,
-    gpus: Annotated[int | None, typer.Option(help="How many it holds. Default: one, if there are any.")] = None,
-    pool: PoolOption = None,
-    local_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: a free one.")] = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.option("--gpus", type=int, help="How many it holds. Default: one, if there are any.")
+@pool_option
+@click.option("--local-port", type=click.IntRange(min=1, max=65535), help="Default: a free one.")
+@local_flag
+def notebook(stack: str, gpus: int | None, pool: str | None, local_port: int | None, local: bool) -> None:
     """Open JupyterLab on the pool, until Ctrl-C. New and changed files then come home."""
     from gpupool.integrations.starting import start_notebook
     from gpupool.protocol.records import Artifact

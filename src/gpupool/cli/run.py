@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
+import sys
 from collections.abc import Callable, Mapping
-from typing import Annotated, cast
+from typing import TypeVar, cast
 
-import typer
+import click
 
-from gpupool.cli.common import STACK_HELP, Local, StackArgument, attach
+from gpupool.cli.common import STACK_HELP, attach, local_flag, stack_argument
+from gpupool.cli.parsing import Command, as_list
 from gpupool.errors import SpecError
-from gpupool.runner.options import OPTIONS, JobOptions, Options
+from gpupool.runner.options import OPTIONS, Flag, JobOptions, Options
+from gpupool.spec.other_tools import refuse_task_file
 from gpupool.util.terminal import say
 
-Command = Callable[..., None]
-Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")]
+F = TypeVar("F", bound=Callable[..., None])
+detach_flag = click.option("--detach", "-d", is_flag=True, help="Print the job's id and return.")
 
 
-def with_job_flags(*names: str) -> Callable[[Command], Command]:
-    """Show typer a parameter for each of these job options that has a flag, in place of the command's `**flags`."""
+def with_job_flags(*names: str) -> Callable[[F], F]:
+    """Give a command the flag of each of these job options that has one. They arrive in its `**flags`."""
 
-    def decorate(command: Command) -> Command:
-        signature = inspect.signature(command, eval_str=True)
-        parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        for name in names:
+    def decorate(command: F) -> F:
+        for name in reversed(names):
             if flag := OPTIONS[name].flag:
-                option = typer.Option(None, flag.spelling, metavar=flag.metavar, help=flag.help or OPTIONS[name].help)
-                keyword = inspect.Parameter.KEYWORD_ONLY
-                parameters.append(inspect.Parameter(name, keyword, default=option, annotation=flag.type))
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+                command = _flag_decorator(name, flag)(command)
         return command
 
     return decorate
+
+
+def _flag_decorator(name: str, flag: Flag) -> Callable[[F], F]:
+    option = functools.partial(
+        click.option, flag.spelling, name, metavar=flag.metavar, help=flag.help or OPTIONS[name].help
+    )
+    if flag.type is bool:
+        return option(is_flag=True, default=None)
+    if flag.type == list[str]:
+        return option(multiple=True, callback=as_list)
+    return option(type=flag.type)
 
 
 def options_from(flags: Mapping[str, object]) -> Options:
@@ -60,31 +69,27 @@ def _describe(name: str, local: bool, command: list[str], ray: bool, options: Op
     return describe_request(runner.groups, Work.of_command(command, ray), options)
 
 
-def _not_a_task_file(word: str) -> str:
-    from gpupool.spec.other_tools import refuse_task_file
-
-    return refuse_task_file(word)
-
-
+@click.command(cls=Command)
+# In a callback, since `gpupool run task.yaml` would otherwise be told that it lacks a script.
+@click.argument("stack", help=STACK_HELP, callback=lambda _context, _parameter, word: refuse_task_file(word))
+@click.argument(
+    "command",
+    nargs=-1,
+    callback=as_list,
+    required=True,
+    metavar="-- SCRIPT [ARGS]",
+    help="A script, -m MODULE, or a program.",
+)
+@click.option("--ray", is_flag=True, help="Run it once, as a Ray driver.")
+@detach_flag
+@click.option("--dry-run", is_flag=True, help="Print the job's request, and connect to nothing.")
+@local_flag
 @with_job_flags(*OPTIONS)
-def run(
-    # In a callback, since `gpupool run task.yaml` would otherwise be told that it lacks a script.
-    stack: Annotated[str, typer.Argument(metavar="STACK", help=STACK_HELP, callback=_not_a_task_file)],
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- SCRIPT [ARGS]", help="A script, -m MODULE, or a program.")
-    ],
-    ray: Annotated[bool, typer.Option("--ray", help="Run it once, as a Ray driver.")] = False,
-    detach: Detach = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the job's request, and connect to nothing.")
-    ] = False,
-    local: Local = False,
-    **flags: object,
-) -> None:
+def run(stack: str, command: list[str], ray: bool, detach: bool, dry_run: bool, local: bool, **flags: object) -> None:
     """Run a script with one rank a GPU, as torchrun would."""
     from gpupool.api.launching import run_command
 
-    _not_a_task_file(command[0])
+    refuse_task_file(command[0])
     if command == ["-m"]:
         raise SpecError("-m needs a module's name.")
     options = options_from(flags)
@@ -96,18 +101,17 @@ def run(
     if detach:
         print(runner.submit_command(command, ray, options, detached=True).id)
     else:
-        raise typer.Exit(run_command(command, ray, options))
+        sys.exit(run_command(command, ray, options))
 
 
+@click.command(cls=Command)
+@stack_argument
+@click.argument("job", help="Its name, its id, or the end of its id.")
+@click.option("--name", metavar="NAME", help="Default: the same.")
+@detach_flag
+@local_flag
 @with_job_flags("pdb")
-def rerun(
-    stack: StackArgument,
-    job: Annotated[str, typer.Argument(metavar="JOB", help="Its name, its id, or the end of its id.")],
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: the same.")] = None,
-    detach: Detach = False,
-    local: Local = False,
-    **flags: object,
-) -> None:
+def rerun(stack: str, job: str, name: str | None, detach: bool, local: bool, **flags: object) -> None:
     """Run a job again, with the code, environment, arguments and data that it had. It needs no copy of the project."""
     from gpupool.runner.jobs.job import Job
     from gpupool.runner.jobs.original import Original
@@ -127,7 +131,7 @@ def rerun(
     # A function's result stays where it is, since the command line never unpickles.
     if error := again.record.error:
         say(failure_text(again.record, error))
-        raise typer.Exit(error.exit_code or 1)
+        sys.exit(error.exit_code or 1)
     if again.record.python:
         say(f"In Python, gp.attach({stack!r}).job({again.id!r}).result() gives its result.")
     else:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+import sys
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Local, StackArgument, attach
+from gpupool.cli.common import attach, local_flag, stack_argument
+from gpupool.cli.parsing import Command
 from gpupool.cli.run import options_from, with_job_flags
 from gpupool.errors import SpecError
 
@@ -16,19 +18,16 @@ if TYPE_CHECKING:
     from gpupool.runner.runner import Runner
 
 
+@click.command(cls=Command)
+@stack_argument
+@click.option(
+    "--gpus", type=click.IntRange(min=0), help="How many it holds. Default: one, or what the job had on a node."
+)
+@click.option("--job", metavar="JOB", help="Join it if it runs, and else take its code and data.")
+@click.option("--node", help="A name or an index among a running job's nodes.")
+@local_flag
 @with_job_flags("gpu_type", "pool", "image", "env", "secrets", "include", "data")
-def shell(
-    stack: StackArgument,
-    gpus: Annotated[
-        int | None, typer.Option(min=0, help="How many it holds. Default: one, or what the job had on a node.")
-    ] = None,
-    job: Annotated[
-        str | None, typer.Option("--job", metavar="JOB", help="Join it if it runs, and else take its code and data.")
-    ] = None,
-    node: Annotated[str | None, typer.Option(help="A name or an index among a running job's nodes.")] = None,
-    local: Local = False,
-    **flags: object,
-) -> None:
+def shell(stack: str, gpus: int | None, job: str | None, node: str | None, local: bool, **flags: object) -> None:
     """Open a terminal with a job's environment, code and GPUs. New and changed files then come home."""
     from gpupool.runner.jobs.shell import require_terminal, run_shell, submit_holder
 
@@ -41,14 +40,14 @@ def shell(
     if original and original.record.state == "running":
         if gpus is not None:
             raise SpecError(f"Job {original.id} is running, so the shell shares its GPUs. Leave out --gpus.")
-        raise typer.Exit(run_shell(original, node, shows_log=False))
+        sys.exit(run_shell(original, node, shows_log=False))
     if node:
         raise SpecError("--node is for a --job that is running. Otherwise the queue chooses the node.")
     if gpus is None:
         gpus = _share_of_a_node(original) if original else gpus_for_one(runner, options)
     holder = submit_holder(runner.finder, options.but(gpus=gpus), like=original)
     try:
-        raise typer.Exit(run_shell(holder, None, shows_log=True))
+        sys.exit(run_shell(holder, None, shows_log=True))
     finally:
         holder.cancel()
         holder.collect_output()

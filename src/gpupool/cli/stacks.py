@@ -8,11 +8,12 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Local, StackArgument, Yes, attach, confirm, print_json
+from gpupool.cli.common import attach, confirm, json_flag, local_flag, print_json, stack_argument, yes_flag
+from gpupool.cli.parsing import Command
 from gpupool.util.terminal import printable, say
 from gpupool.util.units import count, show_duration
 
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
     from gpupool.runner.runner import Runner
 
 T = TypeVar("T")
-Force = Annotated[bool, typer.Option("--force", help="End the nodes that go, even if they are at work or silent.")]
-Everyone = Annotated[bool, typer.Option("--everyone", help="Let --force end other people's jobs too.")]
+force_flag = click.option("--force", is_flag=True, help="End the nodes that go, even if they are at work or silent.")
+everyone_flag = click.option("--everyone", is_flag=True, help="Let --force end other people's jobs too.")
 
 
 def _asking_about_others(work: Callable[[bool], T], everyone: bool, yes: bool) -> T:
@@ -37,6 +38,7 @@ def _asking_about_others(work: Callable[[bool], T], everyone: bool, yes: bool) -
         return work(True)
 
 
+@click.command(cls=Command)
 def init() -> None:
     """Write Pulumi.yaml, stacks/ and images/ into this folder."""
     from gpupool.stack.engine import project
@@ -46,12 +48,12 @@ def init() -> None:
     print("Try: gpupool up local")
 
 
-def plan(
-    stack: StackArgument,
-    offline: Annotated[bool, typer.Option("--offline", help="No diff: needs no engine and no account.")] = False,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.option("--offline", is_flag=True, help="No diff: needs no engine and no account.")
+@local_flag
+@json_flag
+def plan(stack: str, offline: bool, local: bool, as_json: bool) -> None:
     """Show the machines, their cost, and what up would change."""
     from gpupool.stack.stack import Stack
 
@@ -66,14 +68,14 @@ def plan(
         print(planned)
 
 
-def up(
-    stack: StackArgument,
-    yes: Yes = False,
-    local: Local = False,
-    force: Force = False,
-    everyone: Everyone = False,
-    wait: Annotated[str | None, typer.Option(metavar="TIME", help="Keep trying for stock this long.")] = None,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@yes_flag
+@local_flag
+@force_flag
+@everyone_flag
+@click.option("--wait", metavar="TIME", help="Keep trying for stock this long.")
+def up(stack: str, yes: bool, local: bool, force: bool, everyone: bool, wait: str | None) -> None:
     """Plan, ask, apply, and wait until the nodes can take a job."""
     from gpupool.stack.rescue import Busy
     from gpupool.stack.stack import Stack
@@ -102,14 +104,14 @@ def up(
     print(f"{chosen.name} is up, with {up_to}{count(sum(pool.size for pool in pools), 'node')}.")
 
 
-def down(
-    stack: StackArgument,
-    yes: Yes = False,
-    local: Local = False,
-    force: Force = False,
-    discard: Annotated[bool, typer.Option("--discard", help="As --force, and give up unfetched results.")] = False,
-    everyone: Everyone = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@yes_flag
+@local_flag
+@force_flag
+@click.option("--discard", is_flag=True, help="As --force, and give up unfetched results.")
+@everyone_flag
+def down(stack: str, yes: bool, local: bool, force: bool, discard: bool, everyone: bool) -> None:
     """Bring home what was not fetched, and remove the stack. Its volumes stay."""
     from gpupool.stack import known, teardown
     from gpupool.stack.rescue import consent_of
@@ -126,15 +128,20 @@ def down(
     print(f"{name} is down.")
 
 
-def extend(
-    stack: StackArgument, duration: Annotated[str, typer.Argument(help="As in 2h.")], local: Local = False
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("duration", help="As in 2h.")
+@local_flag
+def extend(stack: str, duration: str, local: bool) -> None:
     """Move the deadline later, replacing no node."""
     deadline = attach(stack, local).extend(duration)
     print(f"The nodes now end in {show_duration(deadline - time.time())}.")
 
 
-def pulumi(context: typer.Context) -> None:
+# Its `-v` and `--help` are the engine's own. `gpupool -v pulumi` gives gpupool's.
+@click.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+@click.pass_context
+def pulumi(context: click.Context) -> None:
     """Run the engine itself, on the same state."""
     from gpupool.stack.engine import backend
     from gpupool.stack.engine.install import find_engine

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Local, OptionalStack, attach, print_json, table_lines
+from gpupool.cli.common import attach, json_flag, local_flag, optional_stack_argument, print_json, table_lines
+from gpupool.cli.parsing import Command
 from gpupool.errors import CouldNotLook, SpecError
 from gpupool.util.terminal import printable
 from gpupool.util.units import show_bytes, show_duration, show_usd
@@ -27,12 +28,12 @@ COSTS_SECONDS = 30
 _NODE_HEADINGS = ["NODE", "STATE", "GPU", "GPU MEMORY", "CPU", "IDLE", "MACHINE", "ZONE", "HOST"]
 
 
-def status(
-    stack: OptionalStack = None,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it current on one screen, until Ctrl-C.")] = False,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@optional_stack_argument
+@click.option("--watch", "-w", is_flag=True, help="Keep it current on one screen, until Ctrl-C.")
+@local_flag
+@json_flag
+def status(stack: str | None, watch: bool, local: bool, as_json: bool) -> None:
     """Show the nodes, their use, the jobs, the spend so far and the time left."""
     from gpupool.protocol.codec import encode
     from gpupool.stack.accounts import Accounts

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Repeated, StackArgument, Yes, confirm, print_json, print_table
-from gpupool.cli.sweep import ProjectOption
+from gpupool.cli.common import Repeated, confirm, json_flag, print_json, print_table, stack_argument, yes_flag
+from gpupool.cli.parsing import Command, as_list
+from gpupool.cli.sweep import project_option
 from gpupool.errors import CouldNotLook, SpecError, suggest
 from gpupool.util.terminal import say
 from gpupool.util.units import show_bytes, show_usd
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     from gpupool.placement import Placement, PoolPlacement
     from gpupool.stack.images.kept import KeptImage
 
-CloudsOption = Annotated[Repeated, typer.Option("--cloud", help="Default: each that has credentials.")]
-RegionsOption = Annotated[Repeated, typer.Option("--region", help="Default: all.")]
+clouds_option = click.option("--cloud", multiple=True, callback=as_list, help="Default: each that has credentials.")
+regions_option = click.option("--region", multiple=True, callback=as_list, help="Default: all.")
 
 
 def cloud_pools(stack: str, name: str | None) -> tuple[Placement, list[PoolPlacement]]:
@@ -37,10 +38,10 @@ def cloud_pools(stack: str, name: str | None) -> tuple[Placement, list[PoolPlace
     return placement, pools
 
 
-def bake(
-    stack: StackArgument,
-    pool: Annotated[str | None, typer.Argument(metavar="[POOL]", help="Default: each that has `bake: true`.")] = None,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("pool", required=False, help="Default: each that has `bake: true`.")
+def bake(stack: str, pool: str | None) -> None:
     """Make the machine image now, in the pool's regions."""
     from gpupool.stack.images.baking import images_of
 
@@ -63,9 +64,12 @@ def _row(image: KeptImage) -> list[object]:
     return [stored.name, *place, stored.state, size, show_usd(stored.usd_per_month), made, users, contents]
 
 
-def ls(
-    cloud: CloudsOption = None, region: RegionsOption = None, project: ProjectOption = None, as_json: Json = False
-) -> None:
+@click.command(cls=Command)
+@clouds_option
+@regions_option
+@project_option
+@json_flag
+def ls(cloud: Repeated, region: Repeated, project: str | None, as_json: bool) -> None:
     """List the baked images and pushed containers in your accounts, with their prices and users."""
     from gpupool.stack.images.kept import search_images
 
@@ -86,13 +90,20 @@ def ls(
         raise CouldNotLook("\n".join(search.problems))
 
 
-def rm(
-    names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="A name from `gpupool image ls`, or an id.")],
-    cloud: CloudsOption = None,
-    region: RegionsOption = None,
-    project: ProjectOption = None,
-    yes: Yes = False,
-) -> None:
+@click.command(cls=Command)
+@click.argument(
+    "names",
+    nargs=-1,
+    callback=as_list,
+    required=True,
+    metavar="IMAGE...",
+    help="A name from `gpupool image ls`, or an id.",
+)
+@clouds_option
+@regions_option
+@project_option
+@yes_flag
+def rm(names: list[str], cloud: Repeated, region: Repeated, project: str | None, yes: bool) -> None:
     """Delete images, in every region that has a copy. One that a pool has a node on is refused."""
     from gpupool.stack.images import kept
 

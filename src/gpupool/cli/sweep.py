@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Repeated, Yes, confirm, print_json, print_table
+from gpupool.cli.common import Repeated, confirm, json_flag, print_json, print_table, yes_flag
+from gpupool.cli.parsing import Command, as_list
 from gpupool.errors import CouldNotLook
 from gpupool.util.terminal import printable, say
 from gpupool.util.units import count, show_bytes, show_duration, show_usd
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from gpupool.stack.listing import StackOverview
     from gpupool.stack.tagged import TaggedStack
 
-ProjectOption = Annotated[str | None, typer.Option(help="For a cloud that has projects.")]
+project_option = click.option("--project", help="For a cloud that has projects.")
 
 
 def _row(stack: StackOverview) -> list[object]:
@@ -29,11 +30,11 @@ def _row(stack: StackOverview) -> list[object]:
     return [stack.stack, stack.id, stack.state, stack.nodes, *prices, deadline, unfetched, stack.project]
 
 
-def stacks(
-    cloud: Annotated[bool, typer.Option("--cloud", help="Also ask the clouds, by tag.")] = False,
-    project: ProjectOption = None,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@click.option("--cloud", is_flag=True, help="Also ask the clouds, by tag.")
+@project_option
+@json_flag
+def stacks(cloud: bool, project: str | None, as_json: bool) -> None:
     """List every stack that you have up, or that holds results, from any folder."""
     from gpupool.stack.listing import list_stacks
 
@@ -55,15 +56,17 @@ def _describe(stack: TaggedStack, spared: str | None) -> dict[str, object]:
     return {"id": stack.id, "stack": stack.name, "usd_per_hour": stack.usd_per_hour, "spared": spared, "found": found}
 
 
+@click.command(cls=Command)
+@click.option("--cloud", multiple=True, callback=as_list, help="Default: each that has credentials.")
+@click.option(
+    "--region", multiple=True, callback=as_list, help="For a cloud that is searched region by region. Default: all."
+)
+@project_option
+@click.option("--id", "stack_id", help="Only this stack, which you vouch is yours.")
+@yes_flag
+@json_flag
 def sweep(
-    cloud: Annotated[Repeated, typer.Option(help="Default: each that has credentials.")] = None,
-    region: Annotated[
-        Repeated, typer.Option(help="For a cloud that is searched region by region. Default: all.")
-    ] = None,
-    project: ProjectOption = None,
-    stack_id: Annotated[str | None, typer.Option("--id", help="Only this stack, which you vouch is yours.")] = None,
-    yes: Yes = False,
-    as_json: Json = False,
+    cloud: Repeated, region: Repeated, project: str | None, stack_id: str | None, yes: bool, as_json: bool
 ) -> None:
     """Find what gpupool made, and remove what no stack, job or unfetched result needs. Volumes and images stay."""
     from gpupool.clouds.images import kept_notice

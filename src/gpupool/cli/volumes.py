@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from gpupool.cli.common import Json, Local, StackArgument, Yes, confirm, print_json, print_table
-from gpupool.cli.verbose import with_verbose_flag
+from gpupool.cli.common import confirm, json_flag, local_flag, print_json, print_table, stack_argument, yes_flag
+from gpupool.cli.parsing import Command, Group
 from gpupool.util.terminal import say
 from gpupool.util.units import count, show_bytes
 
-app = typer.Typer(no_args_is_help=True, help="List, fill, read and delete volumes.", rich_markup_mode=None)
-VolumePath = Annotated[str, typer.Argument(metavar="VOLUME[/PATH]")]
+volume = Group("volume", "List, fill, read and delete volumes.", dict.fromkeys(["ls", "put", "get", "rm"], "volumes"))
+volume_path_argument = click.argument("path", metavar="VOLUME[/PATH]")
 
 
-@app.command()
-@with_verbose_flag
-def ls(
-    stack: StackArgument,
-    path: Annotated[str | None, typer.Argument(metavar="[VOLUME[/PATH]]", help="Default: list the volumes.")] = None,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@click.argument("path", required=False, metavar="[VOLUME[/PATH]]", help="Default: list the volumes.")
+@local_flag
+@json_flag
+def ls(stack: str, path: str | None, local: bool, as_json: bool) -> None:
     """List the stack's volumes, or the files in one."""
     from gpupool.stack.volume_access import VolumeAccess
 
@@ -32,9 +30,9 @@ def ls(
     if path is None:
         volumes = access.volumes.items()
         if as_json:
-            print_json([{"name": name, **volume.model_dump()} for name, volume in volumes])
+            print_json([{"name": name, **dataclasses.asdict(each)} for name, each in volumes])
         else:
-            print_table(["VOLUME", "PLACE"], ([name, volume.url] for name, volume in volumes))
+            print_table(["VOLUME", "PLACE"], ([name, each.url] for name, each in volumes))
         return
     with access.open(path) as files:
         listed = sorted(files.list().files.items())
@@ -50,14 +48,12 @@ def ls(
     )
 
 
-@app.command()
-@with_verbose_flag
-def put(
-    stack: StackArgument,
-    path: VolumePath,
-    source: Annotated[Path, typer.Argument(metavar="LOCAL", help="A file, or a folder whose contents are copied.")],
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@volume_path_argument
+@click.argument("source", type=Path, metavar="LOCAL", help="A file, or a folder whose contents are copied.")
+@local_flag
+def put(stack: str, path: str, source: Path, local: bool) -> None:
     """Copy a file or a folder into a volume. Run again, it sends only what has changed."""
     from gpupool.stack.volume_access import VolumeAccess
 
@@ -66,14 +62,12 @@ def put(
     say(f"Sent {count(sent, 'file')} to {path}.")
 
 
-@app.command()
-@with_verbose_flag
-def get(
-    stack: StackArgument,
-    path: VolumePath,
-    target: Annotated[Path | None, typer.Argument(metavar="[LOCAL]", help="Default: the path's last part.")] = None,
-    local: Local = False,
-) -> None:
+@click.command(cls=Command)
+@stack_argument
+@volume_path_argument
+@click.argument("target", type=Path, required=False, metavar="[LOCAL]", help="Default: the path's last part.")
+@local_flag
+def get(stack: str, path: str, target: Path | None, local: bool) -> None:
     """Copy a volume, or a file or a folder of it, here."""
     from gpupool.stack.volume_access import VolumeAccess
 
@@ -81,9 +75,12 @@ def get(
         print(files.get(target.expanduser() if target else Path(Path(path.removeprefix("volume:")).name)))
 
 
-@app.command()
-@with_verbose_flag
-def rm(stack: StackArgument, path: VolumePath, local: Local = False, yes: Yes = False) -> None:
+@click.command(cls=Command)
+@stack_argument
+@volume_path_argument
+@local_flag
+@yes_flag
+def rm(stack: str, path: str, local: bool, yes: bool) -> None:
     """Delete a volume, or a file or a folder of it. Nothing else ever deletes a volume."""
     from gpupool.stack.volume_access import VolumeAccess
 

@@ -5,19 +5,14 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
+
+from gpupool.util.lazy import lazy_names
 
 if TYPE_CHECKING:
     from gpupool.clouds.baked_image import BakedImage
     from gpupool.clouds.component import GpuCluster
+else:
+    __getattr__ = lazy_names(__name__, {"baked_image": ["BakedImage"], "component": ["GpuCluster"]})
 
 __all__ = ["BakedImage", "GpuCluster"]
-
-_MODULES = {"BakedImage": "baked_image", "GpuCluster": "component"}
-
-
-def __getattr__(name: str) -> type:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'gpupool.clouds' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpupool.clouds.{_MODULES[name]}"), name)
