@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from gpupool.runner.nodes import wheels
 from tests.emulators.gcp import USER_TOKEN
 from tests.support.commands import run
 from tests.support.files import until
-from tests.support.pools import Machines
+from tests.support.pools import Machines, as_json
 from tests.support.processes import wait_for
 from tests.support.releases import unpack_package
 from tests.support.watchdogs import metadata_server
@@ -34,7 +35,7 @@ class Credentials:
 
 def from_the_bucket(inventory):
     """A runner of a stack whose nodes are gone."""
-    return gp.Runner(inventory.model_copy(update={"pools": []}), Credentials())
+    return gp.Runner(replace(inventory, pools=[]), Credentials())
 
 
 @pytest.fixture
@@ -247,7 +248,7 @@ def test_a_job_that_the_first_release_saved_to_a_bucket_comes_home_whole(gcp, pr
         inventory = machines.inventory()
         inventory.storage = {"ssh": Storage(url="gs://gpupool-results/")}
         env = {**os.environ, "PYTHONPATH": str(unpack_package("57815ad", project.parent / "release"))}
-        job = run(sys.executable, "submit.py", inventory.model_dump_json(), env=env).stdout.strip()
+        job = run(sys.executable, "submit.py", as_json(inventory), env=env).stdout.strip()
         wait_for(lambda: b"succeeded" in gcp.storage.objects["gpupool-results"].get(f"records/{job}", b""))
         machines.close()
     found = from_the_bucket(inventory).job(job)

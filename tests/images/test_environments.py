@@ -18,7 +18,7 @@ from tests.support.bare_hosts import bare_path
 from tests.support.commands import run
 from tests.support.containers import BASE, serving, use_podman
 from tests.support.packages import forget_index_settings, source_files, write_files
-from tests.support.pools import Machines
+from tests.support.pools import Machines, as_json
 from tests.support.processes import wait_for
 from tests.support.terminals import Terminal
 
@@ -66,15 +66,15 @@ def test_the_callers_environment_is_mirrored_once(host, project):
     run(sys.executable, "-m", "venv", "--without-pip", caller)
     run("uv", "pip", "install", *offline(project), "--python", caller, "tabulate", "-e", mine, "-e", REPOSITORY)
     (project / "call.py").write_text(
-        "import sys, importlib.metadata as meta, gpupool as gp, gpupool.protocol.inventory\n"
+        "import json, sys, importlib.metadata as meta, gpupool as gp, gpupool.protocol.inventory\n"
         "def look():\n"
         "    import mine, tabulate\n"
         "    return [mine.WORD, meta.version('mine'), tabulate.__version__, sys.version[:4]], sys.prefix\n"
-        "with gp.Runner(gpupool.protocol.inventory.Inventory.model_validate_json(sys.argv[1])):\n"
+        "with gp.Runner(gpupool.protocol.inventory.Inventory.load(json.loads(sys.argv[1]))):\n"
         "    there, prefix = gp.function(look)()\n"
         "print(there == look()[0], there[0], '/envs/' in prefix)\n"
     )
-    command = [caller / "bin" / "python", "call.py", host.inventory().model_dump_json()]
+    command = [caller / "bin" / "python", "call.py", as_json(host.inventory())]
     first = run(*command)
     assert first.stdout == "True first True\n" and "Building the environment" in first.stderr
     (mine / "src" / "mine" / "__init__.py").write_text("WORD = 'edited'")
@@ -115,15 +115,15 @@ def test_named_pip_and_conda_environments_run_jobs_and_a_conda_caller_is_mirrore
     run("uv", "pip", "install", *offline(project), "--python", f"{prefix}/bin/python", "-e", REPOSITORY)
     Path(prefix, "conda-meta", "appnope-1-0.json").write_text('{"name": "appnope", "files": ["lib/site-packages/x"]}')
     (project / "call.py").write_text(
-        "import sys, gpupool as gp, gpupool.protocol.inventory\n"
+        "import json, sys, gpupool as gp, gpupool.protocol.inventory\n"
         "def look():\n"
         "    import os, tabulate, toolz\n"
         "    return toolz.__version__, tabulate.__version__, toolz.__file__, os.getenv('CONDA_PREFIX')\n"
-        "with gp.Runner(gpupool.protocol.inventory.Inventory.model_validate_json(sys.argv[1])):\n"
+        "with gp.Runner(gpupool.protocol.inventory.Inventory.load(json.loads(sys.argv[1]))):\n"
         "    *versions, file, prefix = gp.function(look)()\n"
         "print(versions == [*look()[:2]], prefix != sys.prefix, file.startswith(prefix))\n"
     )
-    mirrored = run(f"{prefix}/bin/python", "call.py", host.inventory().model_dump_json())
+    mirrored = run(f"{prefix}/bin/python", "call.py", as_json(host.inventory()))
     assert mirrored.stdout == "True True True\n"
     assert "The conda package appnope cannot be had on the nodes, and is left out." in mirrored.stderr
 

@@ -12,7 +12,7 @@ from tests.provision.wheels import TRAINING_PACKAGES, TRAINING_WHEELS
 from tests.support.bare_hosts import bare_path
 from tests.support.commands import run
 from tests.support.packages import forget_index_settings
-from tests.support.pools import Machines
+from tests.support.pools import Machines, as_json
 
 TRAIN = """
 import sys
@@ -39,12 +39,12 @@ trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 1)))
 print(f"rank {trainer.global_rank} of {trainer.world_size} learnt {model.layer.weight.item():.2f} in {sys.prefix}")
 """
 SUBMIT = """
-import sys
+import json, sys
 import gpupool as gp
 from gpupool.protocol.inventory import Inventory
 from gpupool.runner.options import Options
 
-with gp.Runner(Inventory.model_validate_json(sys.argv[1])) as runner:
+with gp.Runner(Inventory.load(json.loads(sys.argv[1]))) as runner:
     job = runner.submit_command(["train.py"], False, Options(gpus=2), detached=False)
     print(job.wait(), job.logs(), sep="\\n")
     job.fetch(sys.argv[2])
@@ -71,7 +71,7 @@ def test_a_lightning_script_trains_on_two_hosts_and_its_checkpoint_comes_home(pr
     machines = Machines(project.parent / "machines", "ssh", nodes=2, gpus=1, python=None, path=path)
     try:
         python = trainers_python(project.parent / "caller")
-        said = run(python, "-c", SUBMIT, machines.inventory().model_dump_json(), "results").stdout
+        said = run(python, "-c", SUBMIT, as_json(machines.inventory()), "results").stdout
     finally:
         machines.close()
         # Each holds a torch of its own.

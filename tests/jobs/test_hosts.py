@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -61,7 +62,7 @@ def use_and_retire(machines):
         assert subprocess.check_output(agent.shell(["echo", "ran"]), stdin=subprocess.DEVNULL).endswith(b"ran\n")
         runner.close()
     agent = machines.agent(0)
-    retire(runner.nodes[0].model_dump() | machines.access)
+    retire(asdict(runner.nodes[0]) | machines.access)
     assert not machines.root(0).exists()
     wait_for(lambda: agent not in machines.processes(0))
 
@@ -132,7 +133,7 @@ def test_a_login_that_prints_anything_and_never_stops(project):
     )
     with machines.runner():
         assert gp.function(lambda: bytes(range(256)) * 100_000)() == bytes(range(256)) * 100_000
-    retire(machines.inventory().nodes[0].model_dump() | machines.access)
+    retire(asdict(machines.inventory().nodes[0]) | machines.access)
     assert not machines.root(0).exists()
 
 
@@ -143,9 +144,9 @@ def test_a_login_that_hangs_is_given_up(project, monkeypatch, capfd):
     with pytest.raises(gp.NodeError, match="main-0 .* gave no answer in 0.5 s. Check that `ssh` runs a command"):
         machines.runner()
     with pytest.raises(gp.CouldNotLook, match="gave no answer.*--discard"):
-        retire(machines.inventory().nodes[0].model_dump() | machines.access)
+        retire(asdict(machines.inventory().nodes[0]) | machines.access)
     monkeypatch.setenv(FORCE, "1")
-    retire(machines.inventory().nodes[0].model_dump() | machines.access)
+    retire(asdict(machines.inventory().nodes[0]) | machines.access)
     assert "stays on 127.0.0.1: it gave no answer" in capfd.readouterr().err
 
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -96,7 +97,7 @@ def test_a_descendants_listening_socket_is_no_connection():
 
 @pytest.mark.parametrize("address", ["198.51.100.1", "2001:db8::1"])
 def test_ranks_meet_on_the_peers_interface_and_listen_on_no_other(project, address):
-    stored = Machines(project.parent / "machines", "local", gpus=1).inventory().model_dump()
+    stored = asdict(Machines(project.parent / "machines", "local", gpus=1).inventory())
     for node in stored["pools"][0]["nodes"]:
         node["private_host"] = address
 

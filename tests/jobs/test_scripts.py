@@ -14,7 +14,7 @@ from gpupool.node import values
 from gpupool.runner.packing.analysis import follow_imports, read_file
 from gpupool.runner.packing.call import pack
 from tests.support.commands import run
-from tests.support.pools import Machines
+from tests.support.pools import Machines, as_json
 from tests.support.values import job_request
 
 SCRIPT = """
@@ -150,7 +150,7 @@ if __name__ == "__main__":
     os.environ["CALLERS_SECRET"] = "given"
     names = {value: name for name, value in list(globals().items()) if isinstance(value, types.FunctionType)}
     results = {}
-    with gp.Runner(gpupool.protocol.inventory.Inventory.model_validate_json(sys.argv[1])):
+    with gp.Runner(gpupool.protocol.inventory.Inventory.load(json.loads(sys.argv[1]))):
         for function, arguments in calls.items():
             try:
                 results[names[function]] = gp.function(function)(*arguments)
@@ -180,7 +180,7 @@ def results(tmp_path_factory):
     (project / "word.txt").write_text("beside")
     machines = Machines(folder / "machines", "ssh", nodes=1)
     try:
-        return json.loads(run(sys.executable, "train.py", machines.inventory().model_dump_json(), cwd=project).stdout)
+        return json.loads(run(sys.executable, "train.py", as_json(machines.inventory()), cwd=project).stdout)
     finally:
         machines.close()
 

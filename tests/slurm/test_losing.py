@@ -5,6 +5,7 @@ import re
 import runpy
 import signal
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -91,7 +92,7 @@ def test_an_allocation_with_no_head_ends_itself_and_its_job_resumes_at_the_next_
 
 def through(cluster, login, inventory):
     """The same stack, for a client that the cluster's name has led to this login node."""
-    stored = inventory.model_dump()
+    stored = asdict(inventory)
     stored["pools"][0]["nodes"][0]["port"] = cluster.logins[login].port
     return Inventory.load(stored)
 

@@ -13,7 +13,7 @@ import pytest
 import gpupool as gp
 from tests.support.commands import run
 from tests.support.isolation import signals_folder
-from tests.support.pools import TRANSPORTS, Machines
+from tests.support.pools import TRANSPORTS, Machines, as_json
 from tests.support.processes import alive, wait_for
 from tests.support.releases import unpack_package
 
@@ -100,7 +100,7 @@ def old_pool(transport, folders, gpus=2):
     with contextlib.closing(Machines(folder / "machines", transport, gpus=1)) as machines:
         env = {**os.environ, "PYTHONPATH": str(unpack_package(RELEASE, folder / "release"))}
         inventory = machines.inventory()
-        submit = [sys.executable, "submit.py", inventory.model_dump_json(), gate, gpus]
+        submit = [sys.executable, "submit.py", as_json(inventory), gate, gpus]
         done = run(*submit, cwd=folder / "project", env=env)
         agents = [machines.agent(index).pid for index in range(2)]
         pool = OldPool(machines, gp.Runner(inventory), json.loads(done.stdout), gate, agents)

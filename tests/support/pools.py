@@ -13,6 +13,7 @@ import psutil
 
 import gpupool as gp
 from gpupool.node.bootstrap import answers
+from gpupool.protocol.codec import to_json
 from gpupool.protocol.inventory import Inventory, Keys, Node, Pool
 from gpupool.protocol.rpc import GetLimits, SetLimits
 from gpupool.util.keys import new_link_key
@@ -162,9 +163,14 @@ def change_limits(agent, in_use=False, **changes):
     agent.ask(replace(SetLimits.keeping(agent.ask(GetLimits(in_use))), **changes))
 
 
+def as_json(inventory):
+    """An inventory as text for another process, which reads it with `Inventory.load`."""
+    return to_json(inventory).decode()
+
+
 def client(inventory, code, **popen):
     """Another client process, in which `runner` is attached."""
-    start = "import sys, gpupool as gp, gpupool.protocol.inventory as i\n"
-    start += "runner = gp.Runner(i.Inventory.model_validate_json(sys.argv[1])).__enter__()\n"
-    command = [sys.executable, "-c", start + code, inventory.model_dump_json()]
+    start = "import json, sys, gpupool as gp, gpupool.protocol.inventory as i\n"
+    start += "runner = gp.Runner(i.Inventory.load(json.loads(sys.argv[1]))).__enter__()\n"
+    command = [sys.executable, "-c", start + code, as_json(inventory)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen)

@@ -8,6 +8,7 @@ from gpupool.clouds.provider import provider_for
 from gpupool.clouds.retirement import retire
 from gpupool.clouds.volumes import declared_volumes
 from gpupool.placement import place
+from gpupool.protocol.codec import decode
 from gpupool.protocol.inventory import Inventory, Keys, Node, Pool
 from gpupool.protocol.rpc import GetAllocations
 from gpupool.util.keys import new_link_key
@@ -21,7 +22,7 @@ def inventory_of(pool, like=None, **limits):
     ((name, head),) = provider.describe_nodes(stack_id, [placed]).items()
     described = Pool(
         name="main",
-        nodes=[Node(name=name, usd_per_hour=0, **head)],
+        nodes=[decode(Node, {"name": name, "usd_per_hour": 0, **head})],
         scaling=provider.scaling(stack_id, placed),
         gpu=placed.gpu,
         gpus_per_node=placed.gpus_per_node,
@@ -37,8 +38,9 @@ def inventory_of(pool, like=None, **limits):
 def remove(inventory):
     """Do what deleting its head's resource does."""
     (pool,) = inventory.pools
-    access = pool.model_dump(include={"python", "identity_file", "setup"})
-    retire({**pool.nodes[0].model_dump(include={"root", "user", "host", "port"}), **access, "kind": pool.cloud})
+    head = {name: getattr(pool.nodes[0], name) for name in ("root", "user", "host", "port")}
+    access = {name: getattr(pool, name) for name in ("python", "identity_file", "setup")}
+    retire({**head, **access, "kind": pool.cloud})
 
 
 @contextlib.contextmanager

@@ -9,16 +9,18 @@ import contextlib
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pulumi
 import pulumi.dynamic
 from pulumi.dynamic import CreateResult, DiffResult, ResourceProvider, UpdateResult
+from pydantic import BaseModel, TypeAdapter
 
 from gpupool.clouds.dynamic import Props
 from gpupool.errors import NodeError, ProvisionError
 from gpupool.protocol.access import AccessSet, SetAccess
-from gpupool.protocol.inventory import Inventory, Keys, Node, Pool, StoredModel
+from gpupool.protocol.inventory import Inventory, Node, Pool
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended
 from gpupool.runner.nodes.group import on_each
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
     from gpupool.clouds.context import ClusterContext
 
 
-class AccessOrder(StoredModel):
+class AccessOrder(BaseModel):
     """All that one visit to the nodes needs. It is a secret input, and no output."""
 
     inventory: Inventory
@@ -106,11 +108,11 @@ class _Visit:
 
     def _client(self, pool: Pool, node: Node, client_key: str) -> AgentClient:
         inventory = self._order.inventory
-        inventory = inventory.model_copy(update={"keys": Keys(client=client_key, link=inventory.keys.link)})
+        inventory = replace(inventory, keys=replace(inventory.keys, client=client_key))
         if node.host_key:
             # A visit that was cut short has left some nodes with each.
             either = {node.host_key, self._earlier_host_keys.get(node.name, node.host_key)}
-            node = node.model_copy(update={"host_key": "\n".join(either)})
+            node = replace(node, host_key="\n".join(either))
         return self._connections.enter_context(contextlib.closing(AgentClient(inventory, pool, node)))
 
     def _log_in(self, agent: AgentClient) -> AgentClient:
@@ -140,7 +142,8 @@ def declare_access(
         return None
 
     def order_for(stored: dict[str, object]) -> AccessOrder:
-        known = Inventory.load(stored)
+        # pydantic makes whole numbers of those that Pulumi hands over as floats.
+        known = TypeAdapter(Inventory).validate_python(stored)
         on_clouds = [node.name for pool in known.pools if pool.on_cloud for node in pool.nodes]
         host_keys = {name: context.host_key(name) for name in on_clouds}
         own = client_key, context.client_key

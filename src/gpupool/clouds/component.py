@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import secrets
 from collections.abc import Mapping
@@ -19,12 +20,13 @@ from gpupool.clouds.names import CLUSTER_TYPE, group_name, name_part
 from gpupool.clouds.own_keys import require_own_key
 from gpupool.clouds.plain_run import ClusterName, PlainRun
 from gpupool.clouds.provider import Provider, provider_for
-from gpupool.clouds.registry import check_folder, register, remember
+from gpupool.clouds.registry import check_folder, register, remember_places
 from gpupool.clouds.sticky import StickyValue
 from gpupool.clouds.volumes import locate_volumes
 from gpupool.errors import ProvisionError
 from gpupool.placement import Placement, PoolPlacement, place
 from gpupool.protocol import inventory
+from gpupool.protocol.codec import decode
 from gpupool.spec import ClusterSpec
 from gpupool.util.files import digest_of
 from gpupool.util.keys import new_link_key, ssh_key
@@ -88,7 +90,7 @@ class GpuCluster(pulumi.ComponentResource):
             "pools": [_describe_pool(spec, pool, declared[pool.spec.cloud]) for pool in placement.pools],
             "keys": pulumi.Output.secret({"client": "" if spec.users else client_key, "link": link_key}),
             "storage": storage,
-            "volumes": {name: volume.model_dump() for name, volume in context.volumes.items()},
+            "volumes": {name: dataclasses.asdict(volume) for name, volume in context.volumes.items()},
             "users": spec.users,
             "limits": {"ttl_seconds": finite(spec.ttl), "budget_usd": placement.fixed_budget},
             "images": _images_of(_working(self.groups)),
@@ -97,7 +99,8 @@ class GpuCluster(pulumi.ComponentResource):
         access = declare_access(context, self.inventory, client_key, [id for each in on_clouds for id in each.running])
         limits = declare_limits(context, self.inventory, on_clouds, access)
         if not pulumi.runtime.is_dry_run():
-            remember(context.id, storage=storage, places=[located.scope for located in self.groups])
+            buckets = {kind: decode(inventory.Storage, each) for kind, each in storage.items()}
+            remember_places(context.id, buckets, [located.scope for located in self.groups])
         # With the digest, the next plain `pulumi up` can tell that it removes no node.
         self.register_outputs({inventory.OUTPUT: self.inventory, "definition": digest_of(spec.to_data())})
         if plain:

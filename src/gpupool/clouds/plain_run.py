@@ -26,6 +26,7 @@ from gpupool.clouds.project_file import read_project_file
 from gpupool.clouds.registry import project_of
 from gpupool.errors import ProvisionError
 from gpupool.node.host.environments.indexes import is_on
+from gpupool.protocol.inventory import Inventory
 from gpupool.spec import ClusterSpec
 
 Work = Literal["plan", "make way", "boot images", "wait", "find images", "bake images"]
@@ -55,7 +56,7 @@ class Request(BaseModel):
     cluster: ClusterName | None = None
     locations: dict[str, Location] = {}
     """Where each group is, by group name."""
-    inventory: dict[str, JsonValue] | None = None
+    inventory: Inventory | None = None
 
 
 class Reply(BaseModel):

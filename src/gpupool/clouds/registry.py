@@ -5,30 +5,33 @@ An entry outlives a plain `pulumi destroy`, which leaves the bucket. Only `down`
 
 from __future__ import annotations
 
-import json
 import logging
 import shutil
 import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpupool.clouds.location import Scope
 from gpupool.clouds.project_file import read_project_file
 from gpupool.errors import ProvisionError
-from gpupool.protocol.inventory import Storage, StoredModel
+from gpupool.protocol.codec import decode, to_json
+from gpupool.protocol.inventory import Storage
 from gpupool.util.files import read_json
 from gpupool.util.home import home, write_private
 
 log = logging.getLogger(__name__)
 
 
-class Receipt(StoredModel):
+@dataclass(kw_only=True)
+class Receipt:
     """How long a node is known to have run."""
 
     seconds: float
     usd_per_hour: float | None
 
 
-class RegisteredStack(StoredModel):
+@dataclass(kw_only=True)
+class RegisteredStack:
     """What is known of one stack without its state."""
 
     format: int = 1
@@ -37,10 +40,10 @@ class RegisteredStack(StoredModel):
     folder: Path
     """Where its Pulumi project was last seen."""
     made: float = 0
-    storage: dict[str, Storage] = {}
+    storage: dict[str, Storage] = field(default_factory=dict)
     places: list[tuple[str, str | None]] | None = None
     """Its scopes, as they are stored. None is unknown: release 0.1.0 did not record them."""
-    receipts: dict[str, Receipt] = {}
+    receipts: dict[str, Receipt] = field(default_factory=dict)
     """For the nodes that `status` has seen, by NODE.START."""
 
     @property
@@ -60,7 +63,7 @@ def project_of(folder: str | Path) -> Path | None:
 def registered(stack_id: str) -> RegisteredStack | None:
     """What is known of the stack with this id, if anything."""
     fields = read_json(home("known") / stack_id) if stack_id.isalnum() else None
-    return RegisteredStack.model_validate({**fields, "id": stack_id}) if fields else None
+    return decode(RegisteredStack, {**fields, "id": stack_id}) if fields else None
 
 
 def entries() -> list[RegisteredStack]:
@@ -71,19 +74,25 @@ def entries() -> list[RegisteredStack]:
 
 def _write(entry: RegisteredStack) -> None:
     if entry != registered(entry.id):
-        write_private(home("known") / entry.id, json.dumps(entry.model_dump(), default=str))
+        write_private(home("known") / entry.id, to_json(entry))
 
 
 def register(stack_id: str, folder: str | Path, stack: str) -> None:
     """Record a stack's name, and the project that `folder` lies in."""
     entry = registered(stack_id) or RegisteredStack(id=stack_id, stack=stack, folder=Path(folder), made=time.time())
-    _write(entry.model_copy(update={"folder": project_of(folder) or Path(folder), "stack": stack}))
+    _write(replace(entry, folder=project_of(folder) or Path(folder), stack=stack))
 
 
-def remember(stack_id: str, **fields: object) -> None:
-    """Set some fields of a stack's entry, if it has one."""
+def remember_places(stack_id: str, storage: dict[str, Storage], scopes: list[Scope]) -> None:
+    """Record a registered stack's buckets, and where in the clouds it is."""
     if entry := registered(stack_id):
-        _write(RegisteredStack.model_validate({**entry.model_dump(), **fields}))
+        _write(replace(entry, storage=storage, places=list(scopes)))
+
+
+def remember_receipts(stack_id: str, receipts: dict[str, Receipt]) -> None:
+    """Record how long a registered stack's nodes are known to have run."""
+    if entry := registered(stack_id):
+        _write(replace(entry, receipts=receipts))
 
 
 def unregister(stack_id: str) -> None:

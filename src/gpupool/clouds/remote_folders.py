@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from gpupool.clouds.retirement import STAYS_ON, is_forced
 from gpupool.errors import CouldNotLook, NodeError
 from gpupool.node import retire as program
@@ -55,8 +57,9 @@ def _look(pool: Pool, node: Node, code: str, order: object, address: str) -> Ans
 def stored_access(props: Mapping[str, object], kind: str) -> tuple[Pool, Node]:
     """What a login needs, from the properties of a `HostResource`."""
     named = {"name": props.get("host") or "this machine", "user": props.get("user") or props.get("login")}
-    node = Node.model_validate({**props, **named})
-    return Pool.model_validate({**props, "name": "", "cloud": kind, "nodes": [node]}), node
+    # pydantic makes whole numbers of those that Pulumi hands over as floats.
+    node = TypeAdapter(Node).validate_python({**props, **named})
+    return TypeAdapter(Pool).validate_python({**props, "name": "", "cloud": kind, "nodes": [node]}), node
 
 
 def retire_remotely(pool: Pool, node: Node, keeps_folder: bool = False) -> None:

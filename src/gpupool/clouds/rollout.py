@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from gpupool.errors import NodeError
 from gpupool.node import set_limits, watchdog
 from gpupool.protocol.codec import decode
-from gpupool.protocol.inventory import Limits, Node, Pool, StoredModel
+from gpupool.protocol.inventory import Limits, Node, Pool
 from gpupool.protocol.nodes import LimitsStatus
 from gpupool.runner.nodes.deadlines import LimitedNode, settle
 from gpupool.runner.nodes.session import Answer, NoAnswer, run_session
@@ -30,7 +32,7 @@ def watchdog_source() -> str:
     return Path(watchdog.__file__).read_text(encoding="utf-8")
 
 
-class DesiredLimits(StoredModel):
+class DesiredLimits(BaseModel):
     """The limits that a stack's nodes should hold. It is stored."""
 
     limits: Limits

@@ -174,7 +174,7 @@ def _converter_for(hint: object) -> _Converter | None:
         return _list_converter(_converter_for(arguments[0]))
     if origin is dict:
         return _dict_converter(_converter_for(arguments[1]))
-    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+    if isinstance(hint, type) and issubclass(hint, enum.Enum | Path):
         return _Converter(str, hint)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _Converter(encode, functools.partial(decode, hint))

@@ -1,27 +1,25 @@
-"""The versioned model of a stack's outputs: all that provisioning and the runner share."""
+"""The versioned model of a stack's outputs: all that provisioning and the runner share.
+
+These are plain dataclasses, since every command reads them, and pydantic takes longer to import than one takes to run.
+"""
 
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpupool.catalog.kinds import KindName, PoolKind, kind_of
 from gpupool.errors import GpuPoolError
+from gpupool.protocol.codec import decode
 from gpupool.protocol.scaling import CloudRange, Scaling
 
 FORMAT = 1
 OUTPUT = "inventory"
 
 
-class StoredModel(BaseModel):
-    """A model of stored data. It ignores keys that it does not know, so that a release can add some."""
-
-    model_config = ConfigDict(extra="ignore")
-
-
-class Node(StoredModel):
+@dataclass(kw_only=True)
+class Node:
     """One node: how to reach it, where its folder is, and on a cloud what it is and costs."""
 
     name: str
@@ -58,7 +56,8 @@ class Node(StoredModel):
     """Where a local node's share of this machine's GPUs starts."""
 
 
-class Pool(StoredModel):
+@dataclass(kw_only=True)
+class Pool:
     """Like nodes, with the GPUs and the environment that each has."""
 
     name: str
@@ -69,7 +68,7 @@ class Pool(StoredModel):
     gpu: str | None = None
     gpus_per_node: int | None = 0
     """None is all that each host has."""
-    devices: list[str] = []
+    devices: list[str] = field(default_factory=list)
     """The only cards to use on each host, as CUDA_VISIBLE_DEVICES names them. Empty is all."""
     machine_type: str | None = None
     reservation: str | None = None
@@ -84,7 +83,7 @@ class Pool(StoredModel):
     """The folder in which each node makes its cache. None leaves the choice to the node."""
     cache_gib: float | None = None
     """The most that a node's cache keeps. None is a share of its disk."""
-    setup: list[str] = []
+    setup: list[str] = field(default_factory=list)
     trusted_network: bool = False
 
     @property
@@ -128,16 +127,18 @@ class Pool(StoredModel):
         return self.scaling.most if self.scaling else len(self.nodes)
 
 
-class Keys(StoredModel):
+@dataclass(kw_only=True)
+class Keys:
     """A stack's secrets."""
 
-    client: str = Field(repr=False)
+    client: str = field(repr=False)
     """The OpenSSH private key that cloud nodes let in. Empty if they let in the stack's `users` instead."""
-    link: str = Field(repr=False)
+    link: str = field(repr=False)
     """A private key and its certificate, in PEM, with which nodes prove themselves to each other."""
 
 
-class Storage(StoredModel):
+@dataclass(kw_only=True)
+class Storage:
     """The folder in a bucket where a stack's results outlive its nodes."""
 
     url: str
@@ -145,7 +146,8 @@ class Storage(StoredModel):
     region: str | None = None
 
 
-class Volume(StoredModel):
+@dataclass(kw_only=True)
+class Volume:
     """A named folder that outlives jobs and `down`."""
 
     url: str
@@ -156,7 +158,8 @@ class Volume(StoredModel):
     """The kind of pool on which gpupool keeps it. None if it is a place of the user's own."""
 
 
-class Limits(StoredModel):
+@dataclass(kw_only=True)
+class Limits:
     """What ends a stack's nodes, whatever runs. None is no limit."""
 
     ttl_seconds: float | None = None
@@ -166,7 +169,8 @@ class Limits(StoredModel):
     """Where release 0.1.0 kept `Node.backstop_seconds`, for all the nodes that have one."""
 
 
-class Inventory(StoredModel):
+@dataclass(kw_only=True)
+class Inventory:
     """A stack's pools, keys, buckets and limits: all that a runner needs to use it."""
 
     format: int = FORMAT
@@ -175,22 +179,20 @@ class Inventory(StoredModel):
     """Tells this stack from every other of the same name. Cloud resources are tagged with it."""
     pools: list[Pool]
     keys: Keys
-    storage: dict[str, Storage] = {}
+    storage: dict[str, Storage] = field(default_factory=dict)
     """The bucket on each cloud."""
-    volumes: dict[str, Volume] = {}
-    users: dict[str, list[str]] = {}
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    users: dict[str, list[str]] = field(default_factory=dict)
     """The public keys that its nodes let in, by their holder's name."""
-    limits: Limits = Limits()
-    images: list[str] = []
+    limits: Limits = field(default_factory=Limits)
+    images: list[str] = field(default_factory=list)
     """The baked images that its new nodes boot from, and the pushed containers that its pools run."""
 
-    @model_validator(mode="after")
-    def _give_nodes_their_backstop(self) -> Inventory:
+    def __post_init__(self) -> None:
         for pool in self.pools:
             if pool.kind.has_run_limit:
                 for node in pool.nodes:
                     node.backstop_seconds = node.backstop_seconds or self.limits.backstop_seconds
-        return self
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Inventory:
@@ -200,7 +202,7 @@ class Inventory(StoredModel):
                 f"This stack's inventory has format {stored['format']}, and this gpupool reads up to {FORMAT}. "
                 "Upgrade gpupool."
             )
-        return cls.model_validate(stored)
+        return decode(cls, stored)
 
     @property
     def nodes(self) -> list[Node]:
@@ -208,7 +210,8 @@ class Inventory(StoredModel):
         return [node for pool in self.pools for node in pool.nodes]
 
 
-class SharedStack(StoredModel):
+@dataclass(kw_only=True)
+class SharedStack:
     """What a stack leaves on its ssh hosts, so that whoever may log in there can use it with no state."""
 
     user: str
@@ -221,11 +224,11 @@ class SharedStack(StoredModel):
     def of(cls, inventory: Inventory, user: str, owner: str) -> SharedStack:
         """The part of a stack that is on hosts."""
         pools = [pool for pool in inventory.pools if pool.is_on_hosts]
-        part = {"pools": pools, "keys": Keys(client="", link=inventory.keys.link), "storage": {}, "images": []}
-        return cls(user=user, owner=owner, inventory=inventory.model_copy(update=part))
+        part = replace(inventory, pools=pools, keys=replace(inventory.keys, client=""), storage={}, images=[])
+        return cls(user=user, owner=owner, inventory=part)
 
     @classmethod
     def load(cls, text: str) -> SharedStack:
         """Read a stored one. One of a later format is refused."""
         stored = json.loads(text)
-        return cls.model_validate({**stored, "inventory": Inventory.load(stored["inventory"])})
+        return cls(user=stored["user"], owner=stored["owner"], inventory=Inventory.load(stored["inventory"]))

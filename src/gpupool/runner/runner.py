@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 from gpupool.errors import CouldNotLook, NodeError, SpecError, argument, suggest
 from gpupool.node.job.script import Call
 from gpupool.protocol.access import KeepStack
+from gpupool.protocol.codec import to_json
 from gpupool.protocol.inventory import Inventory, Node, SharedStack
 from gpupool.protocol.records import JobRecord
 from gpupool.protocol.request import JobKind
@@ -127,7 +128,7 @@ class Runner:
     def _share_with_colleagues(self) -> None:
         """Leave on each ssh host what is needed to attach. A host whose disk is full goes without."""
         if hosts := [agent for agent in self.finder.agents.values() if agent.pool.is_on_hosts]:
-            request = KeepStack(SharedStack.of(self.inventory, user(), owner()).model_dump_json())
+            request = KeepStack(to_json(SharedStack.of(self.inventory, user(), owner())).decode())
             on_each(hosts, lambda agent: agent.facts.is_current and agent.ask(request))
 
     def keep_alive(self) -> bool:

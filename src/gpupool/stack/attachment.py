@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpupool.clouds.registry import register, registered, remember
+from gpupool.clouds.registry import register, registered, remember_places
 from gpupool.compute import rehearsing
 from gpupool.errors import SpecError
 from gpupool.protocol.inventory import Inventory, SharedStack
@@ -65,7 +65,7 @@ def _remember(engine: Engine, inventory: Inventory) -> None:
     entry = registered(inventory.id)
     if not (entry and (entry.folder / "Pulumi.yaml").is_file()):
         register(inventory.id, engine.project.folder, engine.stack)
-    remember(inventory.id, storage=inventory.storage, places=Accounts.of(inventory).scopes)
+    remember_places(inventory.id, inventory.storage, Accounts.of(inventory).scopes)
 
 
 def _runner_by_id(stack_id: str) -> Runner:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
+from pydantic import BaseModel
+
 from gpupool.clouds.location import Scope
-from gpupool.protocol.inventory import StoredModel
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.engine.driver import Engine
 from gpupool.stack.engine.state import State
@@ -14,7 +15,7 @@ from gpupool.util.files import read_json
 from gpupool.util.home import home, write_private
 
 
-class JournalEntry(StoredModel):
+class JournalEntry(BaseModel):
     """What is needed to pick up after an update that was cut short. It is stored."""
 
     format: int = 1

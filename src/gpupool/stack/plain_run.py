@@ -123,7 +123,8 @@ def answer(request: Request) -> Reply:
         case "boot images":
             return Reply(images={**baking.boot_images(placement, request.locations)})
         case "wait":
-            _wait(Inventory.load(request.inventory or {}))
+            assert request.inventory
+            _wait(request.inventory)
         case "find images" | "bake images":
             return _regional_images(placement, make=request.work == "bake images")
     return Reply()

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gpupool.clouds.registry import Receipt, registered, remember
+from gpupool.clouds.registry import Receipt, registered, remember_receipts
 from gpupool.clouds.scan import CloudResource
+from gpupool.protocol.codec import decode
 from gpupool.protocol.inventory import Inventory
 from gpupool.protocol.ledger import LEDGERS, load_ledger
 from gpupool.runner.jobs.sources import bucket_errors
@@ -30,7 +31,7 @@ def seen_receipts(inventory: Inventory, found: list[CloudResource]) -> Receipts:
             for started in filter(None, [each.started for each in own]):
                 receipt = Receipt(seconds=time.time() - started, usd_per_hour=node.usd_per_hour)
                 receipts[f"{node.name}.{started:.0f}"] = receipt
-    remember(inventory.id, receipts=receipts)
+    remember_receipts(inventory.id, receipts)
     return receipts
 
 
@@ -46,7 +47,7 @@ def stored_receipts(buckets: Iterable[Bucket]) -> Receipts:
         stored = {
             name: bucket.read_json(f"receipts/{name}") for bucket in buckets for name in bucket.names("receipts/")
         }
-    receipts = {name: Receipt.model_validate(fields) for name, fields in stored.items() if fields}
+    receipts = {name: decode(Receipt, fields) for name, fields in stored.items() if fields}
     for ledger in [load_ledger(fields, name) for name, fields in ledgers.items() if fields]:
         for each in ledger.rentals.values():
             seconds = (each.end or ledger.saved) - each.start

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -116,7 +117,7 @@ def ensure_bucket(stack: Stack, volume: Volume) -> Volume:
     else:
         # It was found in the account, or is that of a running stack.
         region = volume.region
-    return volume.model_copy(update={"region": region})
+    return replace(volume, region=region)
 
 
 def has_bucket(stack: Stack, volume: Volume) -> bool:

@@ -79,7 +79,7 @@ class SlurmProvider(FolderProvider):
             if head.host:
                 address = host_settings(head.host, head.user, head.port).get("hostname", head.host)
             where = {"root": f"{_nodes_folder(pool)}/{stack_id}/{head.name}", "private_host": address}
-            nodes[head.name] = head.model_dump(include={"user", "host", "port"}) | where
+            nodes[head.name] = {"user": head.user, "host": head.host, "port": head.port, **where}
         return nodes
 
     def scaling(self, stack_id: str, pool: PoolPlacement) -> Scaling | None:

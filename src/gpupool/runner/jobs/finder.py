@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from gpupool.errors import CouldNotLook, NodeError, SpecError
@@ -111,7 +111,7 @@ class JobFinder:
         from gpupool.node.storage.bucket import open_bucket
 
         return {
-            name: open_bucket(storage.model_dump(), functools.partial(self.cloud.credentials, name))
+            name: open_bucket(asdict(storage), functools.partial(self.cloud.credentials, name))
             for name, storage in self.inventory.storage.items()
         }
 

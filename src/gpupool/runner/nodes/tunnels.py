@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+from dataclasses import replace
 
 from gpupool.errors import NodeError, SpecError
 from gpupool.node.relay import relay
@@ -24,7 +25,7 @@ def launched_nodes(head: AgentClient) -> dict[str, Node]:
     allocations = head.ask(GetAllocations()).allocations
     machines = {node: each.machine for each in allocations for node in each.hosts if each.machine}
     return {
-        name: head.node.model_copy(update={"name": name, "host": machine.host, "host_key": machine.host_key})
+        name: replace(head.node, name=name, host=machine.host, host_key=machine.host_key)
         for name, machine in machines.items()
     }
 

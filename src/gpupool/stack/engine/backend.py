@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
-import psutil
-
 from gpupool.stack.engine.install import find_engine
 from gpupool.stack.engine.project import PulumiProject, pulumi_home
 from gpupool.util.files import read_cache, read_json
@@ -27,9 +25,19 @@ def _users_backend(project: PulumiProject) -> str | None:
     return os.environ.get("PULUMI_BACKEND_URL") or project.backend or logged_in
 
 
-def _holds(backend: Path, project: PulumiProject, stack: str | None) -> bool:
+def file_backend(project: PulumiProject, env: Mapping[str, str]) -> Path | None:
+    """The folder of the backend that the engine uses with this environment. None if that is not a folder."""
+    url = env.get("PULUMI_BACKEND_URL") or _users_backend(project) or ""
+    if not url.startswith("file://"):
+        return None
+    return project.folder / os.path.expanduser(unquote(url.removeprefix("file://").partition("?")[0]))
+
+
+def state_files(backend: Path, project: PulumiProject, stack: str | None) -> list[Path]:
+    """The files in which a backend's folder holds a stack's state. There is one, unless its compression has changed."""
     folder = backend / ".pulumi" / "stacks" / project.name
-    return any((folder / f"{stack}.json{compressed}").exists() for compressed in ("", ".gz", ".zst"))
+    paths = [folder / f"{stack}.json{compressed}" for compressed in ("", ".gz", ".zst")]
+    return [path for path in paths if path.exists()]
 
 
 def engine_environment(project: PulumiProject, stack: str | None) -> dict[str, str]:
@@ -42,7 +50,7 @@ def engine_environment(project: PulumiProject, stack: str | None) -> dict[str, s
     if env.get("GPUPOOL_SSH_CONFIG") not in (None, "", "none"):
         env["GPUPOOL_SSH_CONFIG"] = os.path.abspath(os.path.expanduser(env["GPUPOOL_SSH_CONFIG"]))
     # A stack made before the user had a backend stays where it is.
-    kept_here = _holds(home("state"), project, stack)
+    kept_here = bool(state_files(home("state"), project, stack))
     ours = kept_here or not (_users_backend(project) or env.get("PULUMI_ACCESS_TOKEN"))
     if ours:
         env["PULUMI_BACKEND_URL"] = f"file://{home('state')}"
@@ -55,6 +63,8 @@ def engine_environment(project: PulumiProject, stack: str | None) -> dict[str, s
 
 def is_dead(host: str, pid: int) -> bool:
     """Whether a lock's owner is known to be gone, which can be known only on this machine."""
+    import psutil
+
     try:
         return host in host_names() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -71,10 +81,9 @@ def prepare(project: PulumiProject, stack: str | None, env: Mapping[str, str]) -
 
 def _clean_file_backend(project: PulumiProject, stack: str | None, env: Mapping[str, str]) -> None:
     """Remove what a killed engine leaves in a file backend and then cannot get past. None of it is state."""
-    url = env.get("PULUMI_BACKEND_URL") or _users_backend(project) or ""
-    if not url.startswith("file://"):
+    if not (folder := file_backend(project, env)):
         return
-    root = project.folder / os.path.expanduser(unquote(url.removeprefix("file://").partition("?")[0])) / ".pulumi"
+    root = folder / ".pulumi"
     stacks = root / "stacks" / project.name
     locks = root / "locks" / "organization" / project.name / str(stack)
     # The engine rewrites each file's `.attrs` in place, fails on an empty one, and does without a missing one.
@@ -83,7 +92,7 @@ def _clean_file_backend(project: PulumiProject, stack: str | None, env: Mapping[
             if not path.stat().st_size:
                 log.info("Removing %s, which a killed engine left empty", path)
                 path.unlink()
-    if _holds(root.parent, project, stack):
+    if state_files(folder, project, stack):
         return
     # `pulumi cancel` needs a stack, so it cannot clear the lock of an engine that died while it made one.
     for path in locks.glob("*"):

@@ -1,6 +1,6 @@
 """Drives one stack through Pulumi's Automation API.
 
-The SDK takes a third of a second to import, so only the methods that use it import it.
+The SDK and pydantic are slow to import, so only the methods that use them import them.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpupool.clouds.handover import GIVEN, HANDOVER, Handover
 from gpupool.clouds.location import Location
 from gpupool.clouds.retirement import FORCE
 from gpupool.errors import ProvisionError, SpecError
 from gpupool.stack.engine import backend
+from gpupool.stack.engine.exports import ExportCache
 from gpupool.stack.engine.outcome import Outcome
 from gpupool.stack.engine.process import EngineProcess, engine_failure
 from gpupool.stack.engine.project import PulumiProject
@@ -28,6 +28,8 @@ from gpupool.util.files import read_json
 
 if TYPE_CHECKING:
     from pulumi import automation
+
+    from gpupool.clouds.handover import Handover
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +57,22 @@ class Engine:
     def _process(self) -> EngineProcess:
         return EngineProcess(self.project, self.stack, self.env)
 
+    @property
+    def _exports(self) -> ExportCache:
+        return ExportCache(self.project, self.stack, self.env)
+
     def state(self, secrets: bool = False) -> State | None:
         """Read the stack's state, with its secrets in the clear if `secrets`. None if there is no such stack."""
-        # Not through the SDK: it cannot leave secrets encrypted, and its import would slow every `run` and `status`.
+        stamp = self._exports.stamp(secrets)
+        if stamp and (kept := self._exports.load(stamp, secrets)):
+            return kept
+        state = self._export(secrets)
+        if state and stamp:
+            self._exports.keep(state, stamp, secrets)
+        return state
+
+    def _export(self, secrets: bool) -> State | None:
+        # Not through the SDK, which cannot leave secrets encrypted, and is slow to import.
         arguments = ["stack", "export", "--stack", self.stack]
         if secrets:
             arguments.append("--show-secrets")
@@ -93,6 +108,7 @@ class Engine:
         """Remove the stack from its backend. It must be empty, unless `force` has its resources forgotten."""
         with self._opened("Removing", *(["--force"] if force else [])) as stack:
             stack.workspace.remove_stack(self.stack)
+        self._exports.clear()
 
     def cancel(self) -> None:
         """Clear the stack's lock, whoever holds it."""
@@ -125,6 +141,7 @@ class Engine:
         outcome = Outcome(shows_progress=True)
         with self._updating("destroy", outcome, "--refresh") as stack:
             stack.destroy(on_event=outcome.record)
+        self._exports.clear()
         return outcome
 
     @contextlib.contextmanager
@@ -147,6 +164,7 @@ class Engine:
         """Open the stack for an update, and complete `outcome` after it. A refusal by the program is raised."""
         from pulumi.automation import CommandError, ConcurrentUpdateError
 
+        from gpupool.clouds.handover import GIVEN, HANDOVER
         from gpupool.stack.engine import compat
 
         log.info("Starting Pulumi's %s of the stack %s", kind, self.stack)

@@ -61,6 +61,11 @@ class State:
         return bool(self.deployment.get("pending_operations"))
 
     @property
+    def has_passphrase(self) -> bool:
+        """Whether a passphrase encrypts its secrets, and not a key service."""
+        return bool(self.deployment.get("secrets_providers", {}).get("type") == "passphrase")
+
+    @property
     def id(self) -> str | None:
         """What the stack's resources are tagged with. None before its first `up`, and after its end."""
         identity = self.memory("identity")
