@@ -8,8 +8,10 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 
 .PHONY: demo test test-quick test-gpu gpu-packages lint bench plugins
 
-demo: .venv/installed
-	$(BIN)/python examples/demo.py
+# Without .venv, the demo gets an environment that has only what it needs.
+DEMO_VENV := $(if $(wildcard .venv/installed),.venv,.venv-demo)
+demo: $(DEMO_VENV)/installed
+	$(DEMO_VENV)/bin/python examples/demo.py
 
 # Provisioning waits for the network and the cloud tests for their providers, so more run at once than there are cores.
 test: .venv/installed
@@ -57,14 +59,16 @@ plugins: .tools/installed
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS)) -r requirements-dev.txt
 	touch $@
 
-# It takes its versions from requirements-dev.txt.
-.venv-quick/installed: pyproject.toml requirements-dev.txt tests/quick/requirements.txt
-	$(PYTHON) -m venv .venv-quick
-	echo '*' > .venv-quick/.gitignore
-	.venv-quick/bin/python -m pip install --quiet uv
-	grep == requirements-dev.txt > .venv-quick/constraints.txt
-	.venv-quick/bin/uv pip install --quiet --python .venv-quick $(addprefix --find-links ,$(PIP_FIND_LINKS)) \
-	  -c .venv-quick/constraints.txt -r tests/quick/requirements.txt
+.venv-quick/installed: tests/quick/requirements.txt
+.venv-demo/installed: examples/demo-requirements.txt
+# These take their versions from requirements-dev.txt. A constraint can name no extras.
+.venv-quick/installed .venv-demo/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(@D)
+	echo '*' > $(@D)/.gitignore
+	$(@D)/bin/python -m pip install --quiet uv
+	grep == requirements-dev.txt | sed 's/\[.*\]//' > $(@D)/constraints.txt
+	$(@D)/bin/uv pip install --quiet --python $(@D) $(addprefix --find-links ,$(PIP_FIND_LINKS)) \
+	  -c $(@D)/constraints.txt -r $(filter %requirements.txt,$^)
 	touch $@
 
 .tools/installed: .venv/installed $(wildcard tests/provision/*.py)
