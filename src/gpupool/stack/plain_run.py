@@ -27,7 +27,6 @@ from gpupool.stack.images.planned import with_images
 from gpupool.stack.journal import UpdateJournal, scopes_in
 from gpupool.stack.plan import Plan
 from gpupool.stack.plan_volumes import PlannedVolumes
-from gpupool.util.files import digest_of
 from gpupool.util.terminal import say
 
 
@@ -51,8 +50,7 @@ def _make_way(request: Request, cluster: ClusterName) -> None:
             return
         if state.interrupted:
             _remove_unrecorded(state, cluster)
-        applied = state.cluster_outputs(cluster.id)
-        if applied and applied.get("definition") != digest_of(request.spec):
+        if state.cluster_outputs(cluster.id) and not state.was_made_from(cluster.id, request.spec):
             _vacate(engine, cluster)
     except GpuPoolError as error:
         raise ProvisionError(f"{error}\nFor plain `pulumi up`, {FORCE}=1 stands for --force.") from None

@@ -21,6 +21,7 @@ from gpupool.stack.plan_volumes import PlannedVolumes
 from gpupool.util.units import finite
 
 if TYPE_CHECKING:
+    from gpupool.protocol.inventory import Inventory
     from gpupool.stack.engine.outcome import ResourceStep
 
 
@@ -61,6 +62,8 @@ class Plan:
     """What those who have the machines say of each pool, by its name. Empty in an offline plan."""
     earlier_users: dict[str, list[str]] = field(default_factory=dict)
     """The public keys that the stack lets in now, by their holder's name."""
+    inventory: Inventory | None = None
+    """What the stack's would be, without its keys. None unless all of it is known beforehand."""
 
     @property
     def locked_out(self) -> list[str]:

@@ -34,6 +34,12 @@ def _own_definition() -> ClusterSpec:
     return rehearsal_of(spec) if stack.endswith(REHEARSAL) else spec
 
 
+def _hand_back(cluster: GpuCluster, path: Path) -> None:
+    """Write the inventory, without its keys. A preview that does not know all of it writes nothing."""
+    public = {**cluster.inventory, "keys": {"client": "", "link": ""}}
+    pulumi.Output.from_input(public).apply(lambda known: path.write_text(json.dumps(known)))
+
+
 def main() -> None:
     """Declare the selected stack's pools, and export their inventory. A project's `stacks/__main__.py` calls it."""
     # The SDKs define thousands of classes, and collecting garbage among them is a third of the run.
@@ -50,6 +56,7 @@ def main() -> None:
         if folder:
             chosen = {name: asdict(location) for name, location in locations_of(cluster.groups).items()}
             Path(folder, "locations.json").write_text(json.dumps(chosen))
+            _hand_back(cluster, Path(folder, "inventory.json"))
     except GpuPoolError as error:
         if folder:
             refusal = {"spec": isinstance(error, SpecError), "text": str(error)}

@@ -175,7 +175,7 @@ class Stack:
             except ProvisionError as error:
                 outcome = reruns.outcome_of(error)
             if outcome.ok:
-                return Plan(self.name, self.placement, outcome.steps, outcome.locations)
+                return Plan(self.name, self.placement, outcome.steps, outcome.locations, inventory=outcome.inventory)
             if not reruns.pause_after(outcome):
                 raise ProvisionError(f"The stack {self.name} could not be planned:\n{outcome.text}")
 
@@ -216,6 +216,7 @@ class Stack:
         from gpupool.stack import attachment, colleagues, recovery, rescue, teardown
         from gpupool.stack.failover import Failover, NothingWorks
         from gpupool.stack.images.baking import boot_images
+        from gpupool.stack.up_to_date import is_up_to_date
 
         self._refuse_a_colleagues("change it")
         with argument(f"wait={wait!r}"):
@@ -242,10 +243,11 @@ class Stack:
                     rescue.vacate(held, plan.doomed_nodes, force)
             self.engine.lets_hosts_go = force
             note_definition(self.engine.project, self.name, self.reference.definition)
-            log.info("Bringing %s up", self.name)
             try:
-                with step(f"Bringing {self.name} up"):
-                    Failover(journal, self.placement, state, wait_seconds, handover, boot_images).up()
+                if journal.crashed or not (plan and is_up_to_date(state, plan)):
+                    log.info("Bringing %s up", self.name)
+                    with step(f"Bringing {self.name} up"):
+                        Failover(journal, self.placement, state, wait_seconds, handover, boot_images).up()
             except NothingWorks:
                 if not held:
                     teardown.destroy(journal, self._state())

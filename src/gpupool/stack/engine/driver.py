@@ -16,12 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpupool.clouds.location import Location
-from gpupool.clouds.retirement import FORCE
 from gpupool.errors import ProvisionError, SpecError
+from gpupool.protocol.inventory import Inventory
 from gpupool.stack.engine import backend
 from gpupool.stack.engine.exports import ExportCache
-from gpupool.stack.engine.outcome import Outcome
-from gpupool.stack.engine.process import EngineProcess, engine_failure
 from gpupool.stack.engine.project import PulumiProject
 from gpupool.stack.engine.state import State
 from gpupool.util.files import read_json
@@ -30,6 +28,8 @@ if TYPE_CHECKING:
     from pulumi import automation
 
     from gpupool.clouds.handover import Handover
+    from gpupool.stack.engine.outcome import Outcome
+    from gpupool.stack.engine.process import EngineProcess
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,8 @@ class Engine:
 
     @property
     def _process(self) -> EngineProcess:
+        from gpupool.stack.engine.process import EngineProcess
+
         return EngineProcess(self.project, self.stack, self.env)
 
     @property
@@ -72,6 +74,8 @@ class Engine:
         return state
 
     def _export(self, secrets: bool) -> State | None:
+        from gpupool.stack.engine.process import engine_failure
+
         # Not through the SDK, which cannot leave secrets encrypted, and is slow to import.
         arguments = ["stack", "export", "--stack", self.stack]
         if secrets:
@@ -117,6 +121,8 @@ class Engine:
 
     def preview(self, handover: Handover | None = None, parallel: int | None = None) -> Outcome:
         """Find what `up` would change. `parallel` limits how many resources are worked on at once."""
+        from gpupool.stack.engine.outcome import Outcome
+
         outcome = Outcome()
         with self._updating("preview", outcome, "--refresh", handover) as stack:
             stack.preview(parallel=parallel, on_event=outcome.record)
@@ -124,6 +130,8 @@ class Engine:
 
     def up(self, handover: Handover | None = None, parallel: int | None = None) -> Outcome:
         """Check the state against the cloud, then apply the definition. `parallel` is as for `preview`."""
+        from gpupool.stack.engine.outcome import Outcome
+
         outcome = Outcome(shows_progress=True)
         with self._updating("up", outcome, "--refresh", handover) as stack:
             stack.up(parallel=parallel, on_event=outcome.record)
@@ -131,6 +139,8 @@ class Engine:
 
     def refresh(self) -> Outcome:
         """Bring the state into line with the cloud, and have it forget creations that were cut short."""
+        from gpupool.stack.engine.outcome import Outcome
+
         outcome = Outcome()
         with self._updating("refresh", outcome, "--clear-pending-creates") as stack:
             stack.refresh(on_event=outcome.record)
@@ -138,6 +148,8 @@ class Engine:
 
     def destroy(self) -> Outcome:
         """Check the state against the cloud, then delete all of the stack's resources."""
+        from gpupool.stack.engine.outcome import Outcome
+
         outcome = Outcome(shows_progress=True)
         with self._updating("destroy", outcome, "--refresh") as stack:
             stack.destroy(on_event=outcome.record)
@@ -150,6 +162,7 @@ class Engine:
         from pulumi.automation import CommandError
 
         from gpupool.stack.engine import compat
+        from gpupool.stack.engine.process import engine_failure
 
         log.info("%s the stack %s", doing, self.stack)
         try:
@@ -165,6 +178,7 @@ class Engine:
         from pulumi.automation import CommandError, ConcurrentUpdateError
 
         from gpupool.clouds.handover import GIVEN, HANDOVER
+        from gpupool.clouds.retirement import FORCE
         from gpupool.stack.engine import compat
 
         log.info("Starting Pulumi's %s of the stack %s", kind, self.stack)
@@ -190,9 +204,11 @@ class Engine:
 
 
 def _read_answer(folder: Path, outcome: Outcome) -> None:
-    """Take what the program left in the handover folder: its refusal, which is raised, or its locations."""
+    """Take what the program left in the handover folder: its refusal, which is raised, or what it declared."""
     if refusal := read_json(folder / "refusal.json"):
         kind = SpecError if refusal["spec"] else ProvisionError
         raise kind(refusal["text"])
     for group, location in read_json(folder / "locations.json", {}).items():
         outcome.locations[group] = Location(**location)
+    if outcome.ok and (declared := read_json(folder / "inventory.json")):
+        outcome.inventory = Inventory.load(declared)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpupool.clouds.location import Location
+from gpupool.protocol.inventory import Inventory
 from gpupool.stack.engine.state import NODE_TYPES, name_in
 from gpupool.util.terminal import say
 
@@ -56,6 +57,8 @@ class Outcome:
     """What gpupool's own program and providers told the user."""
     locations: dict[str, Location] = field(default_factory=dict)
     """Where each group was placed, by group name."""
+    inventory: Inventory | None = None
+    """What the stack's would be, without its keys, if all of that is known."""
     shows_progress: bool = False
     """Whether the user is told of each machine as work on it starts."""
 

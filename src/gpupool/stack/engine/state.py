@@ -10,6 +10,7 @@ from gpupool.catalog.kinds import CLOUDS
 from gpupool.clouds.location import Location
 from gpupool.clouds.names import CLUSTER_TYPE
 from gpupool.protocol.inventory import OUTPUT, Inventory
+from gpupool.util.files import digest_of
 
 _SECRET = "4dabf18193072939515e22adb298388d"
 NODE_TYPES = (*(cloud.pulumi_node_type for cloud in CLOUDS.values()), "pulumi-python:dynamic/gpupool:Host")
@@ -89,6 +90,10 @@ class State:
         """The outputs of the component that has this id. A program of the user's own may have several."""
         clusters = [resource.get("outputs", {}) for resource in self.resources if resource["type"] == CLUSTER_TYPE]
         return next((each for each in clusters if each.get(OUTPUT, {}).get("id") == stack_id), None)
+
+    def was_made_from(self, stack_id: str, definition: object) -> bool:
+        """Whether the last update of that component had this definition, as plain data."""
+        return (self.cluster_outputs(stack_id) or {}).get("definition") == digest_of(definition)
 
     def inventory_of(self, stack_id: str) -> Inventory | None:
         """That component's inventory."""
