@@ -8,7 +8,7 @@ import pytest
 
 import gpupool as gp
 from gpupool.clouds.rollout import DesiredLimits
-from gpupool.protocol.inventory import Inventory, Limits, Node, Pool
+from gpupool.protocol.inventory import Inventory, Keys, Limits, Node, Pool
 from gpupool.protocol.nodes import BackstopStatus, LimitsStatus
 from gpupool.protocol.rpc import SetLimits
 from gpupool.runner.nodes.deadlines import LimitedNode, settle
@@ -72,8 +72,8 @@ def test_only_a_node_that_the_cloud_will_take_is_capped():
 @pytest.mark.parametrize("stored", [None, 9.0])
 def test_the_first_releases_backstop_goes_to_its_nodes_on_gcp(stored):
     pools = [Pool(name=cloud, cloud=cloud, nodes=[node(cloud)]) for cloud in ("aws", "gcp")]
-    keys = {"client": "", "link": ""}
-    inventory = Inventory(name="", id="", pools=pools, keys=keys, limits={"backstop_seconds": stored})
+    keys = Keys(client="", link="")
+    inventory = Inventory(name="", id="", pools=pools, keys=keys, limits=Limits(backstop_seconds=stored))
     assert [each.backstop_seconds for each in inventory.nodes] == [None, stored]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpupool.clouds.tags import UNSAVED_TAG
 from gpupool.node import watchdog
 from gpupool.node.host.lifetime import Lifetime
 from gpupool.protocol.rpc import SetLimits
@@ -187,3 +188,7 @@ def test_only_on_a_head_is_an_agent_that_has_died_started_again(tmp_path, clock,
     (tmp_path / "agent.command").write_text(json.dumps(["touch", "started"]))
     run_watchdog(tmp_path, is_head=is_head, lifetime=20)
     assert (tmp_path / "started").exists() == is_head
+
+
+def test_the_watchdog_and_the_client_tag_unsaved_results_alike():
+    assert watchdog.UNSAVED_TAG == UNSAVED_TAG

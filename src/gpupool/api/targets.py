@@ -9,11 +9,9 @@ import os
 import secrets
 from pathlib import Path
 
-from gpupool.api.stackless_exit import remove_node
 from gpupool.catalog.kinds import LOCAL
 from gpupool.compute import rehearsing
 from gpupool.errors import SpecError
-from gpupool.node.host.gpus import survey
 from gpupool.protocol.inventory import Inventory, Keys, Node, Pool
 from gpupool.protocol.request import JobKind
 from gpupool.runner.blocks import enclosing_runner
@@ -77,12 +75,15 @@ def _here(kind: JobKind, options: Options) -> Runner:
 
 @functools.cache
 def _own_gpus() -> int:
+    from gpupool.node.host.gpus import survey
+
     return len(survey().devices())
 
 
 @functools.cache
 def _machine(_home: str, nodes: int, slots: int, pid: int) -> Runner:
     """Make a local pool with no stack, which lasts as long as this process. `_home` only keys the cache."""
+    from gpupool.api.stackless_exit import remove_node
     from gpupool.util.keys import new_link_key
 
     token = secrets.token_hex(6)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypedDict
 
 from gpupool.catalog.gpus import capability
+from gpupool.util.frozen import frozen
 
 
 class Hardware(TypedDict):
@@ -22,7 +23,7 @@ class Hardware(TypedDict):
     interconnect: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class Machine:
     """A machine type with its GPUs, its price and the zones that sell it."""
 

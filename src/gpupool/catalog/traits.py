@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from gpupool.catalog.machine import Machine
+from gpupool.util.frozen import frozen
 
 RANGE_KEYS = ("max_nodes", "release_after")
 """Those of a pool that sizes itself. A kind that takes them has a module that its heads run."""
@@ -18,7 +19,7 @@ CLOUD_KEYS = (
 """The keys of a pool's definition that every cloud takes."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class PoolKind:
     """What the layers below `clouds/` know of one kind of pool. Its behaviour is its `Provider`'s."""
 
@@ -43,7 +44,7 @@ class PoolKind:
         return isinstance(self, CloudKind)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CloudKind(PoolKind):
     """A kind of pool that rents its machines: what the cloud sells, where, and in which words."""
 

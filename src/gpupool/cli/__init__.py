@@ -61,6 +61,8 @@ def _log_failure() -> None:
 def main() -> None:
     """Run the command that the arguments name, and turn gpupool's errors into a line and an exit code."""
     exempt_loopback()
+    # Imports make no garbage, and looking for it among them takes a tenth of a short command's time.
+    gc.set_threshold(50_000)
     # What it prints holds users' text, and is often a file: a Dockerfile, a log, JSON. None may depend on the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

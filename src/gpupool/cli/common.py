@@ -31,7 +31,23 @@ def attach(stack: str | None, local: bool) -> Runner:
     """A runner on a stack that is up."""
     from gpupool.stack import attachment
 
+    keep_logins()
     return attachment.attach(stack, local)
+
+
+def attach_for_results(stack: str | None, local: bool, job: str | None = None) -> Runner:
+    """The same, or a runner on what a stack that is gone has left."""
+    from gpupool.stack import attachment
+
+    keep_logins()
+    return attachment.attach_for_results(stack, local, job)
+
+
+def keep_logins() -> None:
+    """Use the connections that the last command has left open, and leave this one's for the next."""
+    from gpupool.runner.nodes.client import AgentClient
+
+    AgentClient.keeps_logins = True
 
 
 def print_json(data: object) -> None:

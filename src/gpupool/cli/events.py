@@ -6,7 +6,14 @@ import datetime
 
 import click
 
-from gpupool.cli.common import json_flag, local_flag, optional_stack_argument, print_json, print_table
+from gpupool.cli.common import (
+    attach_for_results,
+    json_flag,
+    local_flag,
+    optional_stack_argument,
+    print_json,
+    print_table,
+)
 from gpupool.cli.parsing import Command
 from gpupool.errors import CouldNotLook, NodeError
 
@@ -24,7 +31,6 @@ def events(stack: str | None, subject: str | None, last: int, local: bool, as_js
     from gpupool.protocol.codec import encode
     from gpupool.runner.jobs.events import gather_events
     from gpupool.runner.jobs.finder import NoSuchJob
-    from gpupool.stack.attachment import attach_for_results
     from gpupool.util.log import ignoring
 
     runner = attach_for_results(stack, local)

@@ -11,6 +11,7 @@ import click
 from gpupool.cli.common import (
     Repeated,
     attach,
+    attach_for_results,
     local_flag,
     stack_argument,
 )
@@ -29,7 +30,6 @@ jobs_argument = click.argument("job", nargs=-1, callback=as_list, required=True,
 
 
 def _job(stack: str, job: str | None, local: bool) -> Job[object]:
-    from gpupool.stack.attachment import attach_for_results
 
     runner = attach_for_results(stack, local, job)
     if job:
@@ -147,7 +147,6 @@ def fetch(stack: str, job: str | None, to: Path | None, follow: bool, local: boo
 @local_flag
 def dismiss(stack: str, job: list[str], local: bool) -> None:
     """Give up the results of jobs, so that nothing is kept for their sake."""
-    from gpupool.stack.attachment import attach_for_results
 
     for found in [_job_to_end(attach_for_results(stack, local, each), each) for each in job]:
         found.dismiss()

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpupool.cli.common import Repeated, json_flag, local_flag, optional_stack_argument, print_json, table_lines
+from gpupool.cli.common import (
+    Repeated,
+    attach_for_results,
+    json_flag,
+    local_flag,
+    optional_stack_argument,
+    print_json,
+    table_lines,
+)
 from gpupool.cli.parsing import Command, as_list
 from gpupool.errors import SpecError, suggest
 from gpupool.util.terminal import shortened
@@ -39,7 +47,6 @@ def jobs(stack: str | None, state: Repeated, name: str | None, mine: bool, local
     """List the stack's jobs, oldest first, and what the queued ones wait for."""
     from gpupool.protocol.codec import encode
     from gpupool.runner.jobs.naming import is_own
-    from gpupool.stack.attachment import attach_for_results
 
     states = _states(state or [])
     runner = attach_for_results(stack, local)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from gpupool.cli.common import attach, confirm, json_flag, local_flag, print_json, stack_argument, yes_flag
+from gpupool.cli.common import attach, confirm, json_flag, keep_logins, local_flag, print_json, stack_argument, yes_flag
 from gpupool.cli.parsing import Command
 from gpupool.util.terminal import printable, say
 from gpupool.util.units import count, show_duration
@@ -80,6 +80,7 @@ def up(stack: str, yes: bool, local: bool, force: bool, everyone: bool, wait: st
     from gpupool.stack.rescue import Busy
     from gpupool.stack.stack import Stack
 
+    keep_logins()
     chosen = Stack(stack, local=local)
     if colleague := chosen.brought_up_by:
         print(f"{chosen.name} is up already: {colleague} has brought it up on these hosts.")
@@ -117,6 +118,7 @@ def down(stack: str, yes: bool, local: bool, force: bool, discard: bool, everyon
     from gpupool.stack.rescue import consent_of
     from gpupool.stack.stack import Stack
 
+    keep_logins()
     chosen = Stack(stack, local=local)
     by_id = known.is_id(stack) and not chosen.reference.definition
     name = stack if by_id else chosen.name

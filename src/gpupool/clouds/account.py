@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypedDict
+from typing import TYPE_CHECKING, Protocol, TypedDict
 
 from gpupool.clouds.buckets import Buckets
 from gpupool.clouds.errors import LaunchFailure
 from gpupool.clouds.images import Containers, MachineImages
 from gpupool.clouds.location import Location
 from gpupool.clouds.scan import CloudResource, ResourceScan
-from gpupool.placement import Offer
-from gpupool.spec import PoolSpec
+
+if TYPE_CHECKING:
+    from gpupool.placement import Offer
+    from gpupool.spec import PoolSpec
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The tags by which gpupool finds what it made. Their keys and values are legal on every cloud."""
 
-from gpupool.node import watchdog
-
 ID_TAG = "gpupool-id"
 STACK_TAG = "gpupool-stack"
 OWNER_TAG = "gpupool-owner"
@@ -21,5 +19,8 @@ VOLUMES_TAG = "gpupool-volumes"
 """On the bucket of a stack's volumes, which has no ID_TAG, since it outlives every id."""
 REPLACES_TAG = "gpupool-replaces"
 """The stopped or ending instance that a node takes over from. Pulumi sees no other difference between the two."""
-UNSAVED_TAG = watchdog.UNSAVED_TAG
-"""On an instance that was stopped, not deleted, because its disk has the only copy of some results."""
+UNSAVED_TAG = "gpupool-unsaved"
+"""On an instance that was stopped, not deleted, because its disk has the only copy of some results.
+
+The watchdog, which imports nothing of gpupool, has the same value.
+"""

@@ -147,6 +147,11 @@ class Channels:
         self._listeners: list[socket.socket] = []
         self._writing = threading.Lock()
 
+    @property
+    def count(self) -> int:
+        """How many channels are open."""
+        return len(self._channels)
+
     def open(self, target: Target, stream: socket.socket) -> None:
         """Join `stream` to `target` at the other end. If that cannot be reached, the stream is closed."""
         number = next(self._numbers)

@@ -24,7 +24,7 @@ from gpupool.protocol import parts, rpc, sharing, stored, terminals
 from gpupool.protocol.access import SHARED_STACK, AccessSet, KeepStack, SetAccess
 from gpupool.protocol.events import EventKind
 from gpupool.protocol.failures import Failure, FailureKind, Refused
-from gpupool.protocol.nodes import NodeFacts
+from gpupool.protocol.nodes import MemberStatus, NodeFacts
 from gpupool.protocol.transfer import send_files
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, Empty, Link, Message
 from gpupool.util.files import write_whole
@@ -211,7 +211,7 @@ class Handlers:
             worker.undrain()
         elif is_new:
             worker.check_health()
-        return worker.facts(self._server.port)
+        return replace(worker.facts(self._server.port), members=self._sound_members())
 
     def _set_access(self, request: SetAccess) -> AccessSet:
         worker, scaler = self._worker, self._head.scaler
@@ -256,6 +256,12 @@ class Handlers:
         members = list(self._head.members)
         others = [member for member in members if member.name != self._worker.name and member.is_reachable]
         return rpc.MemberList([member.status for member in members], [each.name for each in others if each.is_a_head])
+
+    def _sound_members(self) -> list[MemberStatus] | None:
+        listed = self._member_list()
+        is_checked = all(member.checked.is_set() for member in self._head.members)
+        is_sound = is_checked and not (listed.other_heads or any(member.unavailable for member in listed.members))
+        return listed.members if is_sound else None
 
     def _pool_records(self, job: str | None) -> rpc.RecordList:
         records = readers.gather_records(self._head, job)

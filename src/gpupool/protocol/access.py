@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.wire import Empty, Message, Rpc
+from gpupool.util.frozen import frozen
 
 SHARED_STACK = "stack.json"
 """The file in an ssh host's node folder from which a colleague with no state attaches."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class AccessSet(Message):
     """The node has its new keys."""
 
@@ -18,7 +19,7 @@ class AccessSet(Message):
     """The removed users whose keys the login also has on lines that the stack did not write."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SetAccess(Rpc[AccessSet]):
     """Give a node the keys that it lets in, and those of the stack's that it holds. A head passes them on."""
 
@@ -30,7 +31,7 @@ class SetAccess(Rpc[AccessSet]):
     """The private and the public half, for a cloud node."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class KeepStack(Rpc[Empty]):
     """Have a node store this text as its `SHARED_STACK`."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.codec import StrEnum
+from gpupool.util.frozen import frozen
 
 
 class Activity(StrEnum):
@@ -18,7 +19,7 @@ class Activity(StrEnum):
     FAILED = "failed"
 
 
-@dataclass(frozen=True)
+@frozen()
 class RankProgress:
     """One reading of a rank."""
 
@@ -32,7 +33,7 @@ class RankProgress:
     """How many of those looks found it waiting in a collective."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Frame:
     """One call in a thread's stack."""
 
@@ -55,7 +56,7 @@ def own_line(thread: Thread) -> Frame | None:
     return next((frame for frame in thread if frame.is_own), None)
 
 
-@dataclass(frozen=True)
+@frozen()
 class RankDump:
     """Where a rank is."""
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from gpupool.protocol.codec import StrEnum
+from gpupool.util.frozen import frozen
 
 EVENT_FORMAT = 1
 
@@ -35,7 +34,7 @@ class EventKind(StrEnum):
     LOST = "lost"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Event:
     """One line of a node's `events.jsonl`."""
 

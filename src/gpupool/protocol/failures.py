@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import traceback
-from dataclasses import dataclass
 
 from gpupool.errors import GpuPoolError
 from gpupool.protocol.codec import StrEnum
+from gpupool.util.frozen import frozen
 
 
 class FailureKind(StrEnum):
@@ -54,7 +54,7 @@ JOB_FAULTS = (FailureKind.RAISED, FailureKind.EXITED, FailureKind.DIED)
 CLOSED_MESSAGE = "takes no new job, because a `down` or `up` is removing it. If that was cut short, run it again"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Failure:
     """What ended an attempt. `message` goes on from its subject, the rank or the node: "was killed by SIGSEGV"."""
 

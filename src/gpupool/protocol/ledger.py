@@ -6,10 +6,11 @@ Each head keeps one ledger, in its folder and under `ledgers/` in the bucket, wh
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.errors import GpuPoolError
 from gpupool.protocol.codec import decode
+from gpupool.util.frozen import frozen
 
 FORMAT = 1
 LEDGERS = "ledgers/"
@@ -17,7 +18,7 @@ OVERHEAD_SECONDS = 1200
 """How long a node may bill outside its lifetime: while it boots, while it saves, and until its backstop acts."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Rental:
     """The time for which one machine bills: the head, or a node that it has launched."""
 
@@ -29,7 +30,7 @@ class Rental:
     """When it was first seen to be gone."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Ledger:
     """One head's rentals. A run is the time that one ttl and one budget cover, and outlasts a head that is lost."""
 

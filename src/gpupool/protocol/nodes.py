@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.codec import stored_as
 from gpupool.protocol.failures import Failure
 from gpupool.protocol.request import SlotKind
 from gpupool.protocol.scaling import Scaling
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, Message
+from gpupool.util.frozen import frozen
 
 Device = int | str
 """A GPU as CUDA_VISIBLE_DEVICES takes it: its index in PCI order, or a MIG instance's name."""
@@ -16,7 +17,7 @@ JOINED = "joined.json"
 """The file in which a launched node leaves its `MemberInfo` for its head."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class HeadFolder:
     """The head of a launched node, whose folder that node sees."""
 
@@ -26,7 +27,7 @@ class HeadFolder:
     """How many seconds the node stays once the head has gone."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class BucketAddress:
     """Where a stack keeps its results on one cloud."""
 
@@ -34,7 +35,7 @@ class BucketAddress:
     region: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class NodeSettings:
     """What the inventory says of a node. Each client sends it, and the agent stores it as `settings.json`."""
 
@@ -85,7 +86,7 @@ class NodeSettings:
     """Further variables for a distributed job. `{RANK}` in one stands for torchrun's, and `{HOSTS}` for the job's."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class SlotCounts:
     """How many slots of each kind a node has."""
 
@@ -97,7 +98,7 @@ class SlotCounts:
         return self.gpu if kind is SlotKind.GPU else self.cpu
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class NodeFacts(Message):
     """What an agent says of its node."""
 
@@ -127,6 +128,8 @@ class NodeFacts(Message):
     """What its jobs fail with, once it is on its way out."""
     closed: bool | None = None
     """Whether a `down` has closed it to new jobs. None if it cannot be closed."""
+    members: list[MemberStatus] | None = None
+    """Its nodes, if it is their only head and all take work. That spares a client the asking."""
 
     @property
     def is_current(self) -> bool:
@@ -134,7 +137,7 @@ class NodeFacts(Message):
         return self.launch_protocol == LAUNCH_PROTOCOL
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class MemberInfo:
     """What a head has to know of one of its nodes. It stores them as `members.json`."""
 
@@ -149,7 +152,7 @@ class MemberInfo:
     launch_protocol: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class MemberStatus(MemberInfo):
     """One of a head's nodes, and whether it takes work now."""
 
@@ -162,7 +165,7 @@ class MemberStatus(MemberInfo):
         return MemberInfo(**{name: value for name, value in vars(self).items() if name != "unavailable"})
 
 
-@dataclass(frozen=True)
+@frozen()
 class LedgerEntry:
     """One node of a stack's run, as its budget counts it."""
 
@@ -173,7 +176,7 @@ class LedgerEntry:
     """When it was first seen to be gone, which is no sooner than it went."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class BackstopStatus:
     """When the cloud itself ends a node, and whether it refuses to let the node put that off."""
 
@@ -181,7 +184,7 @@ class BackstopStatus:
     denied: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class LimitsStatus(Message):
     """A node's `limits.json`, and how long it has been idle. Times are by the node's clock."""
 

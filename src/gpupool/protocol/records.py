@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from gpupool.protocol.codec import BadData, StrEnum, decode
 from gpupool.protocol.failures import Failure, Refused
 from gpupool.protocol.request import JobKind
 from gpupool.util.files import Corrupt
+from gpupool.util.frozen import frozen
 
 RECORD_FORMAT = 2
 """In format 1, all of a job's output lies in its folder `output`. In format 2, its nodes' manifests name it."""
@@ -47,7 +48,7 @@ class Artifact(StrEnum):
     OUTPUT = "output"
 
 
-@dataclass(frozen=True)
+@frozen()
 class GpuSample:
     """One reading of one GPU."""
 
@@ -59,7 +60,7 @@ class GpuSample:
     memory_total: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class HostMemory:
     """One reading of a machine's own memory, in bytes."""
 
@@ -67,7 +68,7 @@ class HostMemory:
     total: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class UsageSample:
     """One reading of one node. A job's `usage.jsonl` has one on each line."""
 
@@ -79,7 +80,7 @@ class UsageSample:
     memory: HostMemory | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class UsageSummary:
     """A job's latest reading on each node, and its mean use of its GPUs in per cent."""
 
@@ -87,7 +88,7 @@ class UsageSummary:
     mean_gpu: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class SlowRank:
     """A rank that the others keep waiting for."""
 
@@ -97,7 +98,7 @@ class SlowRank:
     """Of their time."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Pause:
     """One of a rank's processes, which has stopped in the debugger."""
 
@@ -108,7 +109,7 @@ class Pause:
     """The name of its terminal. Each stop has a new one."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class AttemptRecord:
     """One attempt of a job. Times are in seconds since the epoch."""
 
@@ -125,7 +126,7 @@ class AttemptRecord:
     """What ended it, unless it succeeded."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class JobRecord:
     """What is known of a job at one moment. Times are in seconds since the epoch. A new field needs a default."""
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from gpupool.util.frozen import frozen
 
 OWN = "gpupool"
 """What `gpupool image push` calls its repository in Artifact Registry, and the folder of its repositories in ECR."""
@@ -14,7 +15,7 @@ _ARTIFACT_REGISTRY = r"([a-z0-9-]+)-docker\.pkg\.dev/([^/]+)/([^/]+)/"
 _GCR_LOCATIONS = {"gcr.io": "us", "us.gcr.io": "us", "eu.gcr.io": "europe", "asia.gcr.io": "asia"}
 
 
-@dataclass(frozen=True)
+@frozen()
 class Repository:
     """A repository of ECR or of Artifact Registry: what a role is granted access to."""
 

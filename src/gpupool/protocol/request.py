@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from gpupool.protocol.codec import StrEnum, stored_as
 from gpupool.protocol.recipe import Recipe
 from gpupool.protocol.stored import Place
+from gpupool.util.frozen import frozen
 
 REQUEST_FORMAT = 1
 
@@ -53,7 +54,7 @@ class SlotKind(StrEnum):
     CPU = "cpu"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Shape:
     """The slots that a job takes."""
 
@@ -63,7 +64,7 @@ class Shape:
     """None is as few as hold them."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class ConsoleHandler:
     """A logging handler of the caller's, as one that writes to the rank's log."""
 
@@ -74,7 +75,7 @@ class ConsoleHandler:
     style: Literal["%", "{", "$"]
 
 
-@dataclass(frozen=True)
+@frozen()
 class LoggerSetup:
     """One of the caller's loggers."""
 
@@ -83,7 +84,7 @@ class LoggerSetup:
     consoles: list[ConsoleHandler]
 
 
-@dataclass(frozen=True)
+@frozen()
 class LoggingSetup:
     """The caller's logging levels and formats, for a function's ranks."""
 
@@ -108,7 +109,7 @@ class SourceKind(StrEnum):
     """A folder of the caller's, which a listing in the store names."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class DataSource:
     """What a job finds at one path of its working folder."""
 
@@ -134,7 +135,7 @@ class DataSource:
         return f"job:{self.job}/{self.name}".rstrip("/") if self.job else self.label
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class JobPolicy:
     """The job options that reach the nodes as they are. Each has the name that it has in `Options`."""
 
@@ -146,7 +147,7 @@ class JobPolicy:
     pdb: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class JobRequest(JobPolicy):
     """What to run, where, and in which environment. It holds no secret. A new field needs a default."""
 
@@ -217,7 +218,7 @@ class JobRequest(JobPolicy):
         return slots if self.kind is JobKind.DISTRIBUTED else 1
 
 
-@dataclass(frozen=True)
+@frozen()
 class JobSecrets:
     """A job's variables that are written to no disk and no bucket."""
 

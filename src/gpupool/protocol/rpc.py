@@ -7,7 +7,7 @@ default.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.codec import encode, stored_as
 from gpupool.protocol.events import Event
@@ -18,18 +18,19 @@ from gpupool.protocol.request import JobRequest, JobSecrets
 from gpupool.protocol.scaling import AllocationStatus
 from gpupool.protocol.tree import Layout
 from gpupool.protocol.wire import Empty, Message, Rpc
+from gpupool.util.frozen import frozen
 
 # About the node itself.
 
 
-@dataclass(frozen=True)
+@frozen()
 class Upgrading(Message):
     """The agent is idle and of another release, so it leaves to make way for the client's."""
 
     leaving_for_upgrade: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class Hello(Rpc[NodeFacts | Upgrading]):
     """Give a node its settings, and ask what it has."""
 
@@ -41,7 +42,7 @@ class Hello(Rpc[NodeFacts | Upgrading]):
     """Bring back a node that was closed, or that a limit has ended while its machine stayed on."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetLimits(Rpc[LimitsStatus]):
     """Read a node's limits."""
 
@@ -50,7 +51,7 @@ class GetLimits(Rpc[LimitsStatus]):
     """Count this moment as use."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class SetLimits(Rpc[LimitsStatus]):
     """Change a node's limits. The fields are those of `LimitsStatus`."""
 
@@ -71,14 +72,14 @@ class SetLimits(Rpc[LimitsStatus]):
         return {key: value for key, value in encode(self).items() if key != "op"}
 
 
-@dataclass(frozen=True)
+@frozen()
 class YesOrNo(Message):
     """The answer to a question."""
 
     yes: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class CanReach(Rpc[YesOrNo]):
     """Ask whether the node can connect to a port."""
 
@@ -87,7 +88,7 @@ class CanReach(Rpc[YesOrNo]):
     port: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class MakeFolder(Rpc[Empty]):
     """Have a node make a folder, unless it is there."""
 
@@ -95,7 +96,7 @@ class MakeFolder(Rpc[Empty]):
     path: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class OpenTunnel(Rpc[Empty]):
     """Join the link to a port on a node's loopback. A head passes it on to the node that it has launched.
 
@@ -107,7 +108,7 @@ class OpenTunnel(Rpc[Empty]):
     port: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class SetClosed(Rpc[Empty]):
     """Close a node to new jobs, or open it again."""
 
@@ -115,7 +116,7 @@ class SetClosed(Rpc[Empty]):
     closed: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class SaveNow(Rpc[YesOrNo]):
     """Save all that is due, since the node is about to go. Yes means that nothing would be lost with its disk."""
 
@@ -124,21 +125,21 @@ class SaveNow(Rpc[YesOrNo]):
     """The answer is no for as long as a part of a job runs there."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class EndNode(Rpc[Empty]):
     """End the agent of a node whose machine stays on. Its jobs' folders stay."""
 
     op = "end"
 
 
-@dataclass(frozen=True)
+@frozen()
 class EventList(Message):
     """Events, oldest first."""
 
     events: list[Event]
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetEvents(Rpc[EventList]):
     """Read the `last` of the events that a node has recorded, of one subject or of all."""
 
@@ -150,7 +151,7 @@ class GetEvents(Rpc[EventList]):
 # From a client to a head, about its nodes.
 
 
-@dataclass(frozen=True)
+@frozen()
 class MemberList(Message):
     """A head's nodes."""
 
@@ -159,7 +160,7 @@ class MemberList(Message):
     """Those that still have jobs from a time when they were head."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class UpdateMembers(Rpc[MemberList]):
     """Tell a head of nodes."""
 
@@ -169,7 +170,7 @@ class UpdateMembers(Rpc[MemberList]):
     add: list[MemberInfo] = field(metadata=stored_as("arrivals"))
 
 
-@dataclass(frozen=True)
+@frozen()
 class AllocationList(Message):
     """What a pool that sizes itself holds or waits for."""
 
@@ -180,49 +181,49 @@ class AllocationList(Message):
     """Why it waits before it asks for more, or has given up."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetAllocations(Rpc[AllocationList]):
     """Ask such a pool's head what it knows. It asks nobody else."""
 
     op = "allocations"
 
 
-@dataclass(frozen=True)
+@frozen()
 class OccupiedSlots(Message):
     """The slots whose GPUs other programs are using, by node."""
 
     slots: dict[str, list[str]]
 
 
-@dataclass(frozen=True)
+@frozen()
 class SurveyPool(Rpc[OccupiedSlots]):
     """Have all of a head's nodes look at their GPUs now."""
 
     op = "survey_pool"
 
 
-@dataclass(frozen=True)
+@frozen()
 class JobIds(Message):
     """Jobs, by their ids."""
 
     jobs: list[str]
 
 
-@dataclass(frozen=True)
+@frozen()
 class ListActive(Rpc[JobIds]):
     """Ask for the jobs that are queued or running."""
 
     op = "list_active"
 
 
-@dataclass(frozen=True)
+@frozen()
 class FailStranded(Rpc[JobIds]):
     """End the queued jobs that the pool has become too small for. Only `up` asks, once all nodes are members."""
 
     op = "fail_stranded"
 
 
-@dataclass(frozen=True)
+@frozen()
 class AdoptJobs(Rpc[Empty]):
     """Take over from the bucket the retryable jobs of heads that are gone."""
 
@@ -233,7 +234,7 @@ class AdoptJobs(Rpc[Empty]):
 # From a client, about jobs.
 
 
-@dataclass(frozen=True)
+@frozen()
 class JobUpdate(Message):
     """A job's record, or the next stretch of its log."""
 
@@ -244,14 +245,14 @@ class JobUpdate(Message):
     body: bytes = b""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Accepted(Message):
     """The job is on the head's disk."""
 
     record: JobRecord
 
 
-@dataclass(frozen=True)
+@frozen()
 class Submit(Rpc[Accepted]):
     """Queue a job. Its snapshot and its files follow. Sending it twice does no harm, since the client chose the id."""
 
@@ -267,7 +268,7 @@ class Submit(Rpc[Accepted]):
     commit: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Follow(Rpc[JobUpdate]):
     """Ask for a job's updates until the `last`: with `wait`, until it is over."""
 
@@ -280,7 +281,7 @@ class Follow(Rpc[JobUpdate]):
     """That of the record which the client has. If the job was resumed since, its log may have lost its end."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Cancel(Rpc[Empty]):
     """Begin to end a job."""
 
@@ -288,14 +289,14 @@ class Cancel(Rpc[Empty]):
     job: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class JobDump(Message):
     """Where a job's ranks are, in words. Empty if it has none now."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class DumpJob(Rpc[JobDump]):
     """Ask where a job's ranks are."""
 
@@ -303,7 +304,7 @@ class DumpJob(Rpc[JobDump]):
     job: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class RecordList(Message):
     """The records that one or more nodes hold."""
 
@@ -318,7 +319,7 @@ class RecordList(Message):
     """The heads that ping this node, so are alive, and whose records are not here."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetNodeRecords(Rpc[RecordList]):
     """Ask for the records on this node, of one job or of all."""
 
@@ -326,7 +327,7 @@ class GetNodeRecords(Rpc[RecordList]):
     job: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetPoolRecords(Rpc[RecordList]):
     """Ask a head for the records on all its nodes, since any of them may have been head."""
 
@@ -334,7 +335,7 @@ class GetPoolRecords(Rpc[RecordList]):
     job: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class FilesSent(Message):
     """Follows the files of a folder."""
 
@@ -343,7 +344,7 @@ class FilesSent(Message):
     """What was not sent, each with the reason."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetFiles(Rpc[FilesSent]):
     """Ask for one file of a job's folder, or for one of its folders."""
 
@@ -352,7 +353,7 @@ class GetFiles(Rpc[FilesSent]):
     name: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetCode(Rpc[FilesSent]):
     """Ask for those of a snapshot's files that the node still has, by digest."""
 
@@ -360,7 +361,7 @@ class GetCode(Rpc[FilesSent]):
     digests: list[str]
 
 
-@dataclass(frozen=True)
+@frozen()
 class MarkFetched(Rpc[Empty]):
     """Let a head prune these of a job's."""
 
@@ -369,7 +370,7 @@ class MarkFetched(Rpc[Empty]):
     what: list[Artifact]
 
 
-@dataclass(frozen=True)
+@frozen()
 class KeptPartList(Message):
     """The parts of a job that a worker keeps."""
 
@@ -379,7 +380,7 @@ class KeptPartList(Message):
     """A further part has not ended yet."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class ListKeptParts(Rpc[KeptPartList]):
     """Ask a worker what it keeps of a job."""
 
@@ -387,7 +388,7 @@ class ListKeptParts(Rpc[KeptPartList]):
     job: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetKeptFiles(Rpc[FilesSent]):
     """Ask a worker for the output of a part that it keeps."""
 
@@ -396,7 +397,7 @@ class GetKeptFiles(Rpc[FilesSent]):
     part: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class MarkKeptFetched(Rpc[Empty]):
     """Let a worker prune what it keeps of a job."""
 
@@ -407,7 +408,7 @@ class MarkKeptFetched(Rpc[Empty]):
 # From a head to its nodes. Those that run a job are in `parts.py`.
 
 
-@dataclass(frozen=True)
+@frozen()
 class Pong(Message):
     """How a node is. `NodeFacts` explains the fields that it has too."""
 
@@ -421,7 +422,7 @@ class Pong(Message):
     occupied: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Ping(Rpc[Pong]):
     """Check on the node called `name`. Each side takes the shorter idle time, so one busy node keeps all of them."""
 
@@ -431,14 +432,14 @@ class Ping(Rpc[Pong]):
     sender: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class SurveyNode(Rpc[OccupiedSlots]):
     """Have a node look at its GPUs now."""
 
     op = "survey_node"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Undrain(Rpc[Empty]):
     """Have a node that this symptom has drained take work again, unless its GPUs still show a fault."""
 
@@ -446,7 +447,7 @@ class Undrain(Rpc[Empty]):
     symptom: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class KeepCopies(Rpc[Empty]):
     """Give a node its head's records, so that those jobs can be reported if the head is lost."""
 
@@ -454,7 +455,7 @@ class KeepCopies(Rpc[Empty]):
     records: list[JobRecord]
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeRoom(Message):
     """Whether a node could hold a job's data, and share its folders."""
 
@@ -466,7 +467,7 @@ class NodeRoom(Message):
     """Why it cannot mount another node's folder."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetRoom(Rpc[NodeRoom]):
     """Ask a node for its room, and whether it has these `folders`."""
 

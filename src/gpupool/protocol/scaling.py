@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.codec import StrEnum
 from gpupool.protocol.request import Shape, SlotKind
+from gpupool.util.frozen import frozen
 
 DEFAULT_RETRIES = 3
 """What a job gets that names none, since such a pool replaces a lost node."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class LaunchTemplate:
     """One way to launch a cloud pool's nodes: a type of machine, as one kind of capacity, in one zone. No secret."""
 
@@ -36,7 +37,7 @@ class LaunchTemplate:
         return f"{self.machine_type} in {self.zone}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class CloudRange:
     """What the head of a cloud pool needs to launch its nodes."""
 
@@ -64,7 +65,7 @@ class CloudRange:
     """What only its own cloud needs."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Scaling:
     """A pool's range, and what its head asks for. The inventory stores it, so a new field needs a default."""
 
@@ -122,7 +123,7 @@ class Phase(StrEnum):
     """It takes no new job, and is given back once it has none."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RentedMachine:
     """The machine of a node that a head has launched on a cloud."""
 
@@ -135,7 +136,7 @@ class RentedMachine:
     host_key: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class AllocationStatus:
     """One allocation, as `gpupool status` shows it."""
 

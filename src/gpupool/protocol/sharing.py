@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.wire import Empty, Message, Rpc
+from gpupool.util.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class ShareRequest(Message):
     """The base of the requests about a shared folder."""
 
@@ -15,7 +16,7 @@ class ShareRequest(Message):
     """The secret of the attempt that the folder belongs to."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class JoinShare(Rpc[Empty], ShareRequest):
     """Count the sender among the folder's users, until it closes the link or falls silent.
 
@@ -26,14 +27,14 @@ class JoinShare(Rpc[Empty], ShareRequest):
     op = "join_share"
 
 
-@dataclass(frozen=True)
+@frozen()
 class ShareBeat(Message):
     """The sender is alive. The answer is the same."""
 
     op = "share_beat"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Probe(Message):
     """Asks whether a node finds `secret` in the file at `path`, which lies in the folder. It answers `Probed`."""
 
@@ -42,7 +43,7 @@ class Probe(Message):
     secret: str = field(repr=False)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Probed(Message):
     """Whether a node sees the folder at the first node's path, and may write there."""
 
@@ -50,7 +51,7 @@ class Probed(Message):
     sees_folder: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class ShareDecided(Message):
     """How the nodes reach the folder."""
 
@@ -59,14 +60,14 @@ class ShareDecided(Message):
     """Where all of them see it already. None if each has to mount it."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class SftpStarted(Message):
     """The last message of a link that carries SFTP from now on."""
 
     op = "sftp_started"
 
 
-@dataclass(frozen=True)
+@frozen()
 class OpenSftp(Rpc[SftpStarted], ShareRequest):
     """Join the link to an sftp-server that runs in the folder.
 

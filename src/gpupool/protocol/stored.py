@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from gpupool.protocol.tree import Layout, below
 from gpupool.protocol.wire import Empty, Message, Rpc
 from gpupool.util.files import digest_of
+from gpupool.util.frozen import frozen
 
 PIECE_BYTES = 8 << 20
 """The most that one request moves."""
@@ -24,7 +25,7 @@ Piece = tuple[str, int]
 """An object's key, whose last part is the digest of its content, and its size."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Place:
     """Where a store is."""
 
@@ -51,7 +52,7 @@ class Place:
         return replace(self, url=f"{self.url.rstrip('/')}/{name}")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Span:
     """A stretch of one object."""
 
@@ -62,7 +63,7 @@ class Span:
     """What the object must still be. With None, any will do."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class StoredFile:
     """One file in a store: the plain object `key`, or else `pieces`."""
 
@@ -152,7 +153,7 @@ class Listing(Message):
         )
 
 
-@dataclass(frozen=True)
+@frozen()
 class ListStored(Rpc[Listing]):
     """Ask for the file or the folder `name` in a store."""
 
@@ -162,7 +163,7 @@ class ListStored(Rpc[Listing]):
     most: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class SpansRead(Message):
     """The spans that were `found`, one after another."""
 
@@ -170,7 +171,7 @@ class SpansRead(Message):
     body: bytes = b""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetStored(Rpc[SpansRead]):
     """Read from a store."""
 
@@ -179,14 +180,14 @@ class GetStored(Rpc[SpansRead]):
     spans: list[Span]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Versions(Message):
     """The version of each object that was stored, by its key."""
 
     by_key: dict[str, str]
 
 
-@dataclass(frozen=True)
+@frozen()
 class PutStored(Rpc[Versions]):
     """Write to a store. The files follow."""
 
@@ -194,7 +195,7 @@ class PutStored(Rpc[Versions]):
     place: Place
 
 
-@dataclass(frozen=True)
+@frozen()
 class DeleteStored(Rpc[Empty]):
     """Remove objects from a store, and the folders that this empties."""
 
@@ -203,7 +204,7 @@ class DeleteStored(Rpc[Empty]):
     keys: list[str]
 
 
-@dataclass(frozen=True)
+@frozen()
 class JobOutput(Message):
     """A job's output as it comes home, and the store in which its objects lie."""
 
@@ -213,7 +214,7 @@ class JobOutput(Message):
     """When each node of its latest attempt last saved a change."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GetOutput(Rpc[JobOutput]):
     """Ask a job's head what its output is now."""
 

@@ -6,13 +6,13 @@ import io
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from gpupool.protocol.tree import is_log, stamp_of
 from gpupool.protocol.wire import CHUNK, Empty, Link, Message
 from gpupool.util.files import Signature, draft_in, inside, write_all
+from gpupool.util.frozen import frozen
 from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 FLUSH_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
+@frozen()
 class FileHeader(Message):
     """Announces a file's bytes. `Empty` comes in its place after the last file."""
 
@@ -32,14 +32,14 @@ class FileHeader(Message):
     """In nanoseconds."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class FileTrailer(Message):
     """Follows a file's bytes, and says whether they are one version of it."""
 
     whole: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class BlobsWanted(Message):
     """The files of a snapshot that the receiver lacks, by digest. With none, it has the whole snapshot."""
 

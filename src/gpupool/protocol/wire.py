@@ -6,6 +6,7 @@ A link carries one conversation at a time.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -16,11 +17,11 @@ import struct
 import threading
 import typing
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import ClassVar, Generic, Protocol, TypeVar, overload
 
 from gpupool.protocol.codec import decode, decode_one_of, to_json
 from gpupool.protocol.failures import FailureKind, Refused
+from gpupool.util.frozen import frozen
 
 PROTOCOL = 3
 """A client follows, cancels and fetches the jobs of an agent that has this version or an earlier one."""
@@ -51,12 +52,12 @@ class Rpc(Message, Generic[R]):
     """A message that opens a conversation with an agent. R is the agent's last message in it."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Empty(Message):
     """An acknowledgement, or the end of a sequence."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Refusal(Message):
     """What an agent sends in place of any message. The receiver raises it as Refused."""
 
@@ -94,9 +95,23 @@ class Link:
         self._read_ahead = read_ahead
         self._ahead = memoryview(b"")
         self._sending = threading.Lock()
+        self.sent_ahead: collections.deque[Message] = collections.deque()
+        """The requests that have gone out before their conversations, in order."""
+
+    def send_ahead(self, *requests: Message) -> None:
+        """Send the requests of the next conversations now, so that each has its answer a round trip sooner."""
+        for request in requests:
+            self._send(request)
+        self.sent_ahead += requests
 
     def send(self, message: Message) -> None:
-        """Send one message."""
+        """Send one message, unless it was sent ahead."""
+        if self.sent_ahead and self.sent_ahead[0] == message:
+            self.sent_ahead.popleft()
+        else:
+            self._send(message)
+
+    def _send(self, message: Message) -> None:
         header = to_json(message)
         body = getattr(message, "body", b"")
         with self._sending:
@@ -163,6 +178,10 @@ class Link:
 
     def has_hung_up(self) -> bool:
         """Whether the other end has closed a link that is between two conversations, where nothing else arrives."""
+        return self.is_readable()
+
+    def is_readable(self) -> bool:
+        """Whether something has arrived, or the other end has closed the link."""
         poller = select.poll()
         poller.register(self.stream, select.POLLIN)
         return bool(poller.poll(0))
@@ -178,11 +197,16 @@ class LinkPool:
     def __init__(self, connect: Callable[[], Link]) -> None:
         self._connect = connect
         self._idle: list[Link] = []
+        self._reserved: dict[bytes, Link] = {}
+        """The links on which a request was sent ahead, by that request."""
 
     @contextlib.contextmanager
-    def conversation(self) -> Iterator[Link]:
-        """Lend a link. One whose conversation fails is closed, since it may be in the middle of a message."""
-        link = self._take()
+    def conversation(self, opening: Message | None = None) -> Iterator[Link]:
+        """Lend a link: the one on which `opening` was sent ahead, or else any.
+
+        One whose conversation fails is closed, since it may be in the middle of a message.
+        """
+        link = self._take_reserved(opening) or self._take()
         try:
             yield link
         except BaseException as error:
@@ -190,7 +214,23 @@ class LinkPool:
             if isinstance(error, LinkLost):
                 self.close()
             raise
-        self._idle.append(link)
+        if link.sent_ahead:
+            self._reserved[to_json(link.sent_ahead[0])] = link
+        else:
+            self._idle.append(link)
+
+    def _take_reserved(self, request: Message | None) -> Link | None:
+        return self._reserved.pop(to_json(request), None) if request and self._reserved else None
+
+    def is_answered(self, request: Message) -> bool:
+        """Whether the answer to a request that was sent ahead has begun to arrive."""
+        link = self._reserved.get(to_json(request))
+        return bool(link and link.is_readable())
+
+    def abandon(self, request: Message) -> None:
+        """Give up a request if it was sent ahead, with those after it on its link."""
+        if link := self._take_reserved(request):
+            link.close()
 
     def _take(self) -> Link:
         while True:
@@ -210,8 +250,9 @@ class LinkPool:
 
     def close(self) -> None:
         """Close the links that are not lent."""
-        idle, self._idle = self._idle, []
-        for link in idle:
+        links = [*self._idle, *self._reserved.copy().values()]
+        self._idle, self._reserved = [], {}
+        for link in links:
             link.close()
 
 

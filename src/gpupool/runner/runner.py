@@ -8,25 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 from gpupool.errors import CouldNotLook, NodeError, SpecError, argument, suggest
-from gpupool.node.job.script import Call
-from gpupool.protocol.access import KeepStack
 from gpupool.protocol.codec import to_json
 from gpupool.protocol.inventory import Inventory, Node, SharedStack
 from gpupool.protocol.records import JobRecord
 from gpupool.protocol.request import JobKind
 from gpupool.protocol.rpc import GetLimits
 from gpupool.runner import blocks
-from gpupool.runner.jobs.choosing import choose_groups
 from gpupool.runner.jobs.finder import JobFinder, JobSearch
 from gpupool.runner.jobs.job import Job
-from gpupool.runner.jobs.request import Work
-from gpupool.runner.jobs.submission import Caller, Submission
-from gpupool.runner.nodes import limits
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended
 from gpupool.runner.nodes.group import CloudView, NodeGroup, on_all, on_each
 from gpupool.runner.options import JobOptions, Options, explains_options
-from gpupool.runner.packing.call import pack
 from gpupool.util.owner import owner, user
 from gpupool.util.terminal import say, step
 from gpupool.util.units import count, parse_duration
@@ -34,6 +27,8 @@ from gpupool.util.units import count, parse_duration
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from gpupool.node.job.script import Call
+    from gpupool.runner.jobs.submission import Submission
     from gpupool.spec.arguments import DurationLike
 
 log = logging.getLogger(__name__)
@@ -103,6 +98,7 @@ class Runner:
 
     def wait_ready(self) -> None:
         """Wait until every node has shown its GPUs, is known to its head, and holds the stack's limits."""
+        from gpupool.runner.nodes import limits
 
         def ready(agent: AgentClient) -> None:
             facts = groups[agent].reach(agent, booting=True).greet(revive=True)
@@ -127,6 +123,8 @@ class Runner:
 
     def _share_with_colleagues(self) -> None:
         """Leave on each ssh host what is needed to attach. A host whose disk is full goes without."""
+        from gpupool.protocol.access import KeepStack
+
         if hosts := [agent for agent in self.finder.agents.values() if agent.pool.is_on_hosts]:
             request = KeepStack(to_json(SharedStack.of(self.inventory, user(), owner())).decode())
             on_each(hosts, lambda agent: agent.facts.is_current and agent.ask(request))
@@ -144,6 +142,8 @@ class Runner:
 
     def extend(self, duration: DurationLike) -> float:
         """Move the deadline later, on the nodes that have not ended. Returns it, in seconds since the epoch."""
+        from gpupool.runner.nodes import limits
+
         with argument(f"{duration!r}"):
             seconds = parse_duration(duration)
         answers = on_each(self.finder.agents.values(), self._leaving)
@@ -198,6 +198,10 @@ class Runner:
         self, command: list[str], ray: bool, options: Options, detached: bool, group: NodeGroup | None = None
     ) -> Job[None]:
         """Submit a command line, to `group` if that is given. A `detached` job must not depend on this process."""
+        from gpupool.runner.jobs.choosing import choose_groups
+        from gpupool.runner.jobs.request import Work
+        from gpupool.runner.jobs.submission import Submission
+
         options.refuse_reuse()
         work = Work.of_command(command, ray)
         fitting = choose_groups([group], work.kind, options, True) if group else self._groups_for(work.kind, options)
@@ -208,6 +212,10 @@ class Runner:
         self, kind: JobKind, call: Call, options: Options, detached: bool, secret_env: dict[str, str] | None = None
     ) -> Job[Any]:
         """Submit a function's call. The decorators do this, and give the job's result its type."""
+        from gpupool.runner.jobs.request import Work
+        from gpupool.runner.jobs.submission import Submission
+        from gpupool.runner.packing.call import pack
+
         options.refuse_reuse()
         pickled = pack(call)
         work = Work(kind, _name_of(call[0]), code=pickled.code)
@@ -224,6 +232,9 @@ class Runner:
     ) -> list[Any]:
         """Run a function's calls, which share their keywords, in every zone of the pool. The decorators do this."""
         from gpupool.runner.jobs import mapping
+        from gpupool.runner.jobs.request import Work
+        from gpupool.runner.jobs.submission import Submission
+        from gpupool.runner.packing.call import pack
 
         calls, name = list(calls), _name_of(function)
         groups = self._groups_for(kind, options)
@@ -244,6 +255,8 @@ class Runner:
         return mapping.run_all(zones(Work(kind, name, code=sample.code), options), calls, name, return_exceptions)
 
     def _groups_for(self, kind: JobKind, options: Options) -> list[NodeGroup]:
+        from gpupool.runner.jobs.choosing import choose_groups
+
         self._require_nodes()
         return choose_groups(self.groups, kind, options, any_pool=self.in_place or options.makes_a_stack)
 
@@ -255,6 +268,8 @@ class Runner:
         detached: bool,
         secret_env: dict[str, str] | None = None,
     ) -> Job[Any]:
+        from gpupool.runner.jobs.submission import Caller
+
         with step("Sending the job"):
             record = submission.send(call, pickled, Caller.LEAVES if detached else Caller.ATTENDS, secret_env)
         log.info("Job %s went to pool %s.", record.id, submission.group.pool.name)

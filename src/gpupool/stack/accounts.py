@@ -6,8 +6,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from gpupool.clouds.account import CloudAccount
 from gpupool.clouds.errors import CloudError
 from gpupool.clouds.location import Scope
 from gpupool.clouds.provider import account_for, provider_for
@@ -15,6 +15,9 @@ from gpupool.clouds.scan import CloudResource, IncompleteScan
 from gpupool.errors import GpuPoolError, ProvisionError
 from gpupool.protocol.inventory import Inventory
 from gpupool.util.terminal import say_once
+
+if TYPE_CHECKING:
+    from gpupool.clouds.account import CloudAccount
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,6 @@ from gpupool.protocol.inventory import Inventory, SharedStack
 from gpupool.runner.runner import Runner
 from gpupool.stack import known
 from gpupool.stack.accounts import Accounts
-from gpupool.stack.colleagues import stack_on_hosts
 from gpupool.stack.definition import StackDefinition, as_typed
 from gpupool.stack.engine.driver import Engine
 from gpupool.stack.engine.project import Reference, find_project, projects_to_read
@@ -136,6 +135,8 @@ def find_runner(
 
 def _shared_on_hosts(stack: str | os.PathLike[str] | Stack, local: bool) -> SharedStack | None:
     """The stack that runs on the hosts of a definition which has no state here."""
+    from gpupool.stack.colleagues import stack_on_hosts
+
     name, spec = "", None
     with ignoring("reading a definition, whose mistakes are for `up` to tell", SpecError):
         if isinstance(stack, str | os.PathLike):

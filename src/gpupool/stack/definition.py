@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import TYPE_CHECKING
 
 from gpupool.catalog.kinds import kind_of
 from gpupool.compute import rehearsing
 from gpupool.errors import SpecError
-from gpupool.placement import rehearsal_of
-from gpupool.spec import ClusterSpec
-from gpupool.spec.volumes import AUTO
 from gpupool.stack.engine.project import REHEARSAL, Reference
+
+if TYPE_CHECKING:
+    from gpupool.spec import ClusterSpec
 
 
 def is_own_rehearsal(spec: ClusterSpec) -> bool:
@@ -43,6 +44,8 @@ class StackDefinition:
 
     @functools.cached_property
     def _written(self) -> ClusterSpec:
+        from gpupool.spec import ClusterSpec
+
         if isinstance(self._given, ClusterSpec):
             return self._given
         if self._given is not None:
@@ -55,11 +58,15 @@ class StackDefinition:
     @functools.cached_property
     def spec(self) -> ClusterSpec:
         """The definition to apply: as it was written, or for a rehearsal its shape on this machine."""
+        from gpupool.placement import rehearsal_of
+
         return rehearsal_of(self._written) if self.reference.rehearsal else self._written
 
     @property
     def stood_in_for(self) -> dict[str, str]:
         """The places of the user's own for which a rehearsal has volumes on this machine, by the volume's name."""
+        from gpupool.spec.volumes import AUTO
+
         if not self.reference.rehearsal:
             return {}
         return {name: place for name, place in self._written.volumes.items() if place != AUTO}

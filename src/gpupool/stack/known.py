@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpupool.catalog.kinds import CLOUDS
 from gpupool.clouds.registry import entries, registered
@@ -12,8 +13,10 @@ from gpupool.errors import CouldNotLook, GpuPoolError, SpecError
 from gpupool.stack.engine.driver import Engine
 from gpupool.stack.engine.project import PulumiProject, folder_served_by, stand_in_project
 from gpupool.stack.engine.state import State
-from gpupool.stack.tagged import TaggedStack, scan_clouds
 from gpupool.util.home import home
+
+if TYPE_CHECKING:
+    from gpupool.stack.tagged import TaggedStack
 
 
 @dataclass
@@ -59,6 +62,8 @@ def find_state(stack_id: str) -> ManagedStack | None:
 
 def find_tagged(stack_id: str) -> TaggedStack:
     """What the clouds hold of a stack. Unless the registry says where it was, it is searched for everywhere."""
+    from gpupool.stack.tagged import TaggedStack, scan_clouds
+
     entry = registered(stack_id)
     if entry and entry.places is not None:
         return TaggedStack.of(entry)

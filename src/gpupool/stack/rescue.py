@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -20,12 +21,15 @@ from gpupool.runner.jobs.job import Job
 from gpupool.runner.jobs.naming import is_own, title_of, titles_of
 from gpupool.runner.jobs.sources import Nowhere, OnNode
 from gpupool.runner.nodes.client import AgentClient
-from gpupool.runner.nodes.group import on_each
+from gpupool.runner.nodes.group import on_all, on_each
 from gpupool.runner.runner import Runner
 from gpupool.stack.accounts import Accounts, remove, stop
 from gpupool.stack.engine.state import State
 from gpupool.stack.tagged import TaggedStack
 from gpupool.util.terminal import say
+
+JOBS_AT_ONCE = 25
+"""Each takes several round trips to bring home."""
 
 
 class Consent(enum.IntEnum):
@@ -80,6 +84,7 @@ class Rescue:
         agents = self._runner.finder.agents
         self._going = [agent for name, agent in agents.items() if going is None or name in going]
         self._closed: list[AgentClient] = []
+        self._large_copies = threading.Lock()
 
     def run(self, end_jobs: bool) -> Obstacles:
         """Bring home all that can be. Raises Busy if jobs are at work and may not be ended."""
@@ -103,14 +108,12 @@ class Rescue:
             raise Busy(f"{problem} Wait for them, or end them with --force.\n{obstacles}".strip())
         if obstacles and not end_jobs:
             return obstacles
-        for job in reversed(jobs):
-            try:
-                _end(job)
-            except NodeError as error:
-                obstacles.unseen.append(str(error))
-        for job in jobs:
-            if self._needs_saving(job):
-                obstacles.unsaved += self._save(job)
+        # The queued ones first, so that none starts in the place of another.
+        queued = [job for job in reversed(unended) if job.record.state is JobState.QUEUED]
+        for batch in (queued, unended):
+            obstacles.unseen += [str(error) for error in on_each(batch, _end, JOBS_AT_ONCE).values() if error]
+        for unsaved in on_all(filter(self._needs_saving, jobs), self._save, JOBS_AT_ONCE).values():
+            obstacles.unsaved += unsaved
         return obstacles
 
     def _close(self, agent: AgentClient) -> None:
@@ -172,7 +175,7 @@ class Rescue:
         # Decided now, since a head that falls silent during the copy would look the same.
         is_beyond_reach = isinstance(job.tracker.source, Nowhere)
         try:
-            folder, fetched = job.rescue()
+            folder, fetched = job.rescue(self._large_copies)
         except GpuPoolError as error:
             if not is_beyond_reach:
                 return [f"Job {job.id} could not be brought home: {error}"]

@@ -20,6 +20,7 @@ from gpupool.runner.nodes.group import on_each
 from gpupool.runner.runner import Runner
 from gpupool.stack.accounts import Accounts
 from gpupool.stack.spending import seen_receipts, spent_by_node, stored_receipts
+from gpupool.util.frozen import frozen
 
 
 class NodeState(StrEnum):
@@ -60,7 +61,7 @@ class NodeStatus:
     """Of the GPUs that jobs hold, as are the two above."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class StrayCost:
     """Something that bills, and is no running node."""
 
@@ -68,7 +69,7 @@ class StrayCost:
     usd_per_hour: float | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class StackStatus:
     """All that `gpupool status` shows. A total that depends on one of the `problems` is None."""
 

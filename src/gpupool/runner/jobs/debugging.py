@@ -6,10 +6,8 @@ import sys
 
 from gpupool.errors import NodeError
 from gpupool.protocol.records import JobRecord, Pause
-from gpupool.protocol.terminals import Command, GoesOn, Prompt
 from gpupool.protocol.wire import Link
 from gpupool.runner.jobs.printing import Printer
-from gpupool.runner.jobs.terminals import attending, can_prompt, open_terminal
 from gpupool.runner.jobs.tracker import JobTracker
 from gpupool.util.log import ignoring
 from gpupool.util.polling import holds_within
@@ -30,6 +28,8 @@ class Debugging:
 
     def follow(self) -> None:
         """Show the job's log until the job is over."""
+        from gpupool.runner.jobs.terminals import attending
+
         self._follow_to_a_pause()
         if not self._waiting(self._tracker.record):
             return
@@ -65,6 +65,8 @@ class Debugging:
         return self._last is not None and (pause.node, pause.pid) == (self._last.node, self._last.pid)
 
     def _serve(self, pause: Pause) -> None:
+        from gpupool.runner.jobs.terminals import can_prompt, open_terminal
+
         self._served.add(pause.socket)
         try:
             with open_terminal(self._tracker, pause.node, pause.socket) as link:
@@ -84,6 +86,8 @@ class Debugging:
 
 
 def _converse(link: Link) -> None:
+    from gpupool.protocol.terminals import Command, GoesOn, Prompt
+
     while isinstance(message := link.receive(Prompt, GoesOn), Prompt):
         shown, newline, prompt = message.text.rpartition("\n")
         print(shown, end=newline, flush=True)

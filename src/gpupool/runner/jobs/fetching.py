@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import functools
 import os
@@ -32,6 +33,9 @@ from gpupool.util.terminal import printable, say
 from gpupool.util.units import show_duration
 
 MOST_NAMED = 10
+SMALL_FILES = 16
+SMALL_BYTES = 1 << 20
+Turn = contextlib.AbstractContextManager[object]
 Stamps = dict[str, list[int]]
 """The size and time of each file that a node knows the store to have had."""
 
@@ -57,7 +61,9 @@ class Fetched:
 class Fetch:
     """One copy of a job's output into `target`."""
 
-    def __init__(self, finder: JobFinder, tracker: JobTracker, target: Path) -> None:
+    def __init__(self, finder: JobFinder, tracker: JobTracker, target: Path, turn: Turn) -> None:
+        """A large output is copied inside `turn`. One such copy fills the line, and has its own threads and buffers."""
+        self._turn = turn
         self._finder = finder
         self._tracker = tracker
         self._target = target
@@ -107,7 +113,10 @@ class Fetch:
                 if not (opened := open_output(self._finder, self._record, source)):
                     return source.copy(self._job, "output", self._target)
                 store, output = opened
-                missing = copy_listing(store, output.listing, self._target, Progress(f"Fetching job {self._job}", say))
+                is_small = len(output.listing.files) <= SMALL_FILES and output.listing.size <= SMALL_BYTES
+                with contextlib.nullcontext() if is_small else self._turn:
+                    progress = Progress(f"Fetching job {self._job}", say)
+                    missing = copy_listing(store, output.listing, self._target, progress)
             self._saved = output.saved
             if GONE not in missing.values():
                 break

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from gpupool.errors import CouldNotLook, NodeError, SpecError
-from gpupool.node.storage.bucket_store import BucketStore
 from gpupool.node.storage.store import Store
 from gpupool.protocol.failures import Failure, FailureKind, no_such_job
 from gpupool.protocol.inventory import Inventory
@@ -122,6 +121,8 @@ class JobFinder:
 
     def store_in_bucket(self, place: Place) -> Store | None:
         """A folder in one of those buckets, if the place is one."""
+        from gpupool.node.storage.bucket_store import BucketStore
+
         url = f"{place.url}/"
         holding = [bucket for bucket in self.buckets if url.startswith(bucket.url)]
         return BucketStore(holding[0], url.removeprefix(holding[0].url)) if holding else None
@@ -135,6 +136,8 @@ class JobFinder:
     def search(self, job: str | None = None) -> JobSearch:
         """Look for one job or all, as each pool's head knows them from its nodes."""
         search, answers = JobSearch(), []
+        for agent in self.agents.values():
+            agent.wait_until_told()
         for group in self.groups:
             try:
                 known = group.ask(GetPoolRecords(job))
@@ -183,6 +186,7 @@ class JobFinder:
         def known(agent: AgentClient) -> RecordList:
             if group := self.group_of(agent.node.name):
                 group.reach(agent)
+            agent.wait_until_told()
             if first:
                 first(agent)
             answer = agent.ask(GetNodeRecords())

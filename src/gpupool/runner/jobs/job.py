@@ -1,4 +1,4 @@
-"""A job, as its client sees it."""
+"""A job, as its client sees it. Methods import what only they need, since `gpupool jobs` loads this module too."""
 
 from __future__ import annotations
 
@@ -15,31 +15,21 @@ from typing import IO, TYPE_CHECKING, Generic, NoReturn, TypeVar, cast
 from gpupool.errors import CouldNotLook, GpuPoolError, JobError, NodeError, SpecError
 from gpupool.protocol.codec import decode, encode
 from gpupool.protocol.failures import NODE_FAULTS, Failure, FailureKind
-from gpupool.protocol.pickles import StoredUnpickler
 from gpupool.protocol.records import Artifact, JobRecord, JobState, UsageSample
 from gpupool.protocol.request import JobKind
 from gpupool.protocol.rpc import DumpJob
 from gpupool.protocol.wire import LinkLost
-from gpupool.runner.jobs.completion import wait_for_one
-from gpupool.runner.jobs.fetching import Fetch, Fetched
 from gpupool.runner.jobs.finder import FoundJob, JobFinder
-from gpupool.runner.jobs.following import OutputFollower
-from gpupool.runner.jobs.hooks import client_hooks
-from gpupool.runner.jobs.original import Original
 from gpupool.runner.jobs.printing import Printer
 from gpupool.runner.jobs.sources import Nowhere, OnNode
-from gpupool.runner.jobs.submission import Caller
 from gpupool.runner.jobs.summary import failure_text
 from gpupool.runner.jobs.tracker import JobTracker
-from gpupool.runner.jobs.watching import watch
-from gpupool.runner.packing.hints import missing_file_hint
-from gpupool.runner.packing.project import RUNS
-from gpupool.runner.packing.recipes import PYTHON
 from gpupool.util.files import flush, write_whole
 from gpupool.util.log import ignoring
 from gpupool.util.terminal import printable, say
 
 if TYPE_CHECKING:
+    from gpupool.runner.jobs.fetching import Fetched, Turn
     from gpupool.spec.arguments import DurationLike
 
 R = TypeVar("R", covariant=True)
@@ -98,6 +88,8 @@ class Job(Generic[R]):
 
         After `timeout`, in seconds or as in `"1h"`, it raises TimeoutError, and the job goes on.
         """
+        from gpupool.runner.jobs.completion import wait_for_one
+
         if timeout is not None:
             wait_for_one(self, timeout)
             return self.record.state.value
@@ -164,6 +156,9 @@ class Job(Generic[R]):
 
     def copy_output(self, folder: str | os.PathLike[str] | None = None, follow: bool = False) -> tuple[Path, Fetched]:
         """Like `fetch`, but returns what there is to say. Only a whole copy of an ended job counts as fetched."""
+        from gpupool.runner.jobs.following import OutputFollower
+        from gpupool.runner.packing.project import RUNS
+
         target = Path(folder or Path(RUNS, self.id))
         if follow:
             with _writing_to(target):
@@ -171,8 +166,14 @@ class Job(Generic[R]):
                 say(f"Keeping {target} current until job {self.id} is over.")
                 OutputFollower(self._finder, self.tracker, target).run()
         self.tracker.refresh()
+        return target, self._copy_into(target, contextlib.nullcontext())
+
+    def _copy_into(self, target: Path, turn: Turn) -> Fetched:
+        from gpupool.runner.jobs.fetching import Fetch
+        from gpupool.runner.jobs.hooks import client_hooks
+
         is_over = not self.is_active
-        fetch = Fetch(self._finder, self.tracker, target)
+        fetch = Fetch(self._finder, self.tracker, target, turn)
         with _writing_to(target):
             target.mkdir(parents=True, exist_ok=True)
             fetched = fetch.run()
@@ -185,7 +186,7 @@ class Job(Generic[R]):
             # A command has no result but its output.
             artifacts = [Artifact.OUTPUT] if self.record.python else list(Artifact)
             self._mark(*artifacts)
-        return target, fetched
+        return fetched
 
     def dismiss(self) -> None:
         """Give up a job's results unfetched. `down` no longer brings them home, and in time they expire."""
@@ -193,7 +194,7 @@ class Job(Generic[R]):
         if self.is_active:
             raise SpecError(f"Job {self.id} is not over. Cancel it first.")
         record = replace(self.record, ended=self.record.ended or time.time())
-        self.tracker.source.mark_fetched(record, list(Artifact))
+        self.tracker.source.mark_fetched(record, list(Artifact), wait=True)
         self.tracker.record = record.after_fetching(list(Artifact))
 
     def usage(self) -> list[UsageSample]:
@@ -205,6 +206,7 @@ class Job(Generic[R]):
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write a self-contained page of the job's attempts, its use of its nodes, its log's end and its files."""
         from gpupool.runner.jobs.report import default_path, job_html, leavings_of
+        from gpupool.runner.packing.project import RUNS
 
         samples = self.usage()
         page = job_html(self.record, samples, leavings_of(self._finder, self.tracker))
@@ -221,10 +223,15 @@ class Job(Generic[R]):
 
         Its `secrets` are taken from your variables now. `name` is the new job's, by default the same.
         """
+        from gpupool.runner.jobs.original import Original
+        from gpupool.runner.jobs.submission import Caller
+
         return Job(self._finder, Original(self._finder, self.tracker).submit_again(name, False, Caller.LEAVES))
 
     def attend(self) -> R:
         """Do what a blocking call does: show the log, lend the debugger this terminal, cancel on Ctrl-C, `collect`."""
+        from gpupool.runner.jobs.watching import watch
+
         self._log_tail = watch(self.tracker)
         return self.collect()
 
@@ -238,12 +245,15 @@ class Job(Generic[R]):
         if Artifact.OUTPUT in self.record.unfetched and self.record.state is not JobState.LOST:
             say(f"Its output is in {self.fetch()}")
 
-    def rescue(self) -> tuple[Path, Fetched]:
-        """Bring home the output, and beside it the record, the log and the pickled results."""
-        kept = Path(RUNS, self.id, "gpupool-job")
+    def rescue(self, turn: Turn) -> tuple[Path, Fetched]:
+        """Bring home the output, and beside it the record, the log and the pickled results. `Fetch` explains `turn`."""
+        from gpupool.runner.packing.project import RUNS
+
+        target = Path(RUNS, self.id)
+        kept = target / "gpupool-job"
         if isinstance(self.tracker.source, Nowhere):
             return self.copy_output()
-        with _writing_to(kept.parent):
+        with _writing_to(target):
             kept.mkdir(parents=True, exist_ok=True)
             with (kept / "log.txt").open("wb") as log:
                 self.tracker.refresh(Printer(log))
@@ -253,7 +263,7 @@ class Job(Generic[R]):
             flush([kept / "log.txt"])
             text = json.dumps(encode(self.record), indent=2)
             write_whole(kept / "record.json", [text.encode()], 0o644, durable=True)
-        target, fetched = self.copy_output()
+        fetched = self._copy_into(target, turn)
         if not fetched.unseen:
             self._mark(Artifact.RESULT)
         return target, fetched
@@ -262,6 +272,8 @@ class Job(Generic[R]):
         return self.tracker.use(lambda source: source.read(self.id, name, reader))
 
     def _load_results(self) -> object:
+        from gpupool.runner.packing.recipes import PYTHON
+
         record = self.record
         if record.python != PYTHON:
             raise GpuPoolError(f"Job {self.id}'s result was pickled by Python {record.python}. Load it with that.")
@@ -272,6 +284,8 @@ class Job(Generic[R]):
         return results if record.kind is JobKind.DISTRIBUTED else results[0]
 
     def _unpickle(self, file: IO[bytes]) -> object:
+        from gpupool.protocol.pickles import StoredUnpickler
+
         try:
             return StoredUnpickler(file).load()
         except LinkLost:
@@ -283,6 +297,9 @@ class Job(Generic[R]):
             ) from error
 
     def _raise(self, failure: Failure) -> NoReturn:
+        from gpupool.runner.packing.hints import missing_file_hint
+        from gpupool.runner.packing.recipes import PYTHON
+
         lines = [failure_text(self.record, failure)]
         cause = None
         if failure.kind is FailureKind.RAISED and self.record.python in (None, PYTHON):
@@ -307,5 +324,5 @@ class Job(Generic[R]):
     def _mark(self, *fetched: Artifact) -> None:
         if set(fetched) & set(self.record.unfetched):
             with ignoring(f"marking job {self.id} as fetched", CouldNotLook):
-                self.tracker.source.mark_fetched(self.record, list(fetched))
+                self.tracker.source.mark_fetched(self.record, list(fetched), wait=False)
             self.tracker.record = self.record.after_fetching(fetched)

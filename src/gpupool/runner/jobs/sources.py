@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, NoReturn, Protocol, TypeVar
 
 from gpupool.errors import CouldNotLook, ProvisionError
-from gpupool.node.storage.bucket_folder import BucketFolder, let_expire
-from gpupool.node.storage.job_logs import download_from_job
 from gpupool.node.storage.store import StoreError
 from gpupool.protocol.codec import to_json
 from gpupool.protocol.records import Artifact, JobRecord
@@ -47,8 +45,8 @@ class Source(Protocol):
     def copy_code(self, digests: list[str], folder: Path) -> None:
         """Copy those of a snapshot's files that are still there into `folder`, by digest."""
 
-    def mark_fetched(self, record: JobRecord, what: list[Artifact]) -> None:
-        """Record that these have come home."""
+    def mark_fetched(self, record: JobRecord, what: list[Artifact], wait: bool) -> None:
+        """Record that these have come home. Unless it is to `wait`, it may return before it knows that that worked."""
 
     def cancel(self, job: str) -> None:
         """Begin to end a job."""
@@ -85,6 +83,12 @@ def receive_folder(agent: AgentClient, folder: Path, request: GetFiles | GetKept
     return agent.talk(dialogue)
 
 
+def next_requests(job: str, has_results: bool = True) -> list[Follow | GetFiles]:
+    """What a caller who waits for a new job asks next: its log, and then its results. They can be sent ahead."""
+    log = Follow(job, offset=0, wait=True, resumed=None)
+    return [log, GetFiles(job, "results")] if has_results else [log]
+
+
 class OnNode:
     """A job's folder on its head."""
 
@@ -92,10 +96,12 @@ class OnNode:
         self.agent = agent
 
     def follow(self, record: JobRecord, printer: Printer | None, wait: bool, seen: Callable[[JobRecord], None]) -> None:
-        def dialogue(link: Link) -> None:
+        def request() -> Follow:
+            return Follow(record.id, printer.offset if printer else None, wait, record.resumed)
+
+        def dialogue(link: Link) -> JobRecord | None:
             link.stream.settimeout(SILENCE_SECONDS)
-            offset = printer.offset if printer else None
-            update = link.ask(Follow(record.id, offset, wait, record.resumed))
+            update = link.ask(request())
             if printer:
                 printer.rewind(update.offset or 0)
             while True:
@@ -107,8 +113,13 @@ class OnNode:
                     break
                 update = link.receive(JobUpdate)
             link.stream.settimeout(ANSWER_SECONDS)
+            return update.record
 
-        self.agent.talk(dialogue)
+        if not wait:
+            self.agent.wait_until_told()
+        last = self.agent.talk(dialogue, opening=request())
+        if last and last.error:
+            self.agent.abandon(*next_requests(record.id))
 
     def read(self, job: str, name: str, reader: Callable[[IO[bytes]], T]) -> dict[str, T]:
         def dialogue(link: Link) -> dict[str, T]:
@@ -122,7 +133,7 @@ class OnNode:
             link.receive(FilesSent)
             return found
 
-        return self.agent.talk(dialogue)
+        return self.agent.talk(dialogue, opening=GetFiles(job, name))
 
     def copy(self, job: str, name: str, folder: Path) -> dict[str, str]:
         return receive_folder(self.agent, folder, GetFiles(job, name))
@@ -130,8 +141,11 @@ class OnNode:
     def copy_code(self, digests: list[str], folder: Path) -> None:
         receive_folder(self.agent, folder, GetCode(digests))
 
-    def mark_fetched(self, record: JobRecord, what: list[Artifact]) -> None:
-        self.agent.ask(MarkFetched(record.id, what))
+    def mark_fetched(self, record: JobRecord, what: list[Artifact], wait: bool) -> None:
+        if wait:
+            self.agent.ask(MarkFetched(record.id, what))
+        else:
+            self.agent.tell(MarkFetched(record.id, what))
 
     def cancel(self, job: str) -> None:
         self.agent.ask(Cancel(job))
@@ -172,6 +186,9 @@ class InBucket:
         return found
 
     def copy(self, job: str, name: str, folder: Path) -> dict[str, str]:
+        from gpupool.node.storage.bucket_folder import BucketFolder
+        from gpupool.node.storage.job_logs import download_from_job
+
         with bucket_errors():
             return download_from_job(BucketFolder(self.bucket, f"jobs/{job}/"), name, folder)
 
@@ -180,7 +197,9 @@ class InBucket:
             stored = set(self.bucket.names("blobs/")).intersection(digests)
             list(threads.map(lambda digest: self.bucket.download(f"blobs/{digest}", inside(folder, digest)), stored))
 
-    def mark_fetched(self, record: JobRecord, what: list[Artifact]) -> None:
+    def mark_fetched(self, record: JobRecord, what: list[Artifact], wait: bool) -> None:
+        from gpupool.node.storage.bucket_folder import let_expire
+
         # A job that never ended is left as it is, since another head may yet take it over.
         if record.ended:
             record = record.after_fetching(what)
@@ -207,7 +226,7 @@ class Nowhere:
     def copy_code(self, digests: list[str], folder: Path) -> None:
         """Do nothing: none of it is there."""
 
-    def mark_fetched(self, record: JobRecord, what: list[Artifact]) -> None:
+    def mark_fetched(self, record: JobRecord, what: list[Artifact], wait: bool) -> None:
         """Do nothing: there is nowhere to mark it."""
 
     def cancel(self, job: str) -> None:

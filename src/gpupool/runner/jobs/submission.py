@@ -8,7 +8,7 @@ import io
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -19,12 +19,13 @@ from gpupool.protocol.records import JobRecord
 from gpupool.protocol.request import SlotKind
 from gpupool.protocol.rpc import Accepted, Cancel, Submit
 from gpupool.protocol.transfer import offer_snapshot, send_file
-from gpupool.protocol.wire import Empty, Link
+from gpupool.protocol.wire import Empty, Link, Message
 from gpupool.runner.jobs import arguments
 from gpupool.runner.jobs.finder import JobFinder
 from gpupool.runner.jobs.hooks import JobAdditions, OutgoingJob, client_hooks
 from gpupool.runner.jobs.request import PreparedJob, Work, build_request
 from gpupool.runner.jobs.sizing import reported_hardware, shape_for
+from gpupool.runner.jobs.sources import next_requests
 from gpupool.runner.jobs.terminals import can_prompt
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Misfit, Unreachable
@@ -114,11 +115,12 @@ class Submission:
             for hooks in client_hooks():
                 stack.enter_context(hooks.before_submit(outgoing, additions))
             submit = self._message(job, call, additions, secret_env or {}, has_terminal)
+            ahead = [] if is_detached else next_requests(job, has_results=call is not None)
             try:
-                return self._deliver(submit, file, additions.files)
+                return self._deliver(submit, file, additions.files, ahead)
             except Misfit as error:
                 log.info("Sizing job %s again: %s", job, error)
-                return self._deliver(self._resized(submit), file, additions.files)
+                return self._deliver(self._resized(submit), file, additions.files, ahead)
 
     def _message(
         self, job: str, call: Call | None, additions: JobAdditions, secret_env: dict[str, str], has_terminal: bool
@@ -154,10 +156,12 @@ class Submission:
         shape = shape_for(request.kind, self._options, hardware)
         return replace(submit, request=replace(request, slot=shape.slot, count=shape.count, nodes=shape.nodes))
 
-    def _deliver(self, submit: Submit, call: IO[bytes], files: dict[str, Path]) -> JobRecord:
-        return self.group.on_head(lambda head: self._deliver_to(head, submit, call, files))
+    def _deliver(self, submit: Submit, call: IO[bytes], files: dict[str, Path], ahead: Sequence[Message]) -> JobRecord:
+        return self.group.on_head(lambda head: self._deliver_to(head, submit, call, files, ahead))
 
-    def _deliver_to(self, head: AgentClient, submit: Submit, call: IO[bytes], files: dict[str, Path]) -> JobRecord:
+    def _deliver_to(
+        self, head: AgentClient, submit: Submit, call: IO[bytes], files: dict[str, Path], ahead: Sequence[Message]
+    ) -> JobRecord:
         """Send a job to a head. One that may have taken it is the only one that is asked again, so it runs once."""
         send_code = self._send_code
         may_have_it = False
@@ -172,6 +176,7 @@ class Submission:
                 with path.open("rb") as file:
                     send_file(link, f"output/{name}", file)
             link.send(Empty())
+            link.send_ahead(*ahead)
             return link.receive(Accepted).record
 
         for pause in _PAUSES:

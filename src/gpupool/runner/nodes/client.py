@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import logging
 import time
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpupool.errors import GpuPoolError, NodeError, SpecError
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.inventory import Inventory, Node, Pool
 from gpupool.protocol.nodes import BucketAddress, MemberInfo, NodeFacts, NodeSettings
 from gpupool.protocol.rpc import Hello, Upgrading
-from gpupool.protocol.wire import PROTOCOL, Link, LinkLost, LinkPool, Rpc
-from gpupool.runner.nodes import program, wheels
-from gpupool.runner.nodes.connection import Connection
+from gpupool.protocol.wire import PROTOCOL, Link, LinkLost, LinkPool, Message, Rpc
+from gpupool.runner.nodes import program, shortcuts
 from gpupool.runner.nodes.errors import Dropped, Ended, Misfit, UnknownJob, Unreachable
 from gpupool.util import forks
 from gpupool.util.log import ignoring
 from gpupool.util.terminal import say_once
+
+if TYPE_CHECKING:
+    # Imported only for a login, which most commands do without.
+    from gpupool.runner.nodes.connection import Connection
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +43,31 @@ _ERRORS: dict[FailureKind, type[GpuPoolError]] = {
 }
 
 
+@functools.cache
+def _logged_in() -> weakref.WeakSet[AgentClient]:
+    """The clients that have run ssh. Made after the first has, so that its exit hook runs before ssh is ended."""
+    clients: weakref.WeakSet[AgentClient] = weakref.WeakSet()
+
+    @atexit.register
+    def leave() -> None:
+        for client in list(clients):
+            client.at_exit()
+
+    return clients
+
+
 class _Open(NamedTuple):
     """A connection, and the links that it carries."""
 
-    connection: Connection
+    connection: Connection | shortcuts.Shortcut
     links: LinkPool
 
 
 class AgentClient:
     """The client of one node's agent. Threads may share it, and a forked child makes its own connection."""
+
+    keeps_logins = False
+    """Set by a process that is soon over, and is likely to be followed by another: see `shortcuts`."""
 
     def __init__(self, inventory: Inventory, pool: Pool, node: Node, wait_for_boot: bool = True) -> None:
         self.inventory = inventory
@@ -60,6 +82,8 @@ class AgentClient:
         """What the agent last said of its node, if it has ever answered."""
         self._open: _Open | None = None
         self._login_is_noisy = False
+        self._needs_own_login = False
+        self._told: list[Rpc[object]] = []
         self._bucket_schemes: set[str] = set()
         # Each tunnel's port, and the host and port that it leads to. A new connection opens them again.
         self._forwards: dict[int, tuple[str, int]] = {}
@@ -70,6 +94,7 @@ class AgentClient:
     def after_fork(self) -> None:
         """Let go of the parent's connection and tunnels."""
         self._open = None
+        self._told = []
         self._forwards = {}
         self._reverses = {}
 
@@ -102,19 +127,22 @@ class AgentClient:
             launch_protocol=self.facts.launch_protocol,
         )
 
-    def talk(self, dialogue: Callable[[Link], T]) -> T:
-        """Hold a conversation with the agent. It is repeated once on a new connection, so that must be safe."""
+    def talk(self, dialogue: Callable[[Link], T], opening: Message | None = None) -> T:
+        """Hold a conversation with the agent. It is repeated once on a new connection, so that must be safe.
+
+        `opening` is its request, if that may have been sent ahead.
+        """
         for _ in range(2):
             opened = self.open()
             try:
-                with opened.links.conversation() as link:
+                with opened.links.conversation(opening) as link:
                     return dialogue(link)
             except LinkLost as lost:
                 log.info("Lost the link to node %s: %s", self.node.name, lost)
                 cause = lost
                 with self._lock:
                     if opened is self._open:
-                        self.close()
+                        self._drop()
             except Refused as refusal:
                 raise self._error_for(refusal) from None
         raise Unreachable(f"Node {self.node.name} stopped answering: {cause}. Check that it is up.")
@@ -126,6 +154,34 @@ class AgentClient:
     def ask(self, rpc: Rpc[T]) -> T:
         """Send a request that has one answer, and return that."""
         return self.talk(lambda link: link.ask(rpc))
+
+    def tell(self, rpc: Rpc[object]) -> None:
+        """Send a request whose answer nobody needs, and do not wait for that. Its failure is only logged."""
+        if opened := self._open:
+            self._confirm([told for told in self._told if opened.links.is_answered(told)])
+        self.talk(lambda link: link.send_ahead(rpc))
+        self._told.append(rpc)
+
+    def wait_until_told(self) -> None:
+        """Return once the agent has done what it was told."""
+        self._confirm(list(self._told))
+
+    def _confirm(self, requests: list[Rpc[object]]) -> None:
+        for rpc in requests:
+            try:
+                self._told.remove(rpc)
+            except ValueError:
+                continue  # another thread has taken it
+            # With no connection, it is not worth a login.
+            if self.is_open:
+                with ignoring(f"telling node {self.node.name} {rpc}", GpuPoolError):
+                    self.talk(functools.partial(Link.ask, rpc=rpc), opening=rpc)
+
+    def abandon(self, *requests: Message) -> None:
+        """Give up those of these requests that were sent ahead."""
+        if opened := self._open:
+            for request in requests:
+                opened.links.abandon(request)
 
     def greet(self, revive: bool = False) -> NodeFacts:
         """Ask for the node's facts again. `revive` brings back a host that was closed, or that a limit has ended."""
@@ -141,10 +197,10 @@ class AgentClient:
         """Connect, unless it is connected. That starts the agent if there is none, or replaces an idle older one."""
         with self._lock:
             if self._open and self._open.connection.has_ended:
-                self.close()
+                self._drop()
             for attempt in range(1, UPGRADE_TRIES + 1):
                 try:
-                    self._open = self._open or self._connect()
+                    self._open = self._open or self._take_shortcut() or self._connect()
                 except Dropped as error:
                     log.info("%s", error)
                     if attempt >= CONNECT_TRIES:
@@ -162,11 +218,16 @@ class AgentClient:
 
     def close(self) -> None:
         """Drop the connection. The next request opens a new one."""
+        self.wait_until_told()
+        self._drop()
+
+    def _drop(self) -> None:
         with self._lock:
             opened, self._open = self._open, None
             if opened:
                 opened.links.close()
-                self._hang_up(opened.connection)
+                if not isinstance(opened.connection, shortcuts.Shortcut):
+                    self._hang_up(opened.connection)
 
     def close_if_outdated(self) -> None:
         """Drop the connection to an agent of another release, so that the next one replaces it if it is idle."""
@@ -177,8 +238,50 @@ class AgentClient:
         self._login_is_noisy = self._login_is_noisy or connection.was_garbled
         connection.close()
 
+    @property
+    def _kept_login(self) -> shortcuts.KeptLogin | None:
+        # A process for each node would be too many, and most commands need only the head.
+        if self.keeps_logins and self.node.host and self.node in self.pool.nodes[:1]:
+            with ignoring("looking for a folder for sockets", OSError):
+                return shortcuts.KeptLogin.of(self.inventory, self.pool, self.node)
+        return None
+
+    def _take_shortcut(self) -> _Open | None:
+        """Reach a running agent of this very release with no login, if there is such a way."""
+        if self._needs_own_login:
+            return None
+        kept = self._kept_login
+        shortcut = shortcuts.to_local_node(self.node) if self.pool.is_local else kept and kept.shortcut()
+        if not shortcut:
+            return None
+        links = LinkPool(lambda: shortcut.link(ANSWER_SECONDS))
+        with ignoring(f"trying a shortcut to node {self.node.name}", LinkLost, Refused):
+            facts = links.ask(Hello(self._settings(), program=None, revive=False))
+            if isinstance(facts, NodeFacts) and facts.program == program.name_after(self.pool.setup):
+                self.last_facts = facts
+                return _Open(shortcut, links)
+        links.close()
+        return None
+
+    def _own_login(self) -> Connection:
+        """A connection that can carry tunnels, in place of any shortcut."""
+        with self._lock:
+            self._needs_own_login = True
+            while isinstance(connection := self.open().connection, shortcuts.Shortcut):
+                self._drop()
+            return connection
+
+    def at_exit(self) -> None:
+        """Let what the agent was told arrive before ssh ends, and have a keeper take this login's place."""
+        self.wait_until_told()
+        if self.is_open and (kept := self._kept_login):
+            with ignoring("starting a keeper", OSError, NodeError):
+                kept.start_keeper()
+
     def _connect(self) -> _Open | None:
         """Make one connection. None if the agent is of another release, and leaves to make way for this one's."""
+        from gpupool.runner.nodes.connection import Connection
+
         with contextlib.ExitStack() as unless_kept:
             key = self.inventory.keys.client
             connection = Connection(self.pool, self.node, key, self.wait_for_boot, self._login_is_noisy)
@@ -194,6 +297,8 @@ class AgentClient:
             self.last_facts = facts
             self._reopen_tunnels(connection)
             unless_kept.pop_all()
+        if self.node.host:
+            _logged_in().add(self)
         return _Open(connection, links)
 
     def _say_hello(self, connection: Connection, links: LinkPool) -> NodeFacts | Upgrading:
@@ -210,9 +315,11 @@ class AgentClient:
 
     def _prepare_upgrade(self, connection: Connection) -> bool:
         """Whether a new agent would get its libraries. If not, stopping the old one would leave the node with none."""
+        from gpupool.runner.nodes.wheels import NoWheel
+
         try:
             connection.prepare_libraries()
-        except wheels.NoWheel as problem:
+        except NoWheel as problem:
             self.upgrade_obstacle = (
                 f"Pool {self.pool.name} keeps an agent of another release of gpupool, whose jobs can be followed and "
                 f"fetched. This release cannot start there: {problem}"
@@ -223,6 +330,8 @@ class AgentClient:
 
     def send_bucket_libraries(self, scheme: str) -> None:
         """Give a running agent the libraries for a kind of bucket that its own pool has none of."""
+        from gpupool.runner.nodes.connection import Connection
+
         if scheme not in self._bucket_schemes:
             Connection(self.pool, self.node, self.inventory.keys.client, False, self._login_is_noisy, scheme).close()
             self._bucket_schemes.add(scheme)
@@ -273,14 +382,14 @@ class AgentClient:
         if not self.node.host:
             return port
         with self._lock:
-            local_port = self.open().connection.forward(local_port or 0, host, port)
+            local_port = self._own_login().forward(local_port or 0, host, port)
             self._forwards[local_port] = (host, port)
         return local_port
 
     def reverse(self, host: str, port: int) -> int:
         """Open a tunnel back to `host:port` as this machine sees it. Returns the port on the node's loopback."""
         with self._lock:
-            connection = self.open().connection
+            connection = self._own_login()
             for node_port, target in self._reverses.items():
                 if target == (host, port):
                     return node_port
@@ -290,4 +399,4 @@ class AgentClient:
 
     def shell(self, command: list[str], launched: Node | None = None) -> list[str]:
         """The command line of a shell on the node or on one that it has `launched`, or of `command` there."""
-        return self.open().connection.shell(command, launched or self.node)
+        return self._own_login().shell(command, launched or self.node)

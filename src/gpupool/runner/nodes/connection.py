@@ -201,6 +201,16 @@ class Connection:
         self._streams.add(link.stream)
         return link
 
+    def join_to_agent(self, stream: socket.socket) -> None:
+        """Make a socket of another process a link to the agent."""
+        assert self._channels, "A local node's agent has a socket of its own."
+        self._channels.open(["agent"], stream)
+
+    @property
+    def open_channels(self) -> int:
+        """How many links and tunnelled connections it carries."""
+        return self._channels.count if self._channels else 0
+
     def _open(self, target: channels.Target, timeout: float) -> socket.socket:
         if not self._channels or self._channels.ended:
             raise LinkLost("the connection closed")

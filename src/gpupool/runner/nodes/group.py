@@ -21,6 +21,7 @@ from gpupool.util.terminal import say, step
 
 log = logging.getLogger(__name__)
 
+S = TypeVar("S")
 T = TypeVar("T")
 BOOT_SECONDS = 900
 REFRESH_SECONDS = 30
@@ -36,31 +37,31 @@ class CloudView(Protocol):
         """The user's credentials for the stack's bucket on a cloud."""
 
 
-def on_each(agents: Iterable[AgentClient], work: Callable[[AgentClient], T]) -> dict[AgentClient, T | NodeError]:
-    """Do something with several nodes at once. Gives each one's answer, or its error."""
+def on_each(subjects: Iterable[S], work: Callable[[S], T], at_once: int = 16) -> dict[S, T | NodeError]:
+    """Do something with several nodes or jobs at once. Gives each one's answer, or its error."""
 
-    def attempt(agent: AgentClient) -> T | NodeError:
+    def attempt(subject: S) -> T | NodeError:
         try:
-            return work(agent)
+            return work(subject)
         except NodeError as error:
             log.info("%s", error)
             return error
 
-    agents = list(agents)
-    threads = ThreadPoolExecutor(16)
+    subjects = list(subjects)
+    threads = ThreadPoolExecutor(at_once)
     try:
-        return dict(zip(agents, threads.map(attempt, agents), strict=True))
+        return dict(zip(subjects, threads.map(attempt, subjects), strict=True))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def on_all(agents: Iterable[AgentClient], work: Callable[[AgentClient], T]) -> dict[AgentClient, T]:
-    """Like `on_each`, but the first node's failure is raised."""
+def on_all(subjects: Iterable[S], work: Callable[[S], T], at_once: int = 16) -> dict[S, T]:
+    """Like `on_each`, but the first one's failure is raised."""
     answers = {}
-    for agent, answer in on_each(agents, work).items():
+    for subject, answer in on_each(subjects, work, at_once).items():
         if isinstance(answer, NodeError):
             raise answer
-        answers[agent] = answer
+        answers[subject] = answer
     return answers
 
 
@@ -192,7 +193,8 @@ class NodeGroup:
         is_first_time = self._refreshed_at is None
         # Only a fresh inventory may drop members: another client may have grown the pool since.
         keep_only = [agent.identity for agent in self.agents] if is_first_time else None
-        answer = head.ask(UpdateMembers(keep_only, add=[head.member_info()]))
+        answer = self._members_at_greeting(head) if is_first_time else None
+        answer = answer or head.ask(UpdateMembers(keep_only, add=[head.member_info()]))
         available = {member.name for member in answer.members if not member.unavailable}
         tried = {head, *failed}
         missing = [agent for agent in self.agents if agent.node.name not in available and agent not in tried]
@@ -206,6 +208,12 @@ class NodeGroup:
         self._refreshed_at = time.monotonic()
         if self.pool.cloud in head.inventory.storage:
             head.ask(AdoptJobs(absent=[agent.node.name for agent in self.agents if self.gone(agent)]))
+
+    def _members_at_greeting(self, head: AgentClient) -> MemberList | None:
+        """The members that a head has named unasked, if there is nothing to tell it about them."""
+        members = head.facts.members or []
+        is_same = {(each.name, each.id) for each in members} == {agent.identity for agent in self.agents}
+        return MemberList(members) if is_same and head.member_info() in [each.info for each in members] else None
 
     def _reconnect(self, agent: AgentClient) -> MemberInfo:
         agent.close_if_outdated()

@@ -5,28 +5,50 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
+import io
+import os
 from pathlib import Path
 
 from gpupool.errors import NodeError
+from gpupool.util import forks
 from gpupool.util.files import digest_of, zip_files
 
 PACKAGE = Path(__file__).parents[2]
 
 
-@functools.cache
+_lock = forks.Lock()
+
+
 def _files() -> dict[str, bytes]:
+    # A pool's nodes are reached from many threads at once, and one reading serves all.
+    with _lock:
+        return _read_files()
+
+
+@functools.cache
+def _read_files() -> dict[str, bytes]:
     """All of gpupool, which a job's code may import, and the two pure-Python libraries that a job needs."""
-    files = {f"gpupool/{path.relative_to(PACKAGE)}": path for path in PACKAGE.rglob("*.py")}
+    # With plain strings, since every command does this and pathlib would double the time.
+    files: dict[str, str] = {}
+    for folder, folders, names in os.walk(PACKAGE):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        inside = "gpupool" + folder.removeprefix(str(PACKAGE))
+        files |= {f"{inside}/{name}": f"{folder}/{name}" for name in names if name.endswith(".py")}
     for name in ("cloudpickle", "pynvml"):
         spec = importlib.util.find_spec(name)
         if not spec or not spec.origin:
             raise NodeError(f"{name} is not installed here, and the nodes need it. Install gpupool again.")
         origin = Path(spec.origin)
         if origin.name == "__init__.py":
-            files |= {f"{name}/{path.name}": path for path in origin.parent.glob("*.py")}
+            files |= {f"{name}/{path.name}": str(path) for path in origin.parent.glob("*.py")}
         else:
-            files[origin.name] = origin
-    return {name: files[name].read_bytes() for name in sorted(files)}
+            files[origin.name] = spec.origin
+    return {name: _read(files[name]) for name in sorted(files)}
+
+
+def _read(path: str) -> bytes:
+    with io.FileIO(path) as file:
+        return file.readall()
 
 
 @functools.cache

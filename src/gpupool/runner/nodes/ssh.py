@@ -88,6 +88,11 @@ def setting_lines(
     return [(name, value) for name, _, value in (line.partition(" ") for line in text.splitlines()) if value]
 
 
+def has_own_master(pool: Pool, node: Node) -> bool:
+    """Whether logins to a node go through the user's own `ControlPath`."""
+    return not node.host_key and "controlpath" in host_settings(str(node.host), node.user, node.port, pool.jump)
+
+
 def identity_here(pool: Pool) -> str | None:
     """A pool's `identity_file`, unless that is a path on the machine of a colleague who brought the stack up."""
     if pool.identity_file and not os.access(os.path.expanduser(pool.identity_file), os.R_OK):

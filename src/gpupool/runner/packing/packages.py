@@ -8,10 +8,12 @@ import json
 import os
 import platform
 import sys
-from importlib.metadata import Distribution
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 from urllib.parse import unquote, urlsplit
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
 
 # Each node gets the build of these that suits it.
 TORCH_PACKAGES = ("torch", "torchvision", "torchaudio")
@@ -108,10 +110,15 @@ def local_packages(stamps: tuple[tuple[str, float], ...], only_editable: bool) -
     found = []
     for folder, _ in stamps:
         for record in Path(folder).glob("*.dist-info/direct_url.json"):
-            distribution = Distribution.at(record.parent)
-            if distribution.name == "gpupool" or not is_local(distribution):
+            if record.parent.name.startswith("gpupool-") or (
+                only_editable and b'"editable"' not in record.read_bytes()
+            ):
                 continue
-            if is_editable(distribution) or not only_editable:
+            # Only here, since it is slow to import, and most environments have no such package.
+            from importlib.metadata import Distribution
+
+            distribution = Distribution.at(record.parent)
+            if is_local(distribution) and (is_editable(distribution) or not only_editable):
                 found += _sources(distribution)
     return found
 

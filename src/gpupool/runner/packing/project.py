@@ -12,13 +12,15 @@ import stat
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from gpupool.errors import SpecError
 from gpupool.util import forks
 from gpupool.util.home import home
 from gpupool.util.terminal import say_once
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +169,8 @@ def _listed_by_git(folder: str, prefix: str) -> Iterator[tuple[str, os.stat_resu
 
 @functools.lru_cache(256)
 def _compiled(text: str) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
     lines = []
     for line in text.splitlines():
         try:
