@@ -8,11 +8,12 @@ as raw bytes. A batch that is sent again, on a new link, gets the same answer an
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from gpupool.protocol.failures import Failure
 from gpupool.protocol.wire import CHUNK, Link, Message
+from gpupool.util.frozen import frozen
 
 MOST_HELD_BYTES = 32 << 20
 """A server that holds so much of items is sent no more, and one that holds so much of results starts no more."""
@@ -29,7 +30,7 @@ class Outcome(NamedTuple):
     failure: Failure | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Batch(Message):
     """More items for a server. An empty one only asks for outcomes, and shows that the caller is there."""
 
@@ -42,7 +43,7 @@ class Batch(Message):
     is_last: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class ItemFailure:
     """Why one item failed."""
 
@@ -50,7 +51,7 @@ class ItemFailure:
     failure: Failure
 
 
-@dataclass(frozen=True)
+@frozen()
 class Outcomes(Message):
     """The items that have ended since the last answer."""
 

@@ -7,9 +7,10 @@ A map with `reuse=True` reaches its jobs in the same way, with the messages of `
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from gpupool.protocol.wire import Empty, Message, Rpc
+from gpupool.util.frozen import frozen
 
 ATTEND_SECONDS = 2
 PATIENCE_SECONDS = 20
@@ -21,7 +22,7 @@ START_SECONDS = 10
 """How long the head, and then the worker, waits for that one before it refuses, so that its caller need not poll."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Attend(Rpc[Empty]):
     """Tell a head that someone is at a terminal of this job's. That counts as use of the pool."""
 
@@ -29,7 +30,7 @@ class Attend(Rpc[Empty]):
     job: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class OpenTerminal(Rpc[Empty]):
     """Join the link to a terminal of a running job, in the way of `OpenTunnel`."""
 
@@ -41,7 +42,7 @@ class OpenTerminal(Rpc[Empty]):
     """That of a `Pause`, or `ITEMS_SOCKET`. None starts a shell."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class OpenPartTerminal(Rpc[Empty]):
     """The same, from the head to the node that runs the part with this token."""
 
@@ -53,7 +54,7 @@ class OpenPartTerminal(Rpc[Empty]):
 # With a debugger.
 
 
-@dataclass(frozen=True)
+@frozen()
 class Prompt(Message):
     """What the debugger has written since the last command. It ends in the prompt, and a `Command` answers it."""
 
@@ -61,7 +62,7 @@ class Prompt(Message):
     text: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class Command(Message):
     """A line for the debugger."""
 
@@ -69,7 +70,7 @@ class Command(Message):
     line: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class GoesOn(Message):
     """The debugger's last message, with the rest of what it has written."""
 
@@ -80,7 +81,7 @@ class GoesOn(Message):
 # With a shell.
 
 
-@dataclass(frozen=True)
+@frozen()
 class Window(Message):
     """The user's terminal. It comes first, and again whenever its size changes."""
 
@@ -90,7 +91,7 @@ class Window(Message):
     columns: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Text(Message):
     """What the user has typed, or what the shell has written."""
 
@@ -98,7 +99,7 @@ class Text(Message):
     body: bytes = b""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Exited(Message):
     """The shell's last message."""
 

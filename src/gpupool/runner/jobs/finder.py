@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
@@ -18,7 +19,7 @@ from gpupool.protocol.records import Artifact, JobRecord, JobState, load_record
 from gpupool.protocol.rpc import GetNodeRecords, GetPoolRecords, RecordList
 from gpupool.protocol.stored import Place
 from gpupool.runner.jobs.naming import meant_by
-from gpupool.runner.jobs.sources import InBucket, Nowhere, OnNode, Source, bucket_errors
+from gpupool.runner.jobs.sources import InBucket, Nowhere, OnNode, Source, bucket_errors, next_requests
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended, NotSetUp
 from gpupool.runner.nodes.group import CloudView, NodeGroup, on_each
@@ -157,7 +158,10 @@ class JobFinder:
 
     def on_its_head(self, record: JobRecord) -> FoundJob:
         """A job that a head has just taken."""
-        return FoundJob(record, OnNode(self.agents[record.head]))
+        source = OnNode(self.agents[record.head])
+        # A caller who is interrupted never reads the answers that it has asked for ahead.
+        weakref.finalize(source, source.agent.abandon, *next_requests(record.id))
+        return FoundJob(record, source)
 
     def search_for(self, text: str) -> JobSearch:
         """Look for the job with this id. For what may be a name or the end of an id, look for all."""
