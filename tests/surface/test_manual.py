@@ -6,8 +6,8 @@ Bringing a stack up is what takes time. So most pages share the one that docs/st
 import importlib.metadata
 import re
 
+import click
 import pytest
-import typer.main
 
 import gpupool as gp
 from gpupool.cli import app
@@ -119,13 +119,12 @@ def test_no_example_escapes():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_commands_in_the_text_exist_with_their_flags(page):
-    top = typer.main.get_command(app)
     for line in re.findall(r"`gpupool ([a-z][^`]*)`", prose_of(page)):
         words = line.partition(" -- ")[0].split()
-        command = top
-        while words and hasattr(command, "commands"):
-            assert words[0] in command.commands, line
-            command = command.commands[words.pop(0)]
+        command = app
+        while words and isinstance(command, click.Group):
+            command = command.get_command(click.Context(command), words.pop(0))
+            assert command, line
         flags = {flag for each in command.params for flag in [*each.opts, *each.secondary_opts]}
         assert command.name == "pulumi" or {word for word in words if word.startswith("--")} <= flags, line
 
