@@ -139,6 +139,8 @@ class Handlers:
                 return worker.run_part(link, request)
             case parts.OrderPart(token, order):
                 worker.order_part(token, order)
+            case parts.StartSpare():
+                return worker.start_spare(request)
             case parts.DumpPart(token, keep):
                 return worker.dump_part(token, keep)
             case terminals.OpenPartTerminal(token, name):

@@ -66,6 +66,8 @@ class Go(Message):
 
     op = "go"
     port: int
+    takes_spare: bool = False
+    """Every node has offered the same spare Ray cluster."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,26 @@ class DumpPart(Rpc[Dumped]):
     """Put it in the job's output too."""
 
 
+@dataclass(frozen=True)
+class SpareStarted(Message):
+    """A node is starting its share of a spare Ray cluster, whose head listens at `port`."""
+
+    op = "spare_started"
+    port: int
+
+
+@dataclass(frozen=True)
+class StartSpare(Rpc[SpareStarted]):
+    """Start an unused Ray node like that of the part which has just ended, and had the token `after`."""
+
+    op = "start_spare"
+    after: str = field(repr=False)
+    token: str = field(repr=False)
+    """Ray's token for the new cluster."""
+    port: int
+    """0 for the first node, which chooses it."""
+
+
 # Reports.
 
 
@@ -170,6 +192,8 @@ class Ready(Message):
 
     op = "ready"
     port: int
+    spare: str | None = None
+    """The name of a spare Ray cluster that fits the job, whose node here is up."""
 
 
 @dataclass(frozen=True)

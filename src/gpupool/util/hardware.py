@@ -45,6 +45,11 @@ def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=family_of(address), backlog=4096)
 
 
+def listen_as_first_of(hosts: list[str]) -> socket.socket:
+    """A socket at any free port, for the first of these hosts. It is on loopback alone if they are."""
+    return listen(addresses_of(hosts[0])[0] if is_loopback(hosts[0]) else "")
+
+
 def address_towards(host: str) -> str | None:
     """This machine's own address on the way to `host`. None if there is no way."""
     with ignoring(f"looking up {host}", socket.gaierror):

@@ -12,6 +12,9 @@ from gpupool.node.compat.probing import ExpectedPart, first_problem
 log = logging.getLogger(__name__)
 
 KNOWN_MAJOR = 2
+WORKER_PROGRAM = "default_worker.py"
+"""What the command line of every Python worker names, and of no other process."""
+NO_WORKERS_BEFORE_A_DRIVER = {"RAY_enable_worker_prestart": "0"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ _SETTINGS = (
 _WARM_START_NEEDS = (
     ExpectedPart("ray._private.parameter:RayParams", _SETTINGS),
     ExpectedPart("ray._private.node:Node", ("ray_params", "head", "shutdown_at_exit", "spawn_reaper")),
+    ExpectedPart("ray._private.node:Node.__init__", mentions=(WORKER_PROGRAM,)),
+    ExpectedPart("ray.core.generated.gcs_pb2:GcsNodeInfo.ALIVE"),
     ExpectedPart("ray._private.node:Node.start_api_server", ("self", "include_dashboard", "raise_on_failure")),
     # GcsClient hands its calls on to the inner one.
     ExpectedPart("ray._raylet:GcsClient"),
@@ -88,11 +93,11 @@ def start_worker(settings: RayNodeSettings, cluster: str) -> None:
 
 
 def node_counter(cluster: str) -> Callable[[], int]:
-    """A function that counts the cluster's nodes. `ray.nodes()` would need a driver."""
+    """A function that counts the cluster's live nodes. `ray.nodes()` would need a driver."""
     from ray._raylet import GcsClient
 
     client = GcsClient(cluster)
-    return lambda: len(client.get_all_node_info())
+    return lambda: sum(node.state == node.ALIVE for node in client.get_all_node_info().values())
 
 
 def driver_on(node_address: str) -> dict[str, object]:

@@ -20,11 +20,13 @@ from gpupool.node.head.lookout import Lookout
 from gpupool.node.head.members import Member
 from gpupool.node.head.part_driver import Inbox, PartDriver
 from gpupool.node.head.record_changes import with_ranks_started
+from gpupool.node.head.spare_cluster import order_spare_cluster
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.storage.snapshots import SnapshotStore
 from gpupool.protocol import parts
 from gpupool.protocol.failures import JOB_FAULTS, NODE_FAULTS, Failure, FailureKind
 from gpupool.protocol.records import Pause
+from gpupool.protocol.request import Launcher
 from gpupool.protocol.stored import Place
 from gpupool.protocol.terminals import PATIENCE_SECONDS
 from gpupool.protocol.wire import LinkLost, Message
@@ -35,6 +37,8 @@ from gpupool.util.threads import in_background
 GRACE = {FailureKind.PREEMPTED: 20, FailureKind.ENDED: 20, FailureKind.CANCELLED: 2, FailureKind.TIMEOUT: 2}
 # How long a broken connection between ranks waits for the failure that caused it.
 CAUSE_SECONDS = 1.0
+# After these, a job like it is as likely to come as after a success.
+RUN_AGAIN_AFTER = (*JOB_FAULTS, FailureKind.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class Attempt:
         self._stop: parts.Stop | None = None
         self._alarm: _Alarm | None = None
         self._port = self._ready = self._done = self._over = 0
+        self._spares: set[str | None] = set()
+        """The spare Ray clusters that its nodes have offered, and None if one had none."""
         self._ranks_started = math.inf
         self._attended_at = -math.inf
 
@@ -135,6 +141,8 @@ class Attempt:
             committer.finish(failure)
         self.has_advanced = states.has_advanced
         self.committed = states.changed_at if self.has_advanced else None
+        if self.job.request.launcher is Launcher.RAY and (not failure or failure.kind in RUN_AGAIN_AFTER):
+            order_spare_cluster(self.members, self.token)
         return failure
 
     def _run_part(self, member: Member, node_rank: int, store: Place, resume_from: list[str]) -> parts.RunPart:
@@ -177,7 +185,8 @@ class Attempt:
                 self.job.set_pauses([pause for pause in self.job.record.pauses if pause.socket != socket])
             case parts.Claimed() if member and self._stop:
                 self._order([member], self._stop)
-            case parts.Ready(port):
+            case parts.Ready(port, spare):
+                self._spares.add(spare)
                 self._on_ready(port)
             case parts.Done():
                 self._on_done()
@@ -196,7 +205,8 @@ class Attempt:
         self.job.change(lambda record: with_ranks_started(record, time.time()))
         # A supervisor that is alone waits for no order, here or when it is done.
         if len(self.members) > 1:
-            self._order(self.members, parts.Go(self._port))
+            takes_spare = len(self._spares) == 1 and None not in self._spares
+            self._order(self.members, parts.Go(self._port, takes_spare))
         if timeout := self.job.request.timeout:
             late = Failure(FailureKind.TIMEOUT, f"ran past its timeout of {timeout:g}s")
             self._alarm = _Alarm(time.monotonic() + timeout, parts.Failed(late))

@@ -21,3 +21,8 @@ def is_read_at_import(name: str) -> bool:
 def is_read_before_the_fork(name: str) -> bool:
     """Whether a job that has it in `env` needs a warm process that was started with it."""
     return is_read_at_import(name) or bool(_READ_AT_START.match(name))
+
+
+def read_before_the_fork(variables: dict[str, str]) -> dict[str, str]:
+    """Those of a job's variables that its warm process is started with."""
+    return {name: value for name, value in variables.items() if is_read_before_the_fork(name)}

@@ -23,6 +23,7 @@ from gpupool.node.host.job_variables import JobVariables
 from gpupool.node.host.part_files import PartFiles
 from gpupool.node.host.part_health import PartHealth
 from gpupool.node.host.part_terminals import PartTerminals
+from gpupool.node.host.spare_recipe import SpareRecipe
 from gpupool.node.job.plan import PROGRAM, LaunchPlan
 from gpupool.node.job_threads import in_job_thread
 from gpupool.node.masking import Masker
@@ -58,6 +59,8 @@ class Part:
         self._health = PartHealth(host, devices)
         self.files: PartFiles | None = None
         """Once its folders and its data are ready, and until its ranks are gone."""
+        self.spare_recipe: SpareRecipe | None = None
+        """Set for a Ray job whose cluster could have been started ahead."""
         self._is_on_head = order.head == host.name
         job_folder = JobFolder(host.root / "jobs" / order.job)
         self._home = job_folder if order.in_place else host.kept.begin(order.job, order.attempt)
@@ -247,7 +250,9 @@ class Part:
         plan = self._plan(files.folders.visible.get(WORK, Path("/")), scratch, asked | assigned)
         preload, has_gpus, keep = self.request.preload, bool(self.devices), self.order.more_jobs
         folders = files.paths_in_use()
-        with host.starter.supervisor(environment, asked, preload, scratch, has_gpus, keep, folders) as supervisor:
+        self.spare_recipe = SpareRecipe.of(plan, environment, asked, preload)
+        ray = self.spare_recipe.shape if self.spare_recipe else None
+        with host.starter.supervisor(environment, asked, preload, scratch, has_gpus, keep, folders, ray) as supervisor:
             try:
                 self._launch(supervisor, plan, files)
             except LinkLost:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import glob
 import io
+import logging
 import os
 import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,13 +19,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from gpupool.node.host.early_variables import is_read_before_the_fork
+from gpupool.node.host.early_variables import read_before_the_fork
 from gpupool.node.host.environments import efa
 from gpupool.node.host.environments.manager import Environment
-from gpupool.node.job.plan import python_command
-from gpupool.protocol.wire import Link
+from gpupool.node.host.spare_recipe import SpareRecipe
+from gpupool.node.job.plan import RayShape, SparePlan, python_command
+from gpupool.protocol.wire import Link, LinkLost
 from gpupool.util.files import digest_of, modified
 from gpupool.util.log import ignoring
+
+log = logging.getLogger(__name__)
 
 WARM_SECONDS = 600
 MOST_WARM = 4
@@ -51,6 +56,24 @@ class WarmProcess:
         return None
 
 
+@dataclass(frozen=True)
+class SpareRay:
+    """A supervisor that keeps a node of an unused Ray cluster, and ends it when the link closes."""
+
+    warm: WarmProcess
+    stream: socket.socket
+    plan: SparePlan
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the supervisor has ended, or has given the node up."""
+        return Link(self.stream).has_hung_up() or not os.path.isdir(self.plan.folder)
+
+    def remove_files(self) -> None:
+        """Remove the node's folder, as its supervisor does unless it is killed."""
+        shutil.rmtree(self.plan.folder, ignore_errors=True)
+
+
 class Starter:
     """Keeps a node's warm processes, and lends out supervisors."""
 
@@ -59,6 +82,7 @@ class Starter:
         self.root = root
         self._keeps_spares = keeps_spares
         self._warm: dict[str, WarmProcess] = {}
+        self._spare_ray: SpareRay | None = None
         self._leaving: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
 
@@ -72,20 +96,25 @@ class Starter:
         gpus: bool,
         keep: bool,
         folders: Sequence[Path] = (),
+        ray: RayShape | None = None,
     ) -> Iterator[Link]:
         """Lend a link to a supervisor. With `keep`, that may serve the next job too.
 
         What it prints before it can speak goes to `scratch/start.log`. A container sees `folders` too.
+        A spare Ray node comes with it if that has the shape `ray`, and else makes way.
         """
-        early = {name: value for name, value in variables.items() if is_read_before_the_fork(name)}
-        with io.FileIO(scratch / "start.log", "w") as log, self._lock:
+        early = read_before_the_fork(variables)
+        with io.FileIO(scratch / "start.log", "w") as output, self._lock:
+            taken = None
             if environment.container:
+                self._end_spare_ray("a job in a container has come")
                 mounts = [*map(str, [self.root, scratch, *folders]), *filter(None, [variables.get("GPUPOOL_SCRATCH")])]
                 warm = None
-                stream = self._start_cold(_in_container(environment, early, mounts, gpus), early, log)
+                stream = self._start_cold(_in_container(environment, early, mounts, gpus), early, output)
             else:
                 warm = self._warm_for(environment, early, preload if sys.platform == "linux" else [])
-                stream = warm.take_spare() or self._fork(warm, log)
+                taken = self._take_spare_ray(warm, ray)
+                stream = taken.stream if taken else warm.take_spare() or self._fork(warm, output)
         keep = keep or self._keeps_spares
         try:
             yield Link(stream)
@@ -98,19 +127,46 @@ class Starter:
                     warm.spare.append((time.monotonic(), stream))
                 else:
                     stream.close()
+            if taken:
+                taken.remove_files()
 
-    def _start_cold(self, command: list[str], early: dict[str, str], log: IO[bytes]) -> socket.socket:
+    def start_ray(self, recipe: SpareRecipe, plan: SparePlan) -> None:
+        """Have a new supervisor start a spare Ray node. That stays for as long as its warm process, at most."""
+        with io.FileIO(plan.log, "w") as output, self._lock:
+            self._end_spare_ray("a newer one takes its place")
+            warm = self._warm_for(recipe.environment, recipe.early, recipe.preload)
+            self._spare_ray = SpareRay(warm, self._fork(warm, output), plan)
+            with ignoring("asking a supervisor that is gone for a spare Ray node", LinkLost):
+                Link(self._spare_ray.stream).send(plan)
+
+    def _take_spare_ray(self, warm: WarmProcess, shape: RayShape | None) -> SpareRay | None:
+        spare = self._spare_ray
+        if spare and spare.warm is warm and spare.plan.shape == shape and not spare.is_lost:
+            self._spare_ray = None
+            return spare
+        self._end_spare_ray("a job has come that cannot use it")
+        return None
+
+    def _end_spare_ray(self, why: str) -> None:
+        if spare := self._spare_ray:
+            log.info("Dismissing the spare Ray node, since %s", why)
+            self._spare_ray = None
+            if spare.is_lost:
+                spare.remove_files()
+            spare.stream.close()
+
+    def _start_cold(self, command: list[str], early: dict[str, str], output: IO[bytes]) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            streams = {"stdin": theirs.fileno(), "stdout": theirs.fileno(), "stderr": log.fileno()}
+            streams = {"stdin": theirs.fileno(), "stdout": theirs.fileno(), "stderr": output.fileno()}
             self._leaving.append(subprocess.Popen(command, env={**os.environ, **early}, **streams))  # type: ignore[call-overload]
         return ours
 
-    def _fork(self, warm: WarmProcess, log: IO[bytes]) -> socket.socket:
+    def _fork(self, warm: WarmProcess, output: IO[bytes]) -> socket.socket:
         ours, theirs = socket.socketpair()
         # If the warm process has just died, the link closes, which is a node's fault like any other.
         with theirs, ignoring("asking a warm process to fork", ConnectionError):
-            socket.send_fds(warm.control, [b"."], [theirs.fileno(), log.fileno()])
+            socket.send_fds(warm.control, [b"."], [theirs.fileno(), output.fileno()])
         return ours
 
     def _warm_for(self, environment: Environment, early: dict[str, str], preload: list[str]) -> WarmProcess:
@@ -133,6 +189,8 @@ class Starter:
     def _dismiss(self, key: str) -> None:
         """Let a warm process go. It leaves once its jobs are over."""
         warm = self._warm.pop(key)
+        if self._spare_ray and self._spare_ray.warm is warm:
+            self._end_spare_ray("its warm process is leaving")
         for stream in [warm.control, *(stream for _, stream in warm.spare)]:
             stream.close()
         self._leaving.append(warm.process)
@@ -142,6 +200,8 @@ class Starter:
         with self._lock:
             for key in [key for key, warm in self._warm.items() if time.monotonic() - warm.used >= unused_for]:
                 self._dismiss(key)
+            if self._spare_ray and self._spare_ray.is_lost:
+                self._end_spare_ray("it has stopped")
             spare_seconds = WARM_SECONDS if self._keeps_spares else SPARE_SECONDS
             for warm in self._warm.values():
                 while warm.spare and time.monotonic() - warm.spare[0][0] > spare_seconds:
@@ -180,7 +240,7 @@ def _in_container(environment: Environment, early: dict[str, str], mounts: list[
         command.append("--device=/dev/infiniband")
     command += [f"--volume={path}:{path}" for path in dict.fromkeys(mounts)]
     command += [f"--env={name}" for name in early]
-    python, *arguments = python_command(environment.python, "supervisor")
+    python, *arguments = python_command(environment.python, "supervisor_loop")
     return [*command, f"--entrypoint={python}", str(environment.container), *arguments]
 
 

@@ -14,10 +14,11 @@ from gpupool.node import heap
 from gpupool.node.host.host import Host
 from gpupool.node.host.part import Part
 from gpupool.node.host.part_terminals import NO_RANKS
+from gpupool.node.host.spare_recipe import SpareRecipe
 from gpupool.node.job.plan import PROGRAM
 from gpupool.protocol.failures import NOTICE, FailureKind, Refused
 from gpupool.protocol.nodes import Device, NodeFacts
-from gpupool.protocol.parts import Dumped, Order, PartOver, RunPart, Stop
+from gpupool.protocol.parts import Dumped, Order, PartOver, RunPart, SpareStarted, StartSpare, Stop
 from gpupool.protocol.rpc import NodeRoom
 from gpupool.protocol.stored import Listing, Place
 from gpupool.protocol.wire import LAUNCH_PROTOCOL, PROTOCOL, Link
@@ -37,6 +38,8 @@ class Worker(Host):
         self.is_stopping = False
         self.is_closed = (root / "closed").exists()
         """It takes no new job, because it is about to be removed."""
+        self._spare_recipes: dict[str, SpareRecipe] = {}
+        """That of the part which ended last, if it has one, by its attempt's token."""
         self._lock = threading.Lock()
 
     @property
@@ -120,8 +123,21 @@ class Worker(Host):
         finally:
             with self._lock:
                 del self.parts[order.token]
+                self._spare_recipes = {order.token: part.spare_recipe} if part.spare_recipe else {}
             self.lifetime.renew()
             heap.after_job()
+
+    def start_spare(self, order: StartSpare) -> SpareStarted:
+        """Start this node's share of a spare Ray cluster. It takes no slot, and is no use of the pool."""
+        with self._lock:
+            recipe = self._spare_recipes.pop(order.after, None)
+            if not recipe:
+                raise Refused("its last job had no warm start of Ray")
+            if self.is_busy or self.leaving or self.is_stopping or self.is_closed:
+                raise Refused("it has other jobs, or is leaving")
+            plan = recipe.plan(order)
+            self.starter.start_ray(recipe, plan)
+        return SpareStarted(plan.port)
 
     def order_part(self, token: str, order: Order) -> None:
         """Pass an order to a part, if that is still running."""

@@ -49,9 +49,7 @@ def begin(plan: LaunchPlan, local: int) -> None:
     sys.stdout = sys.__stdout__ = _unbuffered(STDOUT)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _unbuffered(STDERR)  # type: ignore[misc]
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
-    for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(signum, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    reset_signals()
     faulthandler.enable()
     instruments.install(plan.rank_prefix(local))
     breakpoints.install(plan.rank_prefix(local))
@@ -64,6 +62,13 @@ def begin(plan: LaunchPlan, local: int) -> None:
     multiprocessing.set_start_method(None, force=True)
     if not plan.command:
         _pass_by_value()
+
+
+def reset_signals() -> None:
+    """Handle signals as a new interpreter does, whatever the agent ignores."""
+    for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:

@@ -33,6 +33,35 @@ def write_report(path: str, report: Message) -> None:
         pipe.write(b"\n" + codec.to_json(report) + b"\n")
 
 
+@dataclass(frozen=True)
+class RayShape:
+    """All of a job that its Ray node is started with. A spare node fits a job whose shape is equal."""
+
+    hosts: list[str]
+    node_rank: int
+    slots: int
+    devices: list[Device]
+    fraction: float
+    node_cpus: int
+
+
+@dataclass(frozen=True)
+class SparePlan(Message):
+    """All that is needed to start one node of a Ray cluster that has no job yet."""
+
+    op = "spare"
+    shape: RayShape
+    folder: str
+    port: int
+    env: dict[str, str]
+    token: str = field(repr=False)
+
+    @property
+    def log(self) -> Path:
+        """The file that holds what is printed while it starts."""
+        return Path(self.folder, "start.log")
+
+
 @dataclass
 class LaunchPlan(Message):
     """All that is needed to start one node's ranks of a job."""
@@ -90,6 +119,11 @@ class LaunchPlan(Message):
     def first_rank(self) -> int:
         """The global rank of this node's local rank 0."""
         return sum(self.ranks[: self.node_rank])
+
+    @property
+    def ray_shape(self) -> RayShape:
+        """The shape of its Ray node, if it is a Ray job."""
+        return RayShape(self.hosts, self.node_rank, self.slots, self.devices, self.fraction, self.node_cpus)
 
     @property
     def elastic_log(self) -> Path:

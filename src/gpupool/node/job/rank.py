@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,7 +57,15 @@ def death_failure(code: int) -> Failure:
     return Failure(FailureKind.DIED, message, exit_code=code if code >= 0 else 128 - code)
 
 
-def main(plan: LaunchPlan, local: int | None = None) -> NoReturn:
+def _start_own_ray(plan: LaunchPlan) -> None:
+    from gpupool.node.job import ray_cluster
+
+    ray_cluster.start(plan)
+
+
+def main(
+    plan: LaunchPlan, local: int | None = None, start_ray: Callable[[LaunchPlan], None] = _start_own_ray
+) -> NoReturn:
     """Be one rank, and exit. torch's agent gives no `local`, having set the variables itself."""
     if local is None:
         local = int(os.environ["LOCAL_RANK"])
@@ -73,7 +82,7 @@ def main(plan: LaunchPlan, local: int | None = None) -> NoReturn:
         interpreter.begin(plan, local)
         preloaded = len(sys.modules)
         plan.report(local, RankStarted(pid))
-        _work(plan, local)
+        _work(plan, local, start_ray)
     except SystemExit as leaving:
         report = _exit_report(plan, leaving)
     except Refused as refusal:
@@ -120,14 +129,12 @@ def _torchrun_variables(plan: LaunchPlan, local: int) -> dict[str, str]:
     return {"MASTER_ADDR": plan.hosts[0], **{name: str(number) for name, number in numbers.items()}}
 
 
-def _work(plan: LaunchPlan, local: int) -> None:
+def _work(plan: LaunchPlan, local: int, start_ray: Callable[[LaunchPlan], None]) -> None:
     folder = JobFolder(Path(plan.folder))
     for integration in integration_modules("rank"):
         integration.before_rank(Path(os.environ["GPUPOOL_OUTPUT_DIR"]), plan.first_rank + local)
     if plan.launcher is Launcher.RAY:
-        from gpupool.node.job import ray_cluster
-
-        ray_cluster.start(plan)
+        start_ray(plan)
         if plan.node_rank:
             plan.report(local, Done())
             signal.pause()

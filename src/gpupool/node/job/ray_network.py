@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpupool.node.job.plan import LaunchPlan
+from gpupool.node.job.plan import RayShape
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.util import hardware
 from gpupool.util.polling import holds_within
@@ -23,9 +23,9 @@ class RayAddresses:
     port: int
 
     @classmethod
-    def of(cls, plan: LaunchPlan) -> RayAddresses:
-        """Look up the plan's hosts."""
-        return cls(_address_of(plan.hosts[plan.node_rank]), _address_of(plan.hosts[0]), plan.port)
+    def of(cls, shape: RayShape, port: int) -> RayAddresses:
+        """Look up the shape's hosts."""
+        return cls(_address_of(shape.hosts[shape.node_rank]), _address_of(shape.hosts[0]), port)
 
     @property
     def cluster(self) -> str:

@@ -18,7 +18,7 @@ from functools import partial
 from gpupool.node.job import dumping, instruments, launchers, processes, rank, store_proxy
 from gpupool.node.job.plan import REPORT, LaunchPlan, python_command
 from gpupool.node.job.progress import ProgressWatch
-from gpupool.node.job.standard_streams import StandardStreams
+from gpupool.node.job.ray_spare import SpareNode
 from gpupool.node.job.usage import UsageSampler
 from gpupool.protocol import parts
 from gpupool.protocol.codec import decode_one_of
@@ -26,9 +26,9 @@ from gpupool.protocol.dumps import Activity
 from gpupool.protocol.failures import NOTICE, Failure, FailureKind
 from gpupool.protocol.job_folder import STDERR, STDOUT, log_entry, remark
 from gpupool.protocol.request import Launcher
-from gpupool.protocol.wire import Link, LinkLost, Message, Stream
+from gpupool.protocol.wire import Link, LinkLost, Message
 from gpupool.util import hardware
-from gpupool.util.log import ignoring, log_only_to_stream
+from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,11 @@ RANK_REPORTS = (parts.RankStarted, parts.Done, parts.Failed, parts.Paused, parts
 class Supervisor:
     """Starts, watches and ends one node's ranks of one job. `wake` is a pipe that tells of a child's end."""
 
-    def __init__(self, agent: Link, plan: LaunchPlan, wake: tuple[int, int]) -> None:
+    def __init__(self, agent: Link, plan: LaunchPlan, wake: tuple[int, int], spare: SpareNode | None) -> None:
         self.agent = agent
         self.plan = plan
         self._wake = wake
+        self._spare = spare
         self._pipes: dict[int, Callable[[bytes], None]] = {}
         """The descriptor of each pipe from the job, and what takes its data."""
         self._selector = selectors.PollSelector()
@@ -78,6 +79,8 @@ class Supervisor:
                 # Only Linux hands orphans to us. Elsewhere a dead rank's children are found by their group.
                 processes.kill_groups(self._pids.values())
             processes.kill_all()
+            if self._spare:
+                self._spare.end()
             if self._proxy:
                 self._proxy.close()
         self._drain()
@@ -100,7 +103,9 @@ class Supervisor:
             listener.close()
             self.agent.send(parts.Failed(Failure(FailureKind.SETUP, store_proxy.CANNOT_SEAL)))
             return
-        self.agent.send(parts.Ready(plan.port))
+        offered = self._spare.offer() if self._spare else None
+        self.agent.send(parts.Ready(plan.port, offered))
+        takes_spare = bool(offered)
         if len(plan.ranks) > 1:
             while isinstance(order := self.agent.receive(*ORDERS), parts.Dump | parts.StartShell):
                 self._answer(order)
@@ -108,7 +113,10 @@ class Supervisor:
                 if listener:
                     listener.close()
                 return
-            plan.port = order.port
+            plan.port, takes_spare = order.port, order.takes_spare
+        if self._spare and not takes_spare:
+            self._spare.give_up("another node lacks its share of the cluster")
+            self._spare = None
         self._launch(listener)
         self._watch()
 
@@ -123,7 +131,7 @@ class Supervisor:
             self._proxy = store_proxy.StoreProxy(hosts, self.plan.token, self._remark_once)
             self.plan.port = self._proxy.port
             return self._proxy.store
-        listener = hardware.listen(hardware.addresses_of(hosts[0])[0] if hardware.is_loopback(hosts[0]) else "")
+        listener = hardware.listen_as_first_of(hosts)
         self.plan.port = listener.getsockname()[1]
         return listener
 
@@ -172,7 +180,9 @@ class Supervisor:
             self._proxy.start()
         if self._guards_store:
             store_proxy.answer_proxy(plan.hosts[0], plan.port, plan.token)
-        if not self._launcher:
+        if self._spare:
+            self._pids = {0: self._spare.hand_over(plan)}
+        elif not self._launcher:
             self._pids = {local: start(partial(launchers.run_rank, plan, local)) for local in range(plan.local_ranks)}
 
     def _open_pipe(self, path: str, on_data: Callable[[bytes], None]) -> None:
@@ -293,25 +303,3 @@ class Supervisor:
         self._stop_at = time.monotonic() + order.grace
         if order.grace:
             processes.send_signal([pid for pid in processes.descendants() if pid != self._launcher], signal.SIGTERM)
-
-
-def run(stream: Stream) -> None:
-    """Supervise one job after another, for as long as the agent keeps the link. The user's code never runs here."""
-    processes.adopt_orphans()
-    agent = Link(stream, read_ahead=0)
-    wake = processes.wake_on_child()
-    try:
-        while True:
-            message = agent.receive(LaunchPlan, *ORDERS)
-            # An order for the last job may have crossed with its end.
-            if isinstance(message, LaunchPlan):
-                Supervisor(agent, message, wake).run()
-    except LinkLost:  # this is how the agent says that it needs us no more
-        return
-
-
-def main() -> None:
-    """The entry point of a supervisor in a container, whose link is its standard streams."""
-    # Its standard error counts as a failure to start, and a container has no home of gpupool's.
-    log_only_to_stream(None)
-    run(StandardStreams())

@@ -16,7 +16,7 @@ import sys
 
 from gpupool.node.compat import ray as ray_compat
 from gpupool.node.compat import torch as torch_compat
-from gpupool.node.job import processes, supervisor
+from gpupool.node.job import processes, supervisor_loop
 from gpupool.node.job.plan import LaunchPlan
 from gpupool.protocol import codec, parts
 from gpupool.util.log import ignoring, log_only_to_stream
@@ -24,7 +24,7 @@ from gpupool.util.plugins import integration_modules
 
 MODULES = {
     "torch": ["torch", *torch_compat.SLOW_IMPORTS, "numpy.random", "gpupool.node.job.elastic"],
-    "ray": ["ray", "gpupool.node.job.ray_cluster"],
+    "ray": ["ray", "gpupool.node.job.ray_standby"],
 }
 PROBES = {"torch": torch_compat.warm_start_problem, "ray": ray_compat.warm_start_problem}
 # Without it, asking whether CUDA is there would initialize it.
@@ -67,7 +67,7 @@ def main() -> None:
         for descriptor in (*wake, log, control.detach()):
             os.close(descriptor)
         os.set_inheritable(link, False)
-        supervisor.run(socket.socket(fileno=link))
+        supervisor_loop.run(socket.socket(fileno=link))
 
     while control.fileno() in watched or supervisors:
         readable = select.select(watched, [], [])[0]

@@ -20,6 +20,14 @@ def _run_hidden_one():  # type: () -> None
         sys.modules[__name__] = this
 
 
+if "GPUPOOL_RAY_HANDOVER" in os.environ:
+    try:
+        from gpupool.node.job import ray_handover
+
+        ray_handover.follow()
+    except Exception as error:
+        # Python would only print it, and a worker would run tasks without the job's variables.
+        sys.exit("This process of Ray's could not join its job: " + repr(error))
 if sys.version_info >= (3,):  # noqa: UP036
     _run_hidden_one()
 if sys.version_info >= (3, 10):  # noqa: UP036
