@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 
@@ -15,6 +17,8 @@ KNOWN_MAJOR = 2
 WORKER_PROGRAM = "default_worker.py"
 """What the command line of every Python worker names, and of no other process."""
 NO_WORKERS_BEFORE_A_DRIVER = {"RAY_enable_worker_prestart": "0"}
+LAST_LOGS_SECONDS = 0.5
+"""How long Ray's own exit handler waits for what the workers have printed."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ _WARM_START_NEEDS = (
     ExpectedPart("ray._raylet:InnerGcsClient.get_all_node_info"),
     ExpectedPart("ray._raylet:CoreWorker.get_all_reference_counts"),
     ExpectedPart("ray._private.worker:global_worker"),
+    ExpectedPart("ray._private.worker:disconnect", ("exiting_interpreter",)),
     ExpectedPart("ray:init", mentions=("_node_ip_address",)),
 )
 
@@ -103,6 +108,23 @@ def node_counter(cluster: str) -> Callable[[], int]:
 def driver_on(node_address: str) -> dict[str, object]:
     """The arguments that tell `ray.init` its node, which it would else search this machine's processes for."""
     return {"_node_ip_address": node_address}
+
+
+def skip_teardown_at_exit() -> None:
+    """Have the driver wait for its workers' last output at its exit, as Ray does, but not take itself apart.
+
+    That waits a quarter of a second for threads, in a cluster that is killed next.
+    """
+    import ray
+    from ray._private.worker import disconnect
+
+    def print_last_logs() -> None:
+        if ray.is_initialized():
+            time.sleep(LAST_LOGS_SECONDS)
+            disconnect(exiting_interpreter=True)
+
+    atexit.unregister(ray.shutdown)
+    atexit.register(print_last_logs)
 
 
 def driver_may_hold_references() -> bool:

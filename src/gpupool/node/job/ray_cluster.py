@@ -72,6 +72,7 @@ class RayNode:
             wait_until(lambda: count_nodes() >= len(self.shape.hosts), "Ray's other nodes")
             threading.Thread(target=_serve_state_on_demand, args=[self._start_api_server], daemon=True).start()
             fixed = ray_compat.driver_on(self.addresses.own)
+            ray_compat.skip_teardown_at_exit()
         ray.init = ray_driver.init_for(self.addresses.cluster, fixed)
         if plan.starts_ray_itself:
             ray_driver.connect_on_first_use()
