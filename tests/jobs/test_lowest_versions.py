@@ -36,9 +36,10 @@ def train():
 
 @gp.ray_launch(gpus=2)
 def square():
-    import ray
+    import os, ray
     ray.init(namespace="mine")
-    return ray.get(ray.remote(num_gpus=1)(lambda x: x * x).remote(3)), ray.cluster_resources()["GPU"]
+    is_spare = os.environ["RAY_TMPDIR"] != os.environ["GPUPOOL_CONTROL_DIR"]
+    return ray.get(ray.remote(num_gpus=1)(lambda x: x * x).remote(3)), ray.cluster_resources()["GPU"], is_spare
 
 @gp.distributed(gpus=2, hang_timeout=15)
 def skip():
@@ -51,6 +52,7 @@ def skip():
 with gp.Stack("lab.yaml"):
     gradients = [each.item() for each in train.distributed()]
     found = {"function": versions(), "problems": warm_start_problems(), "ddp": gradients, "ray": square.distributed()}
+    found["next ray"] = square.distributed()
     try:
         skip.distributed()
     except gp.JobError as error:
@@ -96,7 +98,11 @@ def test_the_rank_that_skips_a_collective_is_named(results):
 
 
 def test_ray_spans_two_hosts(results):
-    assert results["ray"] == [9, 2]
+    assert results["ray"] == [9, 2, False]
+
+
+def test_the_next_ray_job_takes_a_spare_cluster(results):
+    assert results["next ray"] == [9, 2, True]
 
 
 def test_the_command_line_makes_a_plan(project):

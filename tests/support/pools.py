@@ -92,11 +92,22 @@ class Machines:
         return processes_under(self.root(index))
 
     def job_processes(self):
-        """All but the agents and their warm processes."""
+        """All but the agents, their warm processes and a spare Ray cluster."""
         found = []
         for index in range(self.count):
             agent = self.agent(index)
-            found += set(self.processes(index)) - {agent, *agent.children()}
+            found += set(self.processes(index)) - {agent, *agent.children(), *self.spare_ray(index)}
+        return found
+
+    def spare_ray(self, index):
+        """The processes of a node's unused Ray cluster. Their supervisor has been handed no job's variables yet."""
+        found = []
+        for warm in self.agent(index).children():
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                for supervisor in warm.children():
+                    files = Path(f"/proc/{supervisor.pid}/fd").iterdir()
+                    if any("memfd:handover" in os.readlink(file) and not file.stat().st_size for file in files):
+                        found += [supervisor, *supervisor.children(recursive=True)]
         return found
 
     def leftovers(self):

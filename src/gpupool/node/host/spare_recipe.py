@@ -41,5 +41,4 @@ class SpareRecipe:
                 port = listener.getsockname()[1]
         # Short, because Ray puts sockets in it.
         folder = tempfile.mkdtemp(prefix="gp-", dir=short_folder())
-        devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, self.shape.devices))}
-        return SparePlan(self.shape, folder, port, devices, order.token)
+        return SparePlan(self.shape, folder, port, order.token)

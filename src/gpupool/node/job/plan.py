@@ -19,6 +19,8 @@ PROGRAM = str(Path(__file__).parents[3])
 REPORT = 3
 """The number of a rank's pipe for reports, after those of its standard streams."""
 STARTUP = str(Path(__file__).with_name("startup"))
+READ_BY_RAYLET = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "no_proxy", "NO_PROXY", "no_grpc_proxy")
+"""Variables that cannot be handed to a Ray node once it runs."""
 
 
 def python_command(executable: str, module: str, *arguments: str, function: str = "main") -> list[str]:
@@ -43,6 +45,8 @@ class RayShape:
     devices: list[Device]
     fraction: float
     node_cpus: int
+    variables: dict[str, str]
+    """The job's values of `READ_BY_RAYLET`. Ray's own variables come with the warm process."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,6 @@ class SparePlan(Message):
     shape: RayShape
     folder: str
     port: int
-    env: dict[str, str]
     token: str = field(repr=False)
 
     @property
@@ -123,7 +126,8 @@ class LaunchPlan(Message):
     @property
     def ray_shape(self) -> RayShape:
         """The shape of its Ray node, if it is a Ray job."""
-        return RayShape(self.hosts, self.node_rank, self.slots, self.devices, self.fraction, self.node_cpus)
+        variables = {name: self.env[name] for name in READ_BY_RAYLET if name in self.env}
+        return RayShape(self.hosts, self.node_rank, self.slots, self.devices, self.fraction, self.node_cpus, variables)
 
     @property
     def elastic_log(self) -> Path:

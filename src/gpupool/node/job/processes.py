@@ -85,6 +85,15 @@ def reap() -> dict[int, int]:
         ended[pid] = os.waitstatus_to_exitcode(status)
 
 
+def uncollected_child() -> int | None:
+    """The id of a child that has ended, if there is one. It is left for whoever started it to collect."""
+    try:
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return None
+    return ended.si_pid if ended else None
+
+
 def has_children() -> bool:
     """Whether any child is left, even one that has ended and is not collected."""
     try:

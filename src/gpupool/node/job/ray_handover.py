@@ -10,12 +10,13 @@ import _socket
 import _thread
 import marshal
 import os
+import select
 import sys
 
 VARIABLE = "GPUPOOL_RAY_HANDOVER"
 """Holds three lines: the path of the socket, that of the file with the changes, and the name of a worker's program."""
 
-Changes = tuple[str, dict[str, "str | None"]]
+Changes = tuple[str, dict[str, str | None]]
 """The job's folder, and the variables that it has otherwise than the spare node. None is for one that it lacks."""
 
 
@@ -37,8 +38,6 @@ def follow() -> None:
 def _take_on(rank: _socket.socket, changes: int, is_early: bool) -> None:
     if is_early:
         # It reads as closed, in one way or another, when the changes are there.
-        import select
-
         poller = select.poll()
         poller.register(rank, select.POLLIN)
         poller.poll()

@@ -22,7 +22,7 @@ from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 1
+LOOK_SECONDS = 0.5
 # The head listens well before this. A node waits no longer, since a job may be waiting for the node.
 HEAD_SECONDS = 8
 HANDOVER_SECONDS = 10
@@ -40,7 +40,7 @@ class Handover:
         self._followers: list[socket.socket] = []
         own = {
             ray_handover.VARIABLE: "\n".join([f"{folder}/handover", changes_path, ray_compat.WORKER_PROGRAM]),
-            "PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH"), PROGRAM])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [PROGRAM, STARTUP, os.environ.get("PYTHONPATH")])),
             **ray_compat.NO_WORKERS_BEFORE_A_DRIVER,
         }
         self._replaced = {name: os.environ.get(name) for name in own}
@@ -85,12 +85,12 @@ def run(spare: SparePlan, supervisor: Link, changes_path: str) -> NoReturn:
     os.setpgid(0, 0)
     interpreter.reset_signals()
     os.chdir(spare.folder)
-    os.environ.update(spare.env, RAY_AUTH_TOKEN=spare.token)
+    os.environ.update(spare.shape.variables, RAY_AUTH_TOKEN=spare.token)
     node = ray_cluster.RayNode(spare.shape, spare.port, spare.folder)
     node.set_variables()
     handover = Handover(spare.folder, changes_path)
     is_taken = threading.Event()
-    watch = threading.Thread(target=_leave_with_head, args=[node.addresses, is_taken], daemon=True)
+    watch = threading.Thread(target=_watch, args=[node.addresses, is_taken], daemon=True)
     watch.start()
     node.start()
     plan = _wait_for_job(supervisor, node, handover)
@@ -115,10 +115,16 @@ def _leave(why: str) -> NoReturn:
     os._exit(0)
 
 
-def _leave_with_head(addresses: RayAddresses, is_taken: threading.Event) -> None:
-    """Exit if the head does not come, or goes. Ray itself would try it again for minutes."""
+def _watch(addresses: RayAddresses, is_taken: threading.Event) -> None:
+    """Exit if one of Ray's processes ends, or the head does not come, or goes. Ray's own calls would wait for long."""
     due = time.monotonic() + HEAD_SECONDS
+    ended_before = None
     while not is_taken.wait(LOOK_SECONDS):
+        # Ray also runs short commands as it starts, but collects those at once.
+        ended = processes.uncollected_child()
+        if ended and ended == ended_before:
+            _leave("one of Ray's processes has ended")
+        ended_before = ended
         if addresses.head_is_listening():
             due = 0
         elif time.monotonic() > due:
@@ -147,7 +153,7 @@ def _check_of(node: ray_cluster.RayNode) -> Callable[[], None]:
 
     def check() -> None:
         nonlocal due
-        if processes.reap():
+        if processes.uncollected_child():
             _leave("one of Ray's processes has ended")
         if count_nodes() >= len(node.shape.hosts):
             due = 0
