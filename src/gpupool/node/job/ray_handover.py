@@ -6,11 +6,11 @@ starts, from `startup/sitecustomize.py`. That is on the way of every Ray worker,
 
 from __future__ import annotations
 
-import _socket
 import _thread
 import marshal
 import os
 import select
+import socket
 import sys
 
 VARIABLE = "GPUPOOL_RAY_HANDOVER"
@@ -24,7 +24,7 @@ def follow() -> None:
     """Take on the job's variables and folder: a worker before it starts, and one of Ray's services when they come."""
     socket_path, changes_path, worker_program = os.environ[VARIABLE].split("\n")
     changes = os.open(changes_path, os.O_RDONLY)
-    rank = _socket.socket(_socket.AF_UNIX)
+    rank = socket.socket(socket.AF_UNIX)
     # The rank listens only until it has written the changes.
     is_early = rank.connect_ex(socket_path) == 0
     if is_early and not any(os.path.basename(word) == worker_program for word in sys.orig_argv):
@@ -35,7 +35,7 @@ def follow() -> None:
     os.execv(sys.executable, sys.orig_argv)
 
 
-def _take_on(rank: _socket.socket, changes: int, is_early: bool) -> None:
+def _take_on(rank: socket.socket, changes: int, is_early: bool) -> None:
     if is_early:
         # It reads as closed, in one way or another, when the changes are there.
         poller = select.poll()

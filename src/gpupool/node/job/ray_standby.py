@@ -19,6 +19,7 @@ from gpupool.node.job.plan import PROGRAM, STARTUP, LaunchPlan, SparePlan
 from gpupool.node.job.ray_network import JOIN_SECONDS, RayAddresses
 from gpupool.protocol.wire import Empty, Link
 from gpupool.util.log import ignoring
+from gpupool.util.polling import holds_within
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,10 @@ def run(spare: SparePlan, supervisor: Link, changes_path: str) -> NoReturn:
     watch = threading.Thread(target=_watch, args=[node.addresses, is_taken], daemon=True)
     watch.start()
     node.start()
-    plan = _wait_for_job(supervisor, node, handover)
+    # An older Ray does not wait for its services to start.
+    if not holds_within(HANDOVER_SECONDS, handover.has_followers, pause=0.02):
+        _leave("Ray's processes would not get the job's variables")
+    plan = _wait_for_job(supervisor, node)
     is_taken.set()
     watch.join()
     supervisor.close()
@@ -131,7 +135,7 @@ def _watch(addresses: RayAddresses, is_taken: threading.Event) -> None:
             _leave("its head does not listen")
 
 
-def _wait_for_job(supervisor: Link, node: ray_cluster.RayNode, handover: Handover) -> LaunchPlan:
+def _wait_for_job(supervisor: Link, node: ray_cluster.RayNode) -> LaunchPlan:
     """Answer the supervisor for as long as the cluster is well, until it sends a job."""
     check = _check_of(node)
     while True:
@@ -141,8 +145,6 @@ def _wait_for_job(supervisor: Link, node: ray_cluster.RayNode, handover: Handove
             return message
         else:
             check()
-            if not handover.has_followers():
-                _leave("Ray's processes would not get the job's variables")
             supervisor.send(Empty())
 
 
