@@ -106,7 +106,7 @@ class Machines:
             with contextlib.suppress(psutil.NoSuchProcess, OSError):
                 for supervisor in warm.children():
                     files = Path(f"/proc/{supervisor.pid}/fd").iterdir()
-                    if any("memfd:handover" in os.readlink(file) and not file.stat().st_size for file in files):
+                    if any("-handover" in os.readlink(file) and not file.stat().st_size for file in files):
                         found += [supervisor, *supervisor.children(recursive=True)]
         return found
 

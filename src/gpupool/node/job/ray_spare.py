@@ -7,6 +7,7 @@ import os
 import select
 import shutil
 import socket
+import tempfile
 from dataclasses import replace
 
 from gpupool.node.job import processes
@@ -18,6 +19,7 @@ from gpupool.util.log import ignoring
 
 log = logging.getLogger(__name__)
 
+MEMORY = "/dev/shm"
 START_SECONDS = 30
 """How long a job waits for a spare node that is still starting."""
 
@@ -30,7 +32,9 @@ class SpareNode:
         self._agent = agent
         self._is_over = False
         # In memory, since they hold the job's secrets. And in this process, which outlives the rank.
-        self._changes = os.memfd_create("handover")
+        # conda's builds of Python have no `os.memfd_create`.
+        self._changes, name = tempfile.mkstemp("-handover", dir=MEMORY if os.access(MEMORY, os.W_OK) else plan.folder)
+        os.unlink(name)
         changes_path = f"/proc/{os.getpid()}/fd/{self._changes}"
         ours, theirs = socket.socketpair()
 
