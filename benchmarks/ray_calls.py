@@ -25,8 +25,8 @@ def peer():
 
 
 def ray(folder):
-    # As gpupool sets them for its jobs.
-    os.environ.update(RAY_prestart_worker_first_driver="0", RAY_USAGE_STATS_ENABLED="0")
+    # As in our jobs.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     rounds = []
     with local_pool(folder, nodes=2, gpus=1).runner():
         first = seconds(call := gp.ray_launch(gpus=2)(running(DRIVER)).distributed)

@@ -39,8 +39,6 @@ class JobVariables:
             variables["NCCL_SOCKET_FAMILY"] = "AF_INET6"
         if self.request.launcher is Launcher.RAY:
             variables |= {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
-            # Else `ray.init` waits for a worker on each of the first node's CPUs, and only then do other nodes' start.
-            variables["RAY_prestart_worker_first_driver"] = "0"
             variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if hardware.is_loopback(hosts[0]) else "1"
         if self._settings.is_cloud_node:
             variables |= {"GPUPOOL_SCRATCH": LOCAL_DISK, "FI_EFA_USE_HUGE_PAGE": "0"}
