@@ -13,6 +13,7 @@ import multiprocessing.reduction
 import runpy
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -42,6 +43,13 @@ def run_exit_handlers() -> None:
     # A child that lives on must not hold the job. The supervisor ends it.
     multiprocessing.process._children.clear()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+
+
+def skip_finalizers_at_exit(module: str) -> None:
+    """Keep the `weakref.finalize` callbacks that a module has registered so far from running at the exit."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (pending := finalizer.peek()) and getattr(pending[1], "__module__", None) == module:
+            finalizer.atexit = False
 
 
 def override_multiprocessing_pickler(reduce: Callable[[object, object], object]) -> None:

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 KNOWN_MAJOR = 2
 SLOW_IMPORTS = ("torch._dynamo",)
 """The first optimizer imports these, which takes a second. So the warm process does it ahead, if they exist."""
+NEEDLESS_FINALIZERS = "torch.library"
+"""The module whose finalizers unregister torch's own operators, which takes an ending process 25 ms."""
 COMPILED_MARK = "_torchdynamo_orig_callable"
 """An attribute of a function that `torch.compile` has wrapped. It only makes an error message clearer."""
 

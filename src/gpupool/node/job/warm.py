@@ -14,9 +14,10 @@ import signal
 import socket
 import sys
 
+from gpupool.node.compat import cpython
 from gpupool.node.compat import ray as ray_compat
 from gpupool.node.compat import torch as torch_compat
-from gpupool.node.job import processes, supervisor_loop
+from gpupool.node.job import huge_pages, processes, supervisor_loop
 from gpupool.node.job.plan import LaunchPlan
 from gpupool.protocol import codec, parts
 from gpupool.util.log import ignoring, log_only_to_stream
@@ -47,6 +48,7 @@ def _preload(libraries: list[str]) -> None:
             PROBES[library]()
     if not was_set:
         del os.environ[NVML_CHECK]
+    cpython.skip_finalizers_at_exit(torch_compat.NEEDLESS_FINALIZERS)
     gc.freeze()
 
 
@@ -61,6 +63,7 @@ def main() -> None:
     wake = processes.wake_on_child()
     watched = [wake[0], control.fileno()]
     supervisors: set[int] = set()
+    small_pages = list(huge_pages.heap_pages())
 
     def supervise(link: int, log: int) -> None:
         os.dup2(log, 2)
@@ -70,7 +73,11 @@ def main() -> None:
         supervisor_loop.run(socket.socket(fileno=link))
 
     while control.fileno() in watched or supervisors:
-        readable = select.select(watched, [], [])[0]
+        # A page at a time and only between jobs: it delays none, and copies no page that one shares.
+        has_time = bool(small_pages) and not supervisors
+        readable = select.select(watched, [], [], 0 if has_time else None)[0]
+        if not readable:
+            huge_pages.collapse_next(small_pages)
         if wake[0] in readable:
             os.read(wake[0], 4096)
             ended = processes.reap()
