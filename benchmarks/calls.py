@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import statistics
 import subprocess
 import sys
 import time
@@ -50,13 +51,30 @@ def local_pool(folder, nodes=1, gpus=2):
 def warm(folder):
     rows = []
     with local_pool(folder).runner():
-        for work, code, target in [("Warm 2-rank gloo call", GLOO, 15), ("Warm 2-rank DDP call", DDP, 25)]:
+        for work, code, target in [("Warm 2-rank gloo call", GLOO, 15), ("Warm 2-rank DDP call", DDP, 60)]:
             call = gp.distributed(gpus=2)(running(code + LEAVE)).distributed
             first = seconds(call)
             rows += [] if rows else [Row("Cold first gloo call, which imports torch", f"{first:.2f} s")]
-            ours, theirs = medians(call, torchrun(folder, code))
+            ours, theirs = medians(call, torchrun(folder, code), runs=11)
             rows.append(faster(work, ours, "torchrun", theirs, target))
-    return rows
+        before, inside, after = (statistics.median(times) for times in zip(*[phases() for _ in range(21)], strict=True))
+    figure = f"{before:.3f} s before its first line, {inside:.3f} s in its own code, {after:.3f} s after its last"
+    return [*rows, Row("Where that call's time goes", figure)]
+
+
+@gp.distributed(gpus=2)
+def timed_ddp(code):
+    began = time.time()
+    exec(code, {})
+    return began, time.time()
+
+
+def phases():
+    """The seconds of a DDP call until the last rank has begun, until the last has ended, and from then on."""
+    time.sleep(0.2)
+    called = time.time()
+    began, ended = map(max, zip(*timed_ddp.distributed(DDP + LEAVE), strict=True))
+    return began - called, ended - began, time.time() - ended
 
 
 def over_ssh(folder):

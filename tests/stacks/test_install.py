@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from tests.provision import REPOSITORY, TOOLS
-from tests.provision.wheels import WHEELS
+from tests.provision.wheels import TRAINING_WHEELS, WHEELS
 from tests.support.commands import run
+from tests.support.manual import EXAMPLES
 from tests.support.processes import kill_under, processes_under
 
 
@@ -35,22 +36,24 @@ def as_nobody(folder, *command):
     return run("unshare", "--mount", "sh", "-ec", "\n".join(script), "-", *command, cwd=folder / "my work", env=env)
 
 
-@pytest.fixture
-def folder():
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def folder(request, tmp_path_factory):
+    """The user's home, with an environment into which gpupool[torch] was installed from one kind of source."""
     with tempfile.TemporaryDirectory(prefix="a user ") as made:
+        install(request.param, Path(made), tmp_path_factory.mktemp("install"))
         yield Path(made)
         kill_under(made)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_init_up_run_and_down(source, folder, tmp_path):
+def install(source, folder, tmp_path):
     copy = tmp_path / "gpupool"
     shutil.copytree(REPOSITORY / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, copy)
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--no-isolation", copy)
-        (package,) = copy.glob("dist/*.whl")
+        (wheel,) = copy.glob("dist/*.whl")
+        url = wheel.as_uri()
     else:
         for step in (
             ["init"],
@@ -58,16 +61,24 @@ def test_init_up_run_and_down(source, folder, tmp_path):
             ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All"],
         ):
             run("git", *step, cwd=copy)
-        package = f"gpupool @ git+{copy.as_uri()}"
+        url = f"git+{copy.as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", folder / "my env")
-    offline = ["--no-index", "--find-links", WHEELS, "--link-mode", "copy", "--cache-dir", tmp_path / "cache"]
-    run("uv", "pip", "install", *offline, "--python", folder / "my env", package)
+    offline = ["--no-index", "--find-links", WHEELS, "--find-links", TRAINING_WHEELS, "--no-cache"]
+    run("uv", "pip", "install", *offline, "--python", folder / "my env", f"gpupool[torch] @ {url}")
     (folder / "my work").mkdir()
     (folder / "my work" / "hello.py").write_text(
         "import os, gpupool\nprint(gpupool.runtime.get_global_rank(), os.getuid())\n"
     )
     run("chown", "-Rh", "nobody", folder)
 
+
+def test_the_readmes_example_runs(folder):
+    example = next(each for each in EXAMPLES if each.page == "README" and each.language == "python")
+    (folder / "my work" / "example.py").write_text(example.text)
+    assert as_nobody(folder, "python", "example.py").stdout == "['y = 3.0x + 2.0', 'y = 3.0x + 2.0']\n"
+
+
+def test_init_up_run_and_down(folder):
     as_nobody(folder, "gpupool", "init")
     as_nobody(folder, "gpupool", "up", "local", "--yes")
     lines = as_nobody(folder, "gpupool", "run", "local", "--", "hello.py").stdout.splitlines()
