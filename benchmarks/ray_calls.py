@@ -17,11 +17,11 @@ RUNS = 5
 
 
 def peer():
-    """The time from no cluster to the driver's end. Ending the cluster is left out, though our calls include it."""
+    """The time from no cluster to the driver's end, and the driver's own. Ending the cluster is left out of both."""
     began = time.perf_counter()
     with ray_cluster(2) as env:
-        subprocess.run([sys.executable, "-c", DRIVER], env=env, **QUIET)
-        return time.perf_counter() - began
+        driver = seconds(lambda: subprocess.run([sys.executable, "-c", DRIVER], env=env, **QUIET))
+        return time.perf_counter() - began, driver
 
 
 def ray(folder):
@@ -34,12 +34,13 @@ def ray(folder):
         for _ in range(RUNS):
             after_pause, at_once = seconds(call), seconds(call)
             time.sleep(PAUSE)
-            rounds.append((after_pause, at_once, peer()))
-    after_pause, at_once, theirs = map(statistics.median, zip(*rounds, strict=True))
+            rounds.append((after_pause, at_once, *peer()))
+    after_pause, at_once, theirs, driver = map(statistics.median, zip(*rounds, strict=True))
     against = "`ray start` and a driver", theirs
     return [
         faster(f"Second Ray call on 2 nodes, {PAUSE} s or more after the last", after_pause, *against, 8),
         faster("The same, back to back", at_once, *against, 1),
+        Row("Of the peer's time, its driver alone, on a cluster that is up", f"{driver:.2f} s"),
         Row("The pool's first Ray call (one run)", f"{first:.2f} s"),
     ]
 

@@ -40,6 +40,8 @@ def _serve(connection: Connection, listener: socket.socket) -> None:
 def _keep(login: KeptLogin) -> None:
     connection = Connection(login.pool, login.node, login.client_key, wait_for_boot=False, noisy=False)
     with contextlib.closing(connection), socket.socket(socket.AF_UNIX) as listener:
+        # So that it does not keep the user's disk from being unmounted.
+        os.chdir("/")
         with ignoring("removing the socket of a keeper that was killed", FileNotFoundError):
             os.unlink(login.path)
         listener.bind(login.path)
