@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import time
 from pathlib import Path
 from urllib.parse import quote
@@ -40,7 +39,7 @@ def test_a_secret_is_masked_wherever_a_job_puts_it(pool, project, monkeypatch):
     error = pytest.raises(gp.JobError, job.result).value
     assert "401 for https://hub/?token=***" in str(error) and error.__cause__.args[1] == "*" * len(SECRET)
     assert f"using {'*' * len(SECRET)}" in job.logs()
-    job.report(), job.rescue(threading.Lock())
+    job.report(), job.rescue()
     for folder in (project, pool.machines.root(0) / "jobs" / job.id):
         assert [name for name in listing(folder) if b"Zq8" in (folder / name).read_bytes()] == []
 

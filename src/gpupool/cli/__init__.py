@@ -14,41 +14,16 @@ from gpupool.util.proxy import exempt_loopback
 from gpupool.util.terminal import say
 
 # In the order of `--help`.
-_MODULES = {
-    "init": "stacks",
-    "plan": "stacks",
-    "up": "stacks",
-    "status": "status",
-    "events": "events",
-    "extend": "stacks",
-    "down": "stacks",
-    "stacks": "sweep",
-    "run": "run",
-    "rerun": "run",
-    "jobs": "listing",
-    "logs": "jobs",
-    "dump": "jobs",
-    "cancel": "jobs",
-    "fetch": "jobs",
-    "dismiss": "jobs",
-    "report": "jobs",
-    "shell": "shell",
-    "ssh": "nodes",
-    "ssh-config": "nodes",
-    "forward": "nodes",
-    "notebook": "nodes",
-    "gpus": "catalog",
-    "schema": "catalog",
-    "doctor": "doctor",
-    "check": "check",
-    "sweep": "sweep",
-    "pulumi": "stacks",
-    "image": "images",
-    "volume": "volumes",
-}
+_COMMANDS = [
+    *("stacks.init", "stacks.plan", "stacks.up", "status.status", "events.events", "stacks.extend", "stacks.down"),
+    *("sweep.stacks", "run.run", "run.rerun", "listing.jobs", "jobs.logs", "jobs.dump", "jobs.cancel", "jobs.fetch"),
+    *("jobs.dismiss", "jobs.report", "shell.shell", "nodes.ssh", "nodes.ssh_config", "nodes.forward", "nodes.notebook"),
+    *("catalog.gpus", "catalog.schema", "doctor.doctor", "check.check", "sweep.sweep", "stacks.pulumi"),
+    *("images.image", "volumes.volume"),
+]
 _HELP = "GPU clusters as code. STACK is a definition's path, the name of one under stacks/, or an id."
 _with_version = click.version_option(gpupool.__version__, message="gpupool %(version)s", help="Show the version.")
-app = _with_version(Group("gpupool", _HELP, _MODULES))
+app = _with_version(Group("gpupool", _HELP, _COMMANDS))
 
 
 def _log_failure() -> None:

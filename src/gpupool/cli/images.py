@@ -137,5 +137,5 @@ def push(image: str, stack: str, pool: str | None, base: str | None, engine: str
 image = Group(
     "image",
     "Render, build, push and bake images, and list and remove those in your accounts.",
-    dict.fromkeys(["render", "build", "push"], "images") | dict.fromkeys(["bake", "ls", "rm"], "stored_images"),
+    ["images.render", "images.build", "images.push", "stored_images.bake", "stored_images.ls", "stored_images.rm"],
 )

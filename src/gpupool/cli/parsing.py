@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import click
 
@@ -38,20 +38,20 @@ class Command(click.Command):
 
 
 class Group(Command, click.Group):
-    """A command of commands. Each is the function of its name, in the module of `gpupool.cli` that `modules` gives."""
+    """A command of commands. Each of `places` is a module of `gpupool.cli` and a command in it, as in `jobs.logs`."""
 
-    def __init__(self, name: str, help: str, modules: Mapping[str, str]) -> None:
+    def __init__(self, name: str, help: str, places: Sequence[str]) -> None:
         super().__init__(name, help=help)
-        self._modules = modules
+        self._places = {place.partition(".")[2].replace("_", "-"): place for place in places}
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self._modules)
+        return list(self._places)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in self._modules:
+        if cmd_name in self._places:
             return self._load(cmd_name)
         # With all of them loaded, click suggests the one that was meant.
-        self.commands = {name: self._load(name) for name in self._modules}
+        self.commands = {name: self._load(name) for name in self._places}
         return None
 
     def invoke(self, ctx: click.Context) -> object:
@@ -62,4 +62,5 @@ class Group(Command, click.Group):
             sys.exit(130)
 
     def _load(self, name: str) -> click.Command:
-        return getattr(importlib.import_module(f"gpupool.cli.{self._modules[name]}"), name.replace("-", "_"))
+        module, _, command = self._places[name].partition(".")
+        return getattr(importlib.import_module(f"gpupool.cli.{module}"), command)

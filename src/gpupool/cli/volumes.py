@@ -13,7 +13,9 @@ from gpupool.cli.parsing import Command, Group
 from gpupool.util.terminal import say
 from gpupool.util.units import count, show_bytes
 
-volume = Group("volume", "List, fill, read and delete volumes.", dict.fromkeys(["ls", "put", "get", "rm"], "volumes"))
+volume = Group(
+    "volume", "List, fill, read and delete volumes.", ["volumes.ls", "volumes.put", "volumes.get", "volumes.rm"]
+)
 volume_path_argument = click.argument("path", metavar="VOLUME[/PATH]")
 
 

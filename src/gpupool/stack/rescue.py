@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import threading
 import time
 from dataclasses import dataclass, field
 
@@ -84,7 +83,6 @@ class Rescue:
         agents = self._runner.finder.agents
         self._going = [agent for name, agent in agents.items() if going is None or name in going]
         self._closed: list[AgentClient] = []
-        self._large_copies = threading.Lock()
 
     def run(self, end_jobs: bool) -> Obstacles:
         """Bring home all that can be. Raises Busy if jobs are at work and may not be ended."""
@@ -175,7 +173,7 @@ class Rescue:
         # Decided now, since a head that falls silent during the copy would look the same.
         is_beyond_reach = isinstance(job.tracker.source, Nowhere)
         try:
-            folder, fetched = job.rescue(self._large_copies)
+            folder, fetched = job.rescue()
         except GpuPoolError as error:
             if not is_beyond_reach:
                 return [f"Job {job.id} could not be brought home: {error}"]

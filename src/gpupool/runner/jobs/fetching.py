@@ -35,7 +35,6 @@ from gpupool.util.units import show_duration
 MOST_NAMED = 10
 SMALL_FILES = 16
 SMALL_BYTES = 1 << 20
-Turn = contextlib.AbstractContextManager[object]
 Stamps = dict[str, list[int]]
 """The size and time of each file that a node knows the store to have had."""
 
@@ -61,9 +60,7 @@ class Fetched:
 class Fetch:
     """One copy of a job's output into `target`."""
 
-    def __init__(self, finder: JobFinder, tracker: JobTracker, target: Path, turn: Turn) -> None:
-        """A large output is copied inside `turn`. One such copy fills the line, and has its own threads and buffers."""
-        self._turn = turn
+    def __init__(self, finder: JobFinder, tracker: JobTracker, target: Path) -> None:
         self._finder = finder
         self._tracker = tracker
         self._target = target
@@ -114,7 +111,7 @@ class Fetch:
                     return source.copy(self._job, "output", self._target)
                 store, output = opened
                 is_small = len(output.listing.files) <= SMALL_FILES and output.listing.size <= SMALL_BYTES
-                with contextlib.nullcontext() if is_small else self._turn:
+                with contextlib.nullcontext() if is_small else self._finder.large_copy:
                     progress = Progress(f"Fetching job {self._job}", say)
                     missing = copy_listing(store, output.listing, self._target, progress)
             self._saved = output.saved

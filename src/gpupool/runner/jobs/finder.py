@@ -23,6 +23,7 @@ from gpupool.runner.jobs.sources import InBucket, Nowhere, OnNode, Source, bucke
 from gpupool.runner.nodes.client import AgentClient
 from gpupool.runner.nodes.errors import Ended, NotSetUp
 from gpupool.runner.nodes.group import CloudView, NodeGroup, on_each
+from gpupool.util import forks
 from gpupool.util.files import Corrupt
 from gpupool.util.terminal import say
 
@@ -78,6 +79,8 @@ class JobFinder:
         self.inventory = inventory
         self.groups = groups
         self.cloud = cloud
+        self.large_copy = forks.Lock()
+        """Held while a large output is fetched. One such copy fills the line, and has its own threads and buffers."""
         self._groups = {agent.node.name: group for group in groups for agent in group.agents}
         self.agents: dict[str, AgentClient] = {agent.node.name: agent for group in groups for agent in group.agents}
 
@@ -137,6 +140,7 @@ class JobFinder:
     def search(self, job: str | None = None) -> JobSearch:
         """Look for one job or all, as each pool's head knows them from its nodes."""
         search, answers = JobSearch(), []
+        # A head also answers for the other nodes.
         for agent in self.agents.values():
             agent.wait_until_told()
         for group in self.groups:
@@ -190,7 +194,6 @@ class JobFinder:
         def known(agent: AgentClient) -> RecordList:
             if group := self.group_of(agent.node.name):
                 group.reach(agent)
-            agent.wait_until_told()
             if first:
                 first(agent)
             answer = agent.ask(GetNodeRecords())

@@ -29,7 +29,7 @@ from gpupool.util.log import ignoring
 from gpupool.util.terminal import printable, say
 
 if TYPE_CHECKING:
-    from gpupool.runner.jobs.fetching import Fetched, Turn
+    from gpupool.runner.jobs.fetching import Fetched
     from gpupool.spec.arguments import DurationLike
 
 R = TypeVar("R", covariant=True)
@@ -166,14 +166,14 @@ class Job(Generic[R]):
                 say(f"Keeping {target} current until job {self.id} is over.")
                 OutputFollower(self._finder, self.tracker, target).run()
         self.tracker.refresh()
-        return target, self._copy_into(target, contextlib.nullcontext())
+        return target, self._copy_into(target)
 
-    def _copy_into(self, target: Path, turn: Turn) -> Fetched:
+    def _copy_into(self, target: Path) -> Fetched:
         from gpupool.runner.jobs.fetching import Fetch
         from gpupool.runner.jobs.hooks import client_hooks
 
         is_over = not self.is_active
-        fetch = Fetch(self._finder, self.tracker, target, turn)
+        fetch = Fetch(self._finder, self.tracker, target)
         with _writing_to(target):
             target.mkdir(parents=True, exist_ok=True)
             fetched = fetch.run()
@@ -245,8 +245,8 @@ class Job(Generic[R]):
         if Artifact.OUTPUT in self.record.unfetched and self.record.state is not JobState.LOST:
             say(f"Its output is in {self.fetch()}")
 
-    def rescue(self, turn: Turn) -> tuple[Path, Fetched]:
-        """Bring home the output, and beside it the record, the log and the pickled results. `Fetch` explains `turn`."""
+    def rescue(self) -> tuple[Path, Fetched]:
+        """Bring home the output, and beside it the record, the log and the pickled results."""
         from gpupool.runner.packing.project import RUNS
 
         target = Path(RUNS, self.id)
@@ -263,7 +263,7 @@ class Job(Generic[R]):
             flush([kept / "log.txt"])
             text = json.dumps(encode(self.record), indent=2)
             write_whole(kept / "record.json", [text.encode()], 0o644, durable=True)
-        fetched = self._copy_into(target, turn)
+        fetched = self._copy_into(target)
         if not fetched.unseen:
             self._mark(Artifact.RESULT)
         return target, fetched

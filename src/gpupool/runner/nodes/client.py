@@ -153,7 +153,8 @@ class AgentClient:
         return _ERRORS.get(refusal.kind, NodeError)(text.rstrip(".") + ".")
 
     def ask(self, rpc: Rpc[T]) -> T:
-        """Send a request that has one answer, and return that."""
+        """Send a request that has one answer, and return that. It comes after all that the agent was told."""
+        self.wait_until_told()
         return self.talk(lambda link: link.ask(rpc))
 
     def tell(self, rpc: Rpc[object]) -> None:
