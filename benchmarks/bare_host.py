@@ -14,6 +14,7 @@ from benchmarks.calls import DDP, LEAVE, PEER_LEAVES, QUIET
 from benchmarks.measure import seconds, within
 from gpupool.runner.nodes.ssh import ssh_command
 from tests.provision.wheels import TRAINING_WHEELS
+from tests.support.bare_hosts import bare_path
 from tests.support.pools import Machines
 
 RUNS = 3
@@ -23,10 +24,10 @@ NO_INDEX = {"UV_NO_INDEX": "1", "UV_FIND_LINKS": str(TRAINING_WHEELS)}
 
 def bare_host(folder):
     """A new host, with an empty home and so an empty cache."""
-    (tools := folder / "bin").mkdir(parents=True)
-    (tools / "uv").symlink_to(shutil.which("uv"))
-    (tools / "python{}.{}".format(*sys.version_info)).symlink_to(os.path.realpath(sys.executable))
-    return Machines(folder / "machines", "ssh", nodes=1, python=None, path=f"{tools}:/usr/bin:/bin", variables=NO_INDEX)
+    folder.mkdir()
+    return Machines(
+        folder / "machines", "ssh", nodes=1, python=None, path=bare_path(folder / "bin"), variables=NO_INDEX
+    )
 
 
 def with_gpupool(machines):

@@ -70,7 +70,7 @@ def install(order: BakeOrder, root: Path, build: Build) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as blobs:
         for digest, content in order["blobs"].items():
             Path(blobs, digest).write_bytes(base64.b64decode(content))
-        environment = Environments(root, Path(blobs)).prepare(recipe, build)
+        environment = Environments(root, Path(blobs), is_for_an_image=True).prepare(recipe, build)
     if environment.container:
         if order["efa"]:
             efa.add_plugin(environment.engine, environment.container, build)

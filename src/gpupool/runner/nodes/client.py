@@ -35,6 +35,8 @@ T = TypeVar("T")
 ANSWER_SECONDS = 120
 CONNECT_TRIES = 3
 UPGRADE_TRIES = 50
+# Each holds a link, and so a thread of the agent's, whose disk may be slower than a map's jobs.
+MOST_UNCONFIRMED = 8
 
 _ERRORS: dict[FailureKind, type[GpuPoolError]] = {
     FailureKind.ENDED: Ended,
@@ -161,6 +163,7 @@ class AgentClient:
         """Send a request whose answer nobody needs, and do not wait for that. Its failure is only logged."""
         if opened := self._open:
             self._confirm([told for told in self._told if opened.links.is_answered(told)])
+        self._confirm(self._told[:-MOST_UNCONFIRMED])
         self.talk(lambda link: link.send_ahead(rpc))
         self._told.append(rpc)
 

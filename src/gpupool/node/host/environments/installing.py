@@ -54,12 +54,14 @@ def requirement_files(recipe: Recipe) -> dict[str, list[str]]:
     return {**files, "requirements.txt": lines} if lines else {}
 
 
-def steps(recipe: Recipe, prefix: str, work: str, sent: str) -> list[UvCommand]:
+def steps(recipe: Recipe, prefix: str, work: str, sent: str, precompile: bool = True) -> list[UvCommand]:
     """The uv commands that install a recipe's Python packages, in order.
 
     `prefix` is the environment, `work` holds the requirement files, and `sent` the caller's files.
     """
-    common = ["--python", f"{prefix}/bin/python", "--compile-bytecode"]
+    common = ["--python", f"{prefix}/bin/python"]
+    if precompile:
+        common.append("--compile-bytecode")
     install = ["pip", "install", *common]
     listed = ["-r", f"{work}/requirements.txt"] if requirement_files(recipe) else []
     if listed and recipe.get("exact"):

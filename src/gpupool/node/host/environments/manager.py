@@ -25,11 +25,15 @@ from gpupool.node.host.environments.sent import SentFiles
 from gpupool.protocol.failures import FailureKind, Refused
 from gpupool.protocol.recipe import Recipe
 from gpupool.util.files import digest_of, modified, read_cache, write_json
+from gpupool.util.hardware import cpu_count
 from gpupool.util.log import ignoring
 
 __all__ = ["Build", "Environment", "Environments"]
 
 log = logging.getLogger(__name__)
+
+# With fewer, compiling all of torch to bytecode takes longer than a first job takes to compile what it imports.
+PRECOMPILING_CPUS = 4
 
 _PROBE = "import json, site, sys; print(json.dumps([sys.executable, site.getsitepackages()]))"
 _ACTIVATE = 'for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$script"; done >/dev/null 2>&1; env -0'
@@ -49,9 +53,10 @@ class Environment:
 class Environments:
     """A node's environments, each in a folder named by the digest of what it is built from."""
 
-    def __init__(self, root: Path, blobs: Path, may_build: bool = True) -> None:
+    def __init__(self, root: Path, blobs: Path, may_build: bool = True, is_for_an_image: bool = False) -> None:
         """`blobs` holds the snapshots' files. A node that uses its head's environments may not build any."""
         self._may_build = may_build
+        self._precompiles = is_for_an_image or cpu_count() >= PRECOMPILING_CPUS
         self.folder = root / "envs"
         self._root = root
         self._tools = root / "tools"
@@ -146,7 +151,7 @@ class Environments:
         for name, lines in installing.requirement_files(recipe).items():
             (prefix / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         variables |= {installing.SENT: quote(str(root)), "UV_PROJECT_ENVIRONMENT": str(prefix)}
-        steps = installing.steps(recipe, str(prefix), str(prefix), str(root))
+        steps = installing.steps(recipe, str(prefix), str(prefix), str(root), self._precompiles)
         if baked and steps:
             build.say("It starts from the baked image's packages, and installs what differs.")
             baked.link_into(prefix)
