@@ -7,7 +7,8 @@ import pytest
 import gpupool as gp
 from gpupool.clouds.provider import account_for
 from tests.emulators.aws_ec2 import TARGET
-from tests.support.clouds import REGIONS, sent, stack_of, with_no_changes
+from tests.support.clouds import REGIONS, sent, stack_of
+from tests.support.plans import with_no_changes
 
 pytestmark = pytest.mark.long
 

@@ -1,7 +1,6 @@
 """Stacks on the emulated clouds."""
 
 import contextlib
-import dataclasses
 import fnmatch
 import json
 import os
@@ -73,11 +72,6 @@ def definition(cloud, limits=None, **pool):
 
 def stack_of(cloud, name="lab", limits=None, **pool):
     return gp.Stack(name, definition(cloud, limits, **pool))
-
-
-def with_no_changes(stack):
-    """A plan that names no node to remove, so that `apply` goes straight to the engine."""
-    return dataclasses.replace(stack.plan(offline=True), steps=[])
 
 
 def check_expiry(cloud):

@@ -15,8 +15,8 @@ from gpupool.clouds.provider import account_for
 from gpupool.clouds.tags import ID_TAG, UNSAVED_TAG
 from gpupool.node import watchdog
 from gpupool.node.host import lifetime
-from tests.support.clouds import with_no_changes
 from tests.support.metadata import serve_metadata
+from tests.support.plans import with_no_changes
 from tests.support.user_data import files_in
 
 
