@@ -24,7 +24,7 @@ LARGE, SMALL = "2 GB in 4 files", "10,000 files of 4 KB"
 SHAPES = {LARGE: (4, 500_000_000), SMALL: (10_000, SMALL_BYTES)}
 
 RCLONE = TOOLS / "rclone" / "bin" / "rclone"
-RCLONE_PACKAGE = "rclone 1.73.3"
+RCLONE_PACKAGE = "rclone ==1.73.3"
 TUNING = ["--transfers=64", "--checkers=64", "--fast-list", "--no-check-dest", "--s3-no-head", "--s3-no-check-bucket"]
 TUNING += ["--s3-disable-checksum", "--s3-chunk-size=16M", "--use-server-modtime"]
 PEERS = {
