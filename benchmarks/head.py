@@ -1,6 +1,7 @@
 """What a long queue and a large pool cost their head."""
 
 import contextlib
+import statistics
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from tests.support.pools import Machines
 
 MB = 1 << 20
 FEW, MANY = 1_000, 10_000
+RESTARTS = 5
 
 
 def cpu_once_quiet(process):
@@ -27,17 +29,22 @@ def cpu_once_quiet(process):
 
 
 def cpu_of_restart(machines, jobs):
-    machines.reboot(0)
-    with gp.Runner(machines.inventory()) as runner:
-        assert len(runner.groups[0].ask(ListActive()).jobs) == jobs
-        return cpu_once_quiet(machines.agent(0))
+    """The median of several, since a short queue adds little more than one restart differs from the next."""
+    samples = []
+    for _ in range(RESTARTS):
+        machines.reboot(0)
+        with gp.Runner(machines.inventory()) as runner:
+            assert len(runner.groups[0].ask(ListActive()).jobs) == jobs
+            samples.append(cpu_once_quiet(machines.agent(0)))
+    print(jobs, samples, file=sys.stderr)
+    return statistics.median(samples)
 
 
 def costs_of_queue(folder, jobs):
     """The CPU seconds of submitting so many jobs, in client and agent, and what they add to the agent's restart."""
     machines = Machines(folder.parent / f"machines-{jobs}", "local", nodes=1, gpus=1)
     with machines.runner():
-        gp.function(retries=9)(time.sleep).submit(3600)
+        gp.function(retries=2 * RESTARTS)(time.sleep).submit(3600)
     with_none = cpu_of_restart(machines, 1)
     with machines.runner():
         before = cpu_once_quiet(machines.agent(0)) + time.process_time()
