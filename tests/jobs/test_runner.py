@@ -451,6 +451,18 @@ class TestFailures:
         assert pool.jobs()[-1].record.state == "cancelled"
         assert not pool.machines.leftovers()
 
+    def test_ctrl_c_cancels_a_job_that_its_caller_has_not_begun_to_watch(self, pool):
+        code = """
+            import signal, sys, time
+            def interrupt(event, arguments):
+                if event == "import" and arguments[0] == "gpupool.runner.jobs.watching":
+                    signal.raise_signal(signal.SIGINT)
+            sys.addaudithook(interrupt)
+            gp.function(time.sleep)(30)
+        """
+        assert client(pool.inventory, textwrap.dedent(code)).wait() == -signal.SIGINT
+        assert pool.jobs()[-1].record.state == "cancelled"
+
     def test_the_users_exception_is_retried_only_when_asked(self, pool):
         @gp.function(retries=2)
         def flaky():

@@ -117,7 +117,6 @@ def rerun(stack: str, job: str, name: str | None, detach: bool, local: bool, **f
     from gpupool.runner.jobs.original import Original
     from gpupool.runner.jobs.submission import Caller
     from gpupool.runner.jobs.summary import failure_text
-    from gpupool.runner.jobs.watching import watch
 
     runner = attach(stack, local)
     original = Original(runner.finder, runner.job(job).tracker)
@@ -126,7 +125,7 @@ def rerun(stack: str, job: str, name: str | None, detach: bool, local: bool, **f
     if detach:
         print(again.id)
         return
-    watch(again.tracker)
+    again.watch()
     again.collect_output()
     # A function's result stays where it is, since the command line never unpickles.
     if error := again.record.error:

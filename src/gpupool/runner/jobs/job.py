@@ -229,11 +229,21 @@ class Job(Generic[R]):
         return Job(self._finder, Original(self._finder, self.tracker).submit_again(name, False, Caller.LEAVES))
 
     def attend(self) -> R:
-        """Do what a blocking call does: show the log, lend the debugger this terminal, cancel on Ctrl-C, `collect`."""
-        from gpupool.runner.jobs.watching import watch
-
-        self._log_tail = watch(self.tracker)
+        """Do what a blocking call does: `watch`, and then `collect`."""
+        self.watch()
         return self.collect()
+
+    def watch(self) -> None:
+        """Show the log until the job is over, lend its debugger this terminal, and cancel it on Ctrl-C."""
+        try:
+            # The job already runs, so Ctrl-C during this import must cancel it too.
+            from gpupool.runner.jobs.watching import show_until_over
+
+            self._log_tail = show_until_over(self.tracker)
+        except KeyboardInterrupt:
+            say(f"Cancelling job {self.id} ...")
+            self.tracker.cancel_and_wait()
+            raise
 
     def collect(self) -> R:
         """Bring home the output of a job that is over, and return its result."""

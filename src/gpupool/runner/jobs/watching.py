@@ -17,19 +17,11 @@ from gpupool.util.units import NEVER
 LOOK_SECONDS = 0.1
 
 
-def watch(tracker: JobTracker) -> str:
-    """Show a job's log until it is over, lend its debugger this terminal, and cancel it on Ctrl-C.
-
-    Returns the last of what its ranks printed.
-    """
+def show_until_over(tracker: JobTracker) -> str:
+    """Show a job's log until it is over, and lend its debugger this terminal. Returns the last of what it printed."""
     printer = Printer()
-    try:
-        _mention_wait(tracker)
-        Debugging(tracker, printer).follow()
-    except KeyboardInterrupt:
-        say(f"Cancelling job {tracker.record.id} ...")
-        tracker.cancel_and_wait()
-        raise
+    _mention_wait(tracker)
+    Debugging(tracker, printer).follow()
     say(summary(tracker.record))
     return printer.tail.decode(errors="replace")
 
