@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import json
 import logging
 import os
@@ -89,7 +90,12 @@ class Agent:
         if self.worker.is_configured:
             self.events.add(EventKind.AGENT_STARTED, self.worker.name, "after a restart or an upgrade")
             self.server.listen_to_peers(self.worker.settings)
-            self.head.recover()
+            # The jobs that are read all stay, and the collector would go through a long queue of them again and again.
+            gc.disable()
+            try:
+                self.head.recover()
+            finally:
+                gc.enable()
             self._handlers.adoption.on_configured()
 
     def on_sigterm(self) -> None:
