@@ -199,3 +199,17 @@ def test_a_project_that_is_both_named_and_the_default_gives_each_resource_once(g
     gcp.storage.create_bucket({"name": f"gpupool-{OURS}", "location": "US-CENTRAL1", "labels": {ID_TAG: OURS}})
     scopes = [Scope("gcp", project) for project in (None, PROJECT)]
     assert [each.id for each in Accounts(OURS, scopes).find()] == [f"gpupool-{OURS}"]
+
+
+def test_an_instance_is_listed_though_those_before_it_end_between_two_pages(gcp):
+    for stack_id in ("ba9876543210", "ba9876543211", OURS):
+        start_node(gcp, stack_id)
+    *others, ours = gcp.instances()
+
+    def end_the_others(request):
+        while "pageToken" in request.query and others:
+            gcp.compute.delete(others.pop().id)
+
+    gcp.on_request = end_the_others
+    assert [each.id for each in account_for("gcp").instances(OURS, ["us-central1"])] == [ours.id]
+    assert not others

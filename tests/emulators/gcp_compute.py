@@ -234,12 +234,14 @@ class Compute:
 
     def _aggregate(self, collection, project, query):
         # Pages are short, so that a client that reads only the first one is found out.
-        start, scopes = int(query.get("pageToken", 0)), {}
-        items = self.listing(collection, project)
-        for item in items[start : start + 2]:
+        # The token names the last item, not a position, which would skip items when earlier ones are deleted.
+        after, scopes = int(query.get("pageToken", 0)), {}
+        items = [item for item in self.listing(collection, project) if int(item["id"]) > after]
+        page, rest = items[:2], items[2:]
+        for item in page:
             scope = "/".join(path_of(item["selfLink"]).split("/")[2:4])
             scopes.setdefault(scope, {collection: []})[collection].append(item)
-        return {"items": scopes, **({"nextPageToken": str(start + 2)} if items[start + 2 :] else {})}
+        return {"items": scopes, **({"nextPageToken": page[-1]["id"]} if rest else {})}
 
     def insert(self, collection, body):
         path = f"{collection}/{body['name']}"
