@@ -463,6 +463,23 @@ class TestFailures:
         assert client(pool.inventory, textwrap.dedent(code)).wait() == -signal.SIGINT
         assert pool.jobs()[-1].record.state == "cancelled"
 
+    @pytest.mark.parametrize("call", ["hold(30)", "hold.map([30])", "hold.options(reuse=True).map([30])"])
+    def test_ctrl_c_that_comes_in_a_finalizer_cancels_the_job(self, pool, call):
+        code = f"""
+            import signal, time
+            class Garbage:
+                def __del__(self):
+                    signal.raise_signal(signal.SIGINT)
+            signal.signal(signal.SIGUSR1, lambda *_: Garbage())
+            hold = gp.function(lambda seconds: (print("started"), time.sleep(seconds)))
+            {call}
+        """
+        caller = client(pool.inventory, textwrap.dedent(code))
+        assert "started" in caller.stdout.readline()
+        caller.send_signal(signal.SIGUSR1)
+        assert caller.wait() == -signal.SIGINT
+        assert pool.jobs()[-1].record.state == "cancelled"
+
     def test_the_users_exception_is_retried_only_when_asked(self, pool):
         @gp.function(retries=2)
         def flaky():

@@ -25,6 +25,7 @@ from gpupool.runner.jobs.sources import Nowhere, OnNode
 from gpupool.runner.jobs.summary import failure_text
 from gpupool.runner.jobs.tracker import JobTracker
 from gpupool.util.files import flush, write_whole
+from gpupool.util.interrupts import resending_dropped_interrupts
 from gpupool.util.log import ignoring
 from gpupool.util.terminal import printable, say
 
@@ -236,10 +237,11 @@ class Job(Generic[R]):
     def watch(self) -> None:
         """Show the log until the job is over, lend its debugger this terminal, and cancel it on Ctrl-C."""
         try:
-            # The job already runs, so Ctrl-C during this import must cancel it too.
-            from gpupool.runner.jobs.watching import show_until_over
+            with resending_dropped_interrupts():
+                # The job already runs, so Ctrl-C during this import must cancel it too.
+                from gpupool.runner.jobs.watching import show_until_over
 
-            self._log_tail = show_until_over(self.tracker)
+                self._log_tail = show_until_over(self.tracker)
         except KeyboardInterrupt:
             say(f"Cancelling job {self.id} ...")
             self.tracker.cancel_and_wait()

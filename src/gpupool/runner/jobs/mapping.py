@@ -20,6 +20,7 @@ from gpupool.runner.jobs.map_windows import MOST_JOBS, jobs_in_flight
 from gpupool.runner.jobs.printing import beside_other_jobs
 from gpupool.runner.jobs.submission import Caller, Submission
 from gpupool.runner.packing.call import pack
+from gpupool.util.interrupts import resending_dropped_interrupts
 from gpupool.util.terminal import say
 
 
@@ -164,12 +165,13 @@ def run_all(zones: Sequence[Zone], calls: list[Call], name: str, return_exceptio
     """Run a job for each call, with a progress bar. Returns their results."""
     run = _MapRun(zones, calls)
     try:
-        run.add_lanes()
-        with progress_bar(name, len(calls)) as show:
-            for done in range(1, len(calls) + 1):
-                run.finished.get()
-                run.add_lanes()
-                show(done)
+        with resending_dropped_interrupts():
+            run.add_lanes()
+            with progress_bar(name, len(calls)) as show:
+                for done in range(1, len(calls) + 1):
+                    run.finished.get()
+                    run.add_lanes()
+                    show(done)
     except KeyboardInterrupt:
         say("Cancelling the map's jobs ...")
         run.cancel()

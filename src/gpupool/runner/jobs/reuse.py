@@ -20,6 +20,7 @@ from gpupool.runner.jobs.reuse_feeding import Feeder
 from gpupool.runner.jobs.reuse_items import Items
 from gpupool.runner.options import Options
 from gpupool.runner.packing.call import pack
+from gpupool.util.interrupts import resending_dropped_interrupts
 from gpupool.util.terminal import say
 
 PATIENCE_SECONDS = 60
@@ -166,9 +167,10 @@ def run_reusing(
     zones = zones_for(Work(JobKind.FUNCTION, name, code=pickled.code), job_options)
     run = _ReusingMap(calls, pickled_call, options, retries_for(JobKind.FUNCTION, options, zones[0].pool))
     try:
-        run.start(in_turns({zone: zone.places for zone in zones})[: min(len(calls), MOST_JOBS)])
-        with progress_bar(name, len(calls)) as show:
-            run.wait(show)
+        with resending_dropped_interrupts():
+            run.start(in_turns({zone: zone.places for zone in zones})[: min(len(calls), MOST_JOBS)])
+            with progress_bar(name, len(calls)) as show:
+                run.wait(show)
     except KeyboardInterrupt:
         say("Cancelling the map's jobs ...")
         run.cancel()
